@@ -1,0 +1,1 @@
+"""Text files, JSON Lines and tokenizers."""

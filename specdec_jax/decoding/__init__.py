@@ -1,0 +1,1 @@
+"""The speculative loop, its rules, and the batching around it."""

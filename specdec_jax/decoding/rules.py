@@ -1,0 +1,74 @@
+"""A checkpoint's generation rules, applied at every position of a block."""
+
+import flax.struct
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+
+@flax.struct.dataclass
+class Rules:
+    """The lengths are traced, so changing them compiles nothing. The rest shape the program."""
+
+    max_new_tokens: int
+    min_new_tokens: int = 0
+    start_token: int = flax.struct.field(pytree_node=False, default=0)
+    end_tokens: tuple[int, ...] = flax.struct.field(pytree_node=False, default=())
+    forced_first: tuple[int, ...] = flax.struct.field(pytree_node=False, default=())
+    forced_last: tuple[int, ...] = flax.struct.field(pytree_node=False, default=())
+    suppressed: tuple[int, ...] = flax.struct.field(pytree_node=False, default=())
+    suppressed_first: tuple[int, ...] = flax.struct.field(pytree_node=False, default=())
+    no_repeat_ngram_size: int = flax.struct.field(pytree_node=False, default=0)
+    repetition_penalty: float = flax.struct.field(pytree_node=False, default=1.0)
+
+
+def among(tokens: Array, ids: tuple[int, ...]) -> Array:
+    return jnp.isin(tokens, np.array(ids, np.int32))
+
+
+def apply_rules(rules: Rules, logits: Array, tokens: Array, cursor: Array) -> Array:
+    """Turns `logits[B, T, V]` into the scores that greedy decoding ranks, in transformers' order.
+
+    `tokens[B, slots]` holds the drafts after the cursor. Position t of the block follows
+    `tokens[: cursor + t + 1]`, so each rule sees the drafts before that position and no others.
+    """
+    batch, length, vocab_size = logits.shape
+    written = (cursor[:, None] + jnp.arange(length))[:, :, None]  # [B, T, 1] output tokens so far
+    seen = jnp.arange(tokens.shape[1]) <= written  # [B, T, slots]
+    vocab = jnp.arange(vocab_size)
+    rows, places = jnp.arange(batch)[:, None, None], jnp.arange(length)[:, None]
+
+    def overwrite(scores: Array, chosen: Array, values: Array | float) -> Array:
+        """Sets the scores of the tokens in the `chosen[B, T, slots]`."""
+        ids = jnp.where(chosen, tokens[:, None], vocab_size)
+        return scores.at[rows, places, ids].set(values, mode="drop")
+
+    def ban(scores: Array, when: Array | bool, ids: tuple[int, ...]) -> Array:
+        if not ids:
+            return scores
+        columns = np.array(ids)
+        return scores.at[:, :, columns].min(jnp.where(when, -jnp.inf, jnp.inf), mode="drop")
+
+    def force(scores: Array, when: Array, ids: tuple[int, ...]) -> Array:
+        return jnp.where(when, jnp.where(among(vocab, ids), 0, -jnp.inf), scores) if ids else scores
+
+    scores = logits
+    if (penalty := rules.repetition_penalty) != 1:
+        used = logits[rows, places, tokens[:, None]]
+        scores = overwrite(scores, seen, jnp.where(used < 0, used * penalty, used / penalty))
+    if size := rules.no_repeat_ngram_size:
+        scores = overwrite(scores, seen & _follows_suffix(tokens, written, size - 1), -jnp.inf)
+    scores = ban(scores, written < rules.min_new_tokens, rules.end_tokens)
+    scores = force(scores, written == 0, rules.forced_first)
+    scores = force(scores, written == rules.max_new_tokens - 1, rules.forced_last)
+    scores = ban(scores, True, rules.suppressed)
+    return ban(scores, written == (1 if rules.forced_first else 0), rules.suppressed_first)
+
+
+def _follows_suffix(tokens: Array, last: Array, size: int) -> Array:
+    """`[B, T, slots]`: whether the `size` tokens before a slot equal those that end at `last`."""
+    follows = jnp.arange(tokens.shape[1]) >= size
+    for back in range(min(size, tokens.shape[1])):
+        token = jnp.take_along_axis(tokens[:, None], (last - back).clip(0), axis=2, mode="clip")
+        follows &= jnp.roll(tokens, back + 1, axis=1)[:, None] == token
+    return follows

@@ -1,0 +1,1 @@
+"""Whatever guesses the next tokens: the protocol, `copy`, and the block drafter."""

@@ -1,0 +1,60 @@
+"""The drafter that needs no training: it bets that the output goes on as the source does."""
+
+import flax.struct
+import jax.numpy as jnp
+from jax import Array
+
+from specdec_jax.drafters.protocol import NO_GUESS, Progress
+from specdec_jax.models.transformer import EncoderDecoder, Source
+
+_LONGEST_MATCH = 8
+
+
+@flax.struct.dataclass
+class CopyState:
+    source: Array  # [B, S], padded with NO_GUESS
+    place: Array  # [B]: where in the source the output's last token was found, or -1
+    found: Array  # [B]: whether it was; if not, `place` is the last one that was
+
+
+@flax.struct.dataclass
+class CopyDrafter:
+    """Finds the longest suffix of the output in the source, and drafts what follows it there.
+
+    Of equally long matches it takes the first after the previous one, since copying mostly
+    moves forward. With the source `a b c a b d` and the output `c a b`, it drafts `d`.
+    """
+
+    block_size = 7
+    max_block_size = None
+
+    def start(
+        self, verifier: EncoderDecoder, source: Source, memory: Array, slots: int
+    ) -> CopyState:
+        real = jnp.arange(source.ids.shape[1]) < source.lengths[:, None]
+        nowhere = jnp.full_like(source.lengths, -1)
+        return CopyState(jnp.where(real, source.ids, NO_GUESS), nowhere, nowhere >= 0)
+
+    def draft(
+        self, verifier: EncoderDecoder, state: CopyState, progress: Progress, k: int
+    ) -> Array:
+        places = state.place[:, None] + 1 + jnp.arange(k)
+        following = jnp.take_along_axis(state.source, places, 1, mode="fill", fill_value=NO_GUESS)
+        return jnp.where(state.found[:, None], following, NO_GUESS)
+
+    def observe(
+        self, state: CopyState, states: Array, before: Progress, after: Progress
+    ) -> CopyState:
+        size = state.source.shape[1]
+        padded = jnp.pad(state.source, ((0, 0), (_LONGEST_MATCH, 0)), constant_values=NO_GUESS)
+        matching = jnp.ones(state.source.shape, bool)
+        length = jnp.zeros_like(state.source)  # of the match that ends at each place
+        for back in range(_LONGEST_MATCH):
+            index = after.cursor[:, None] - back
+            token = jnp.take_along_axis(after.tokens, index.clip(0), 1)
+            matching &= (padded[:, _LONGEST_MATCH - back :][:, :size] == token) & (index > 0)
+            length += matching
+        ahead = (jnp.arange(size) - state.place[:, None] - 1) % size
+        best = jnp.argmax(length * size - ahead, axis=1).astype(jnp.int32)
+        found = length.max(axis=1) > 0
+        return CopyState(state.source, jnp.where(found, best, state.place), found)

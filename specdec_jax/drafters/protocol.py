@@ -1,0 +1,43 @@
+"""What the loop needs from a drafter."""
+
+from typing import Any, Protocol
+
+import flax.struct
+from jax import Array
+
+from specdec_jax.models.transformer import EncoderDecoder, Source
+
+NO_GUESS = -1
+
+
+@flax.struct.dataclass
+class Progress:
+    """The output so far."""
+
+    tokens: Array  # [B, slots]: the decoder's start token, then the output; junk past the cursor
+    cursor: Array  # [B]: where the last settled token is, which is also the output's length
+    done: Array  # [B]
+
+
+class Drafter(Protocol):
+    """A pytree with pure methods. Its state is any pytree of arrays of fixed shapes.
+
+    Nothing that a drafter returns can change the output in exact mode, only the speed.
+    """
+
+    @property
+    def block_size(self) -> int:
+        """The k to use when the user names none."""
+
+    @property
+    def max_block_size(self) -> int | None:
+        """The largest k that it can draft, if there is one."""
+
+    def start(self, verifier: EncoderDecoder, source: Source, memory: Array, slots: int) -> Any:
+        """The first state. `memory[B, S, width]` is the output of the verifier's encoder."""
+
+    def draft(self, verifier: EncoderDecoder, state: Any, progress: Progress, k: int) -> Array:
+        """The `[B, k]` tokens after each cursor. NO_GUESS ends a row's draft and saves work."""
+
+    def observe(self, state: Any, states: Array, before: Progress, after: Progress) -> Any:
+        """The state after a verifier pass, whose `states[B, k + 1, :]` start at the old cursor."""

@@ -1,0 +1,72 @@
+"""A trained drafter's folder: `drafter.json`, and an Orbax checkpoint of named arrays."""
+
+import dataclasses
+from pathlib import Path
+
+import jax
+import numpy as np
+
+from specdec_jax.data.stored import read_record, write_record
+from specdec_jax.drafters.block import BlockDrafter
+from specdec_jax.drafters.block_network import BlockConfig, BlockNetwork
+from specdec_jax.errors import SpecDecError, require
+from specdec_jax.models.builder import Builder, named_weights
+from specdec_jax.models.transformer import EncoderDecoder
+
+FORMAT_VERSION = 1
+_CARD, _WEIGHTS = "drafter.json", "weights"
+
+
+@dataclasses.dataclass(frozen=True)
+class Card:
+    """What a drafter is, and what it was trained for."""
+
+    model: str
+    fingerprint: str
+    prefix: str
+    network: BlockConfig
+
+
+def save_drafter(folder: Path, card: Card, network: BlockNetwork) -> None:
+    import orbax.checkpoint as ocp  # slow to import, and decoding with `copy` never needs it
+
+    # Host arrays record no devices, so the folder opens on any machine.
+    weights = jax.device_get(named_weights(network))
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(folder.resolve() / _WEIGHTS, weights, force=True)
+    write_record(folder / _CARD, FORMAT_VERSION, {"kind": "attached", **dataclasses.asdict(card)})
+
+
+def read_card(folder: Path) -> Card:
+    path = folder / _CARD
+    require(
+        path.is_file(),
+        f"{folder} has no {_CARD}: --drafter takes auto, none, copy, "
+        "or the output folder of a finished `specdec train`",
+    )
+    record = read_record(path, FORMAT_VERSION)
+    kind = record.pop("kind", None)
+    require(kind == "attached", f"{path} is of the unknown kind {kind!r}; upgrade specdec_jax")
+    try:
+        return Card(**record | {"network": BlockConfig(**record["network"])})
+    except (KeyError, TypeError) as error:
+        raise SpecDecError(f"{path} is damaged: {error}") from error
+
+
+def load_drafter(folder: Path, model: str, verifier: EncoderDecoder) -> BlockDrafter:
+    import orbax.checkpoint as ocp
+
+    card, fingerprint = read_card(folder), verifier.fingerprint()
+    require(
+        card.fingerprint == fingerprint,
+        f"the drafter in {folder} was trained for {card.model} (weights {card.fingerprint}), "
+        f"not for {model} (weights {fingerprint})",
+    )
+    try:
+        with ocp.StandardCheckpointer() as checkpointer:
+            weights = checkpointer.restore(folder.resolve() / _WEIGHTS)
+    except Exception as error:  # Orbax passes on whatever its storage layer raises
+        cause = str(error).partition("\n")[0][:200]
+        raise SpecDecError(f"cannot read {folder / _WEIGHTS}: {cause}") from error
+    build = Builder(lambda name, shape, fill: np.asarray(weights[name]), verifier.kernels)
+    return BlockDrafter.attach(BlockNetwork(build, card.network), verifier)

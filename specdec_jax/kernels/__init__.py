@@ -1,0 +1,18 @@
+"""The matrix product, attention and the cache write, for each backend."""
+
+import os
+
+import jax
+
+from specdec_jax.errors import require
+from specdec_jax.kernels.cpu import CpuKernels, instruction_sets
+from specdec_jax.kernels.protocol import Kernels
+from specdec_jax.kernels.xla import XlaKernels
+
+
+def choose_kernels() -> Kernels:
+    """The fastest path for the default device, or the one that `SPECDEC_KERNELS` names."""
+    paths = [*(instruction_sets() if jax.default_backend() == "cpu" else ()), "xla"]
+    path = os.environ.get("SPECDEC_KERNELS") or paths[0]
+    require(path in paths, f"SPECDEC_KERNELS is {path!r}, but this machine has: {', '.join(paths)}")
+    return XlaKernels() if path == "xla" else CpuKernels(path)

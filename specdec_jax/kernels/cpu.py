@@ -1,0 +1,98 @@
+"""The kernels in `csrc/`, called through `jax.ffi`."""
+
+import ctypes
+import dataclasses
+import functools
+import importlib.util
+import itertools
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import DTypeLike
+
+from specdec_jax.kernels.protocol import Axes, Matrix
+
+PANEL = 16  # kPanel in csrc/jobs.h
+
+
+@functools.cache
+def instruction_sets() -> tuple[str, ...]:
+    """Loads the kernels, and names the sets that this processor runs, best first.
+
+    Empty if the install could not compile them.
+    """
+    spec = importlib.util.find_spec("_specdec_kernels")
+    if spec is None:
+        return ()
+    library = ctypes.CDLL(spec.origin)
+    for name in ("specdec_linear", "specdec_attend", "specdec_write", "specdec_argmax"):
+        jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(library[name]), platform="cpu")
+    library.specdec_isa.restype = ctypes.c_char_p
+    names = itertools.takewhile(bool, map(library.specdec_isa, itertools.count()))
+    return tuple(name.decode() for name in names)
+
+
+@dataclasses.dataclass(frozen=True)
+class CpuKernels:
+    """Weights are `[panels, in, PANEL]`, float32 or bfloat16; all arithmetic is float32."""
+
+    isa: str
+
+    @property
+    def name(self) -> str:
+        return f"CPU kernel ({self.isa})"
+
+    @property
+    def _index(self) -> np.int32:
+        return np.int32(instruction_sets().index(self.isa))
+
+    def lay_out(self, weights: Matrix, axes: Axes) -> tuple[Matrix, Axes]:
+        if spare := -len(weights) % PANEL:
+            weights = weights.__array_namespace__().pad(weights, ((0, spare), (0, 0)))
+        return weights.reshape(-1, PANEL, weights.shape[1]).swapaxes(1, 2), (*axes, None)
+
+    def rows(self, weights: Array, ids: Array) -> Array:
+        return weights.at[ids // PANEL, :, ids % PANEL].get(mode="clip").astype(jnp.float32)
+
+    def linear(self, x: Array, weights: Array, columns: int, live: Array) -> Array:
+        batch, length, depth = x.shape
+        chex.assert_shape([weights, live], [(-(-columns // PANEL), depth, PANEL), (batch,)])
+        assert weights.dtype in (jnp.float32, jnp.bfloat16)
+        out = jax.ShapeDtypeStruct((batch, length, columns), jnp.float32)
+        return jax.ffi.ffi_call("specdec_linear", out)(x, weights, live, isa=self._index)
+
+    def table_dtype(self, weights: DTypeLike) -> DTypeLike:
+        return jnp.float32
+
+    def write(self, table: Array, entries: Array, start: Array) -> Array:
+        batch, heads, _, _, dim = table.shape
+        chex.assert_shape([entries, start], [(batch, None, heads, 2, dim), (batch,)])
+        out = jax.ShapeDtypeStruct(table.shape, table.dtype)
+        call = jax.ffi.ffi_call("specdec_write", out, input_output_aliases={0: 0})
+        return call(table, entries, start)
+
+    def attend(
+        self,
+        queries: Array,
+        table: Array,
+        *,
+        filled: Array,
+        start: Array,
+        live: Array,
+        causal: bool,
+        bias: Array | None,
+    ) -> Array:
+        batch, _, heads, dim = queries.shape
+        if bias is None:
+            bias = jnp.zeros((heads, 1), jnp.float32)
+        chex.assert_shape([table, bias], [(batch, heads, 2, None, dim), (heads, None)])
+        chex.assert_shape([filled, start, live], (batch,))
+        call = jax.ffi.ffi_call("specdec_attend", jax.ShapeDtypeStruct(queries.shape, jnp.float32))
+        return call(queries, table, bias, filled, start, live, causal=causal, isa=self._index)
+
+    def argmax(self, scores: Array) -> Array:
+        out = jax.ShapeDtypeStruct(scores.shape[:-1], jnp.int32)
+        return jax.ffi.ffi_call("specdec_argmax", out)(scores, isa=self._index)

@@ -1,0 +1,245 @@
+// The arithmetic, written once. Each isa_*.cc includes this inside its own namespace, after
+// defining Vec, kTileRows, Splat, Fma and a Load for bfloat16.
+//
+// Every sum runs from first term to last within one vector lane. So a row's result has the same
+// bits whatever rows, padding, tile or thread it is computed with, and a block of drafts gets
+// exactly the scores that one-token steps would.
+
+constexpr int kLanes = sizeof(Vec) / sizeof(float);
+constexpr int kPanelVecs = kPanel / kLanes;
+typedef int32_t Ints __attribute__((vector_size(sizeof(Vec))));
+
+inline Vec Load(const float* from) {
+  Vec v;
+  std::memcpy(&v, from, sizeof v);
+  return v;
+}
+
+inline void Store(float* to, Vec v) { std::memcpy(to, &v, sizeof v); }
+
+inline Vec Select(Ints mask, Vec yes, Vec no) {
+  return (Vec)((mask & (Ints)yes) | (~mask & (Ints)no));
+}
+
+inline Vec Max(Vec a, Vec b) { return Select(a > b, a, b); }
+
+// sums[r][c] += x[r][k * x_step] * w[k * w_step + c], over k < depth.
+template <typename Weight>
+struct Tile {
+  const float* x[kTileRows];
+  int64_t x_step;
+  const Weight* w;
+  int64_t w_step;
+  int64_t depth;
+  float* sums;  // [rows, kPanel]
+  bool resume;  // add to `sums`, or start from zero
+  // Memory that a later tile needs, fetched a few bytes for each k while this one computes.
+  const char* ahead;
+  int64_t ahead_step;
+};
+
+template <int kVecs, int kRows = kTileRows, typename Weight>
+__attribute__((always_inline)) inline void Multiply(const Tile<Weight>& t, int rows) {
+  if constexpr (kRows > 1) {
+    if (rows < kRows) return Multiply<kVecs, kRows - 1>(t, rows);
+  }
+  Vec sums[kRows][kVecs];
+#pragma GCC unroll 16
+  for (int r = 0; r < kRows; ++r)
+#pragma GCC unroll 4
+    for (int v = 0; v < kVecs; ++v)
+      sums[r][v] = t.resume ? Load(t.sums + r * kPanel + v * kLanes) : Splat(0);
+#pragma GCC unroll 2
+  for (int64_t k = 0; k < t.depth; ++k) {
+    __builtin_prefetch(t.ahead + k * t.ahead_step);
+    Vec w[kVecs];
+#pragma GCC unroll 4
+    for (int v = 0; v < kVecs; ++v) w[v] = Load(t.w + k * t.w_step + v * kLanes);
+#pragma GCC unroll 16
+    for (int r = 0; r < kRows; ++r) {
+      const Vec x = Splat(t.x[r][k * t.x_step]);
+#pragma GCC unroll 4
+      for (int v = 0; v < kVecs; ++v) sums[r][v] = Fma(x, w[v], sums[r][v]);
+    }
+  }
+#pragma GCC unroll 16
+  for (int r = 0; r < kRows; ++r)
+#pragma GCC unroll 4
+    for (int v = 0; v < kVecs; ++v) Store(t.sums + r * kPanel + v * kLanes, sums[r][v]);
+}
+
+// Tiles of nearly equal height: 8 rows run faster as 4 + 4 than as 6 + 2.
+struct RowTiles {
+  int count, height, taller;
+  int Start(int tile) const { return tile * height + (tile < taller ? tile : taller); }
+};
+
+inline RowTiles SplitRows(int rows) {
+  const int count = (rows + kTileRows - 1) / kTileRows;
+  return {count, rows / count, rows % count};
+}
+
+// A panel is taken a slab at a time. All row tiles pass over the slab while it is in the
+// first-level cache, and each fetches its share of the next, so memory never waits for arithmetic.
+template <typename Weight>
+void ProductOf(const Product& p) {
+  const RowTiles tiles = SplitRows(p.row_count);
+  const int64_t slab = tiles.count > 2 ? 256 : 128;
+  const int64_t share = (kPanel * sizeof(Weight) + tiles.count - 1) / tiles.count;
+  alignas(64) float sums[kRowBlock * kPanel];
+  const float* x[kRowBlock];
+  for (int r = 0; r < p.row_count; ++r) x[r] = p.x + p.rows[r] * p.depth;
+
+  for (int64_t panel = p.first_panel; panel < p.end_panel; ++panel) {
+    for (int64_t k = 0; k < p.depth; k += slab) {
+      const Weight* w = static_cast<const Weight*>(p.weights) + (panel * p.depth + k) * kPanel;
+      const int64_t depth = std::min(slab, p.depth - k);
+      for (int i = 0; i < tiles.count; ++i) {
+        const int start = tiles.Start(i), rows = tiles.Start(i + 1) - start;
+        const char* ahead = reinterpret_cast<const char*>(w + slab * kPanel) + i * share * depth;
+        Tile<Weight> tile{{}, 1, w, kPanel, depth, sums + start * kPanel, k > 0, ahead, share};
+        for (int r = 0; r < kTileRows; ++r) tile.x[r] = x[start + std::min(r, rows - 1)] + k;
+        Multiply<kPanelVecs>(tile, rows);
+      }
+    }
+    const int64_t width = std::min<int64_t>(kPanel, p.columns - panel * kPanel);
+    for (int r = 0; r < p.row_count; ++r) {
+      float* out = p.out + p.rows[r] * p.columns + panel * kPanel;
+      if (width == kPanel)  // a constant size compiles to vector moves
+        std::memcpy(out, sums + r * kPanel, kPanel * sizeof(float));
+      else
+        std::memcpy(out, sums + r * kPanel, width * sizeof(float));
+    }
+  }
+}
+
+void RunProduct(const Product& p) { p.bfloat16 ? ProductOf<uint16_t>(p) : ProductOf<float>(p); }
+
+// e^x for x <= 0, as 2^n * e^r with |r| <= ln(2) / 2 and the Taylor series of e^r. Exactly zero
+// below -60, where a term cannot change a sum that holds 1 and would only breed slow denormals.
+inline Vec Exp(Vec x) {
+  const Vec round = Splat(12582912.f);  // adding 1.5 * 2^23 leaves n in the low bits
+  const Vec shifted = Fma(x, Splat(1.44269504f), round);
+  const Vec n = shifted - round;
+  const Vec r = Fma(n, Splat(-1.42860682e-6f), Fma(n, Splat(-0.693145752f), x));
+  Vec series = Splat(1.f / 5040);
+  for (float c : {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f})
+    series = Fma(series, r, Splat(c));
+  return Select(x < Splat(-60), Splat(0), series * (Vec)(((Ints)shifted << 23) + (127 << 23)));
+}
+
+// weights[key][query] = key . query. Queries lie across the lanes, so keys need no packing and
+// the softmax needs no sum across lanes.
+template <int kVecs>
+void Score(const Attention& a, const float* queries, float* weights) {
+  for (int64_t key = 0; key < a.key_count; key += kTileRows) {
+    const int rows = std::min<int64_t>(kTileRows, a.key_count - key);
+    const char* ahead = reinterpret_cast<const char*>(a.keys + (key + 2 * kTileRows) * a.dim);
+    Tile<float> tile{{},    1,     queries, kPanel, a.dim, weights + key * kPanel,
+                     false, ahead, kTileRows * sizeof(float)};
+    for (int r = 0; r < kTileRows; ++r) tile.x[r] = a.keys + (key + std::min(r, rows - 1)) * a.dim;
+    Multiply<kVecs>(tile, rows);
+  }
+}
+
+// Turns the scores of kLanes queries into unnormalised weights, and returns their totals.
+// `offsets` holds bias and causal mask by distance, and starts at the last key's.
+inline Vec Softmax(const Attention& a, const float* offsets, float* weights) {
+  Vec best = Splat(-INFINITY), total = Splat(0);
+  for (int64_t key = 0; key < a.key_count; ++key) {
+    const Vec score = Load(weights + key * kPanel) + Load(offsets + a.key_count - 1 - key);
+    Store(weights + key * kPanel, score);
+    best = Max(best, score);
+  }
+  for (int64_t key = 0; key < a.key_count; ++key) {
+    const Vec weight = Exp(Load(weights + key * kPanel) - best);
+    Store(weights + key * kPanel, weight);
+    total += weight;
+  }
+  return total;
+}
+
+// sums[panel][query][column] = the values, weighted. A slab of keys at a time, as in ProductOf.
+inline void Mix(const Attention& a, const float* weights, float* sums) {
+  constexpr int64_t kSlab = 32;
+  const RowTiles tiles = SplitRows(a.query_count);
+  for (int64_t key = 0; key < a.key_count; key += kSlab) {
+    const int64_t depth = std::min(kSlab, a.key_count - key);
+    for (int64_t column = 0; column < a.dim; column += kPanel) {
+      const float* values = a.values + key * a.dim + column;
+      const char* ahead = reinterpret_cast<const char*>(values + kSlab * a.dim);
+      int64_t step = a.dim;
+      float padded[kSlab * kPanel];
+      if (a.dim - column < kPanel) {  // a whole panel would read past the end
+        std::memset(padded, 0, sizeof padded);
+        for (int64_t k = 0; k < depth; ++k)
+          std::memcpy(padded + k * kPanel, values + k * a.dim, (a.dim - column) * sizeof(float));
+        values = padded, step = kPanel;
+      }
+      for (int i = 0; i < tiles.count; ++i) {
+        const int start = tiles.Start(i);
+        Tile<float> tile{{},      kPanel, values, step, depth, sums + (column + start) * kPanel,
+                         key > 0, ahead,  a.dim * int64_t{sizeof(float)}};
+        for (int r = 0; r < kTileRows; ++r) tile.x[r] = weights + key * kPanel + start + r;
+        Multiply<kPanelVecs>(tile, tiles.Start(i + 1) - start);
+      }
+    }
+  }
+}
+
+void RunAttention(const Attention& a) {
+  struct alignas(64) Line {
+    float lanes[kPanel];
+  };
+  thread_local std::vector<Line> scratch;
+  const size_t lines = 2 * a.dim + kPanel + a.key_count + a.key_count / kPanel + 2;
+  if (scratch.size() < lines) scratch.resize(lines);
+  float* queries = reinterpret_cast<float*>(scratch.data());
+  float* sums = queries + a.dim * kPanel;
+  float* weights = sums + (a.dim + kPanel) * kPanel;
+  float* offsets = weights + a.key_count * kPanel;
+
+  std::memset(queries, 0, a.dim * sizeof(Line));
+  for (int q = 0; q < a.query_count; ++q)
+    for (int64_t d = 0; d < a.dim; ++d) queries[d * kPanel + q] = a.queries[q * a.stride + d];
+  for (int64_t i = 0; i < a.key_count + kPanel; ++i) {
+    const int64_t distance = a.position - (a.key_count - 1) + i;
+    offsets[i] = a.causal && distance < 0
+                     ? -INFINITY
+                     : a.bias[a.reach + std::clamp(distance, -a.reach, a.reach)];
+  }
+
+  if (a.query_count <= kLanes)
+    Score<1>(a, queries, weights);
+  else
+    Score<kPanelVecs>(a, queries, weights);
+  float totals[kPanel];
+  for (int q = 0; q < a.query_count; q += kLanes)
+    Store(totals + q, Softmax(a, offsets + q, weights + q));
+  Mix(a, weights, sums);
+
+  for (int q = 0; q < a.query_count; ++q)
+    for (int64_t column = 0; column < a.dim; column += kPanel)
+      for (int64_t c = 0, n = std::min<int64_t>(kPanel, a.dim - column); c < n; ++c)
+        a.out[q * a.stride + column + c] = sums[(column + q) * kPanel + c] / totals[q];
+}
+
+// The index of the highest score, and the lowest such index. Finds the first run of scores that
+// holds the maximum with vectors, then looks inside that run alone.
+int32_t RunArgmax(const float* scores, int64_t count) {
+  constexpr int64_t kRun = 256;
+  int64_t winner = 0, start = 0;
+  float best = -INFINITY;
+  for (; start + kRun <= count; start += kRun) {
+    Vec tops[4] = {Splat(best), Splat(best), Splat(best), Splat(best)};
+    for (int64_t i = 0; i < kRun; i += 4 * kLanes)
+      for (int v = 0; v < 4; ++v) tops[v] = Max(Load(scores + start + i + v * kLanes), tops[v]);
+    const Vec top = Max(Max(tops[0], tops[1]), Max(tops[2], tops[3]));
+    for (int lane = 0; lane < kLanes; ++lane)
+      if (top[lane] > best) best = top[lane], winner = start;
+  }
+  for (; start < count; ++start)
+    if (scores[start] > best) best = scores[start], winner = start;
+  while (winner + 1 < count && scores[winner] != best) ++winner;
+  return winner;
+}

@@ -1,0 +1,60 @@
+"""The operations that each backend supplies.
+
+Shapes: B rows of the batch, T positions, H heads, D the width of a head, S slots for keys.
+
+`live[B]` counts each row's leading positions that matter. The rest are padding or belong to
+finished rows: a backend may skip them, and their results are finite but meaningless.
+"""
+
+from typing import Protocol, TypeVar
+
+import numpy as np
+from jax import Array
+from jax.typing import DTypeLike
+
+Matrix = TypeVar("Matrix", np.ndarray, Array)
+Axes = tuple[str | None, ...]
+
+
+class Kernels(Protocol):
+    @property
+    def name(self) -> str:
+        """Says which path runs, for summaries."""
+
+    def lay_out(self, weights: Matrix, axes: Axes) -> tuple[Matrix, Axes]:
+        """Turns `[out, in]` weights and their logical axes into the one layout that is kept."""
+
+    def rows(self, weights: Array, ids: Array) -> Array:
+        """Rows `ids` of the `[out, in]` matrix, as float32 `[*ids.shape, in]`."""
+
+    def linear(self, x: Array, weights: Array, columns: int, live: Array) -> Array:
+        """`x[B, T, in]` times the weights, as float32 `[B, T, columns]`."""
+
+    def table_dtype(self, weights: DTypeLike) -> DTypeLike:
+        """The type in which keys and values are kept, for weights of this type."""
+
+    def write(self, table: Array, entries: Array, start: Array) -> Array:
+        """Replaces slots `start[B]` onward of `table[B, H, 2, S, D]` by `entries[B, T, H, 2, D]`.
+
+        Entries that fall past the last slot are dropped.
+        """
+
+    def attend(
+        self,
+        queries: Array,
+        table: Array,
+        *,
+        filled: Array,
+        start: Array,
+        live: Array,
+        causal: bool,
+        bias: Array | None,
+    ) -> Array:
+        """Attention of scaled `queries[B, T, H, D]` over the keys and values in `table`.
+
+        Row b sees its first `filled[b]` slots, and its queries stand at `start[b]` onward.
+        `bias[H, 2 * reach + 1]` is indexed by query position minus key position, clamped to reach.
+        """
+
+    def argmax(self, scores: Array) -> Array:
+        """The best index along the last axis; the lowest of them in a tie."""

@@ -1,0 +1,75 @@
+"""The kernels in plain JAX: for TPU and GPU, for training, and for CPUs with no compiler."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import DTypeLike
+
+from specdec_jax.kernels.protocol import Axes, Matrix
+
+
+def _contract(spec: str, x: Array, stored: Array) -> Array:
+    """Multiplies in the stored operand's type, and sums in float32.
+
+    Accelerators round float32 operands to fewer bits unless asked for the highest precision.
+    """
+    precision = "highest" if stored.dtype == jnp.float32 else None
+    if jax.default_backend() == "cpu":  # it has no batched bfloat16 product
+        stored = stored.astype(jnp.float32)
+    return jnp.einsum(
+        spec, x.astype(stored.dtype), stored, precision=precision, preferred_element_type="float32"
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class XlaKernels:
+    @property
+    def name(self) -> str:
+        return f"XLA on {jax.default_backend().upper()}"
+
+    def lay_out(self, weights: Matrix, axes: Axes) -> tuple[Matrix, Axes]:
+        return weights, axes
+
+    def rows(self, weights: Array, ids: Array) -> Array:
+        return weights.at[ids].get(mode="clip").astype(jnp.float32)
+
+    def linear(self, x: Array, weights: Array, columns: int, live: Array) -> Array:
+        return _contract("bti,oi->bto", x, weights)
+
+    def table_dtype(self, weights: DTypeLike) -> DTypeLike:
+        return weights
+
+    def write(self, table: Array, entries: Array, start: Array) -> Array:
+        # A one-hot product, since an update slice for each row is a serial loop on TPU.
+        positions = start[:, None] + jnp.arange(entries.shape[1])
+        hits = positions[:, :, None] == jnp.arange(table.shape[3])
+        spread = _contract("bts,bthed->bhesd", hits, entries.astype(table.dtype))
+        return jnp.where(hits.any(1)[:, None, None, :, None], spread.astype(table.dtype), table)
+
+    def attend(
+        self,
+        queries: Array,
+        table: Array,
+        *,
+        filled: Array,
+        start: Array,
+        live: Array,
+        causal: bool,
+        bias: Array | None,
+    ) -> Array:
+        slots = jnp.arange(table.shape[3])
+        distance = (start[:, None] + jnp.arange(queries.shape[1]))[:, :, None] - slots
+        scores = _contract("bthd,bhsd->bhts", queries, table[:, :, 0])
+        if bias is not None:
+            reach = bias.shape[1] // 2
+            scores += bias[:, reach + distance.clip(-reach, reach)].swapaxes(0, 1)
+        visible = slots < filled[:, None, None]
+        if causal:
+            visible &= distance >= 0
+        scores = jnp.where(visible[:, None], scores, jnp.finfo(scores.dtype).min)
+        return _contract("bhts,bhsd->bthd", jax.nn.softmax(scores), table[:, :, 1])
+
+    def argmax(self, scores: Array) -> Array:
+        return jnp.argmax(scores, axis=-1).astype(jnp.int32)

@@ -1,0 +1,1 @@
+"""One encoder-decoder, and an importer for each family of checkpoints."""

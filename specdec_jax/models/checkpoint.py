@@ -1,0 +1,91 @@
+"""The files of a Hugging Face checkpoint, from the hub or a folder."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+import numpy as np
+import safetensors
+from huggingface_hub.errors import EntryNotFoundError
+
+from specdec_jax.data.text import read_json
+from specdec_jax.errors import SpecDecError, require
+
+
+class Checkpoint:
+    """Downloads each file when it is first needed, so that a bad config fails before the weights."""
+
+    def __init__(self, name: str):
+        self.name = name
+        self.config = read_json(self.file("config.json"))
+
+    def find(self, filename: str) -> Path | None:
+        if Path(self.name).is_dir():
+            path = Path(self.name, filename)
+            return path if path.is_file() else None
+        try:
+            return Path(huggingface_hub.hf_hub_download(self.name, filename))
+        except EntryNotFoundError:
+            return None
+        except (OSError, ValueError) as error:
+            cause = str(error).strip().splitlines()[0]
+            raise SpecDecError(
+                f"{self.name} is not a folder, and the hub did not give it: {cause}"
+            ) from error
+
+    def file(self, filename: str) -> Path:
+        path = self.find(filename)
+        if path is None:
+            where = "" if Path(self.name).is_dir() else " is not a folder, and the hub or its cache"
+            raise SpecDecError(f"{self.name}{where} has no {filename}")
+        return path
+
+    def generation_config(self) -> dict[str, Any] | None:
+        path = self.find("generation_config.json")
+        return read_json(path) if path else None
+
+    @functools.cached_property
+    def tensor_files(self) -> dict[str, Path]:
+        """The file that holds each tensor."""
+        if single := self.find("model.safetensors"):
+            paths = [single]
+        elif index := self.find("model.safetensors.index.json"):
+            paths = [self.file(name) for name in set(read_json(index)["weight_map"].values())]
+        else:
+            raise SpecDecError(f"{self.name} has no model.safetensors, whole or in shards")
+        files: dict[str, Path] = {}
+        for path in paths:
+            with _opened(path) as tensors:
+                files |= dict.fromkeys(tensors.keys(), path)
+        return files
+
+    def tensor(self, name: str) -> np.ndarray:
+        require(name in self.tensor_files, f"{self.name} has no weights named {name}")
+        # Closing the file each time lets go of its mapped pages, which count as our memory.
+        with _opened(self.tensor_files[name]) as tensors:
+            return tensors.get_tensor(name)
+
+    def first(self, *names: str) -> str:
+        """The first of these tensors that is stored: tied weights are saved under any one name."""
+        return next((name for name in names if name in self.tensor_files), names[0])
+
+    def differ(self, name: str, other: str) -> bool:
+        return name != other and not np.array_equal(self.tensor(name), self.tensor(other))
+
+    def by_head(self, names: list[str], heads: int) -> np.ndarray:
+        """Fuses projections, or their biases, in the order `[heads, parts, head_dim]`."""
+        parts = [self.tensor(name) for name in names]
+        fused = np.stack([part.reshape(heads, -1) for part in parts], axis=1)
+        return fused.reshape(-1, *parts[0].shape[1:])
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    try:
+        with safetensors.safe_open(path, framework="numpy") as tensors:
+            yield tensors
+    except safetensors.SafetensorError as error:
+        raise SpecDecError(f"{path} is not a whole safetensors file: {error}") from error

@@ -1,0 +1,72 @@
+"""The shape of a model. Families differ only in these settings."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+
+import jax
+from jax import Array
+
+ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
+    "relu": jax.nn.relu,
+    "gelu": functools.partial(jax.nn.gelu, approximate=False),
+    "gelu_new": jax.nn.gelu,
+    "gelu_pytorch_tanh": jax.nn.gelu,
+    "silu": jax.nn.silu,
+    "swish": jax.nn.silu,
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class LayerConfig:
+    width: int
+    heads: int
+    head_dim: int
+    mlp_dim: int
+    activation: str = "relu"
+    gated: bool = False
+    biases: bool = False
+    norm_first: bool = True  # normalise a sublayer's input, or else the sum after it
+    rms_norm: bool = True  # or else LayerNorm, with a mean and an offset
+    epsilon: float = 1e-6
+    scale_queries: bool = True
+
+
+@dataclasses.dataclass(frozen=True)
+class StackConfig:
+    depth: int
+    layer: LayerConfig
+
+
+@dataclasses.dataclass(frozen=True)
+class RelativePositions:
+    """T5's learned attention bias, by bucket of distance."""
+
+    buckets: int
+    reach: int
+
+
+@dataclasses.dataclass(frozen=True)
+class LearnedPositions:
+    count: int
+
+
+@dataclasses.dataclass(frozen=True)
+class ModelConfig:
+    vocab_size: int
+    encoder: StackConfig
+    decoder: StackConfig
+    positions: RelativePositions | LearnedPositions
+    tied_head: bool = True
+    tied_embeddings: bool = True  # the encoder's and the decoder's
+    head_bias: bool = False
+    embedding_scale: float = 1.0
+    output_scale: float = 1.0
+
+    @property
+    def width(self) -> int:
+        return self.decoder.layer.width
+
+    @property
+    def max_positions(self) -> int | None:
+        return self.positions.count if isinstance(self.positions, LearnedPositions) else None

@@ -1,0 +1,177 @@
+"""Transformer layers, shared by the verifier and the block drafter.
+
+Activations are float32 `[B, T, width]`. kernels/protocol.py explains tables and `live`.
+"""
+
+from collections.abc import Callable
+
+import flax.struct
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+
+from specdec_jax.kernels.protocol import Axes, Kernels
+from specdec_jax.models.builder import Builder
+from specdec_jax.models.config import ACTIVATIONS, LayerConfig
+
+
+@flax.struct.dataclass
+class Span:
+    """Where a block of positions stands in each row."""
+
+    start: Array  # [B]
+    live: Array  # [B]
+
+    @classmethod
+    def leading(cls, live: Array) -> "Span":
+        return cls(jnp.zeros_like(live), live)
+
+
+def unit_rms(x: Array, epsilon: float = 1e-6) -> Array:
+    return x * jax.lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + epsilon)
+
+
+class Linear(nnx.Module):
+    def __init__(self, build: Builder, shape: tuple[int, int], axes: Axes, bias: bool = False):
+        """`shape` and `axes` are `[out, in]`."""
+        self.kernels = build.kernels
+        self.columns = shape[0]
+        self.weight = build.matrix("weight", shape, axes)
+        self.bias = build.param("bias", shape[:1], axes[:1], "zeros") if bias else None
+
+    def __call__(self, x: Array, live: Array) -> Array:
+        y = self.kernels.linear(x, self.weight[...], self.columns, live)
+        return y if self.bias is None else y + self.bias[...]
+
+    def rows(self, ids: Array) -> Array:
+        """Uses the weights as an embedding table."""
+        return self.kernels.rows(self.weight[...], ids)
+
+
+class Norm(nnx.Module):
+    def __init__(self, build: Builder, config: LayerConfig):
+        self.epsilon = config.epsilon
+        shape, axes = (config.width,), ("embed",)
+        self.weight = build.param("weight", shape, axes, "ones")
+        self.bias = None if config.rms_norm else build.param("bias", shape, axes, "zeros")
+
+    def __call__(self, x: Array) -> Array:
+        if self.bias is None:
+            return unit_rms(x, self.epsilon) * self.weight[...]
+        centred = x - x.mean(axis=-1, keepdims=True)
+        return unit_rms(centred, self.epsilon) * self.weight[...] + self.bias[...]
+
+
+class Mlp(nnx.Module):
+    def __init__(self, build: Builder, config: LayerConfig):
+        self.activation = config.activation
+        shape, axes = (config.mlp_dim, config.width), ("mlp", "embed")
+        self.up = Linear(build / "up", shape, axes, config.biases)
+        self.gate = Linear(build / "gate", shape, axes, config.biases) if config.gated else None
+        self.down = Linear(build / "down", shape[::-1], axes[::-1], config.biases)
+
+    def __call__(self, x: Array, live: Array) -> Array:
+        activation, up = ACTIVATIONS[self.activation], self.up(x, live)
+        hidden = activation(up) if self.gate is None else activation(self.gate(x, live)) * up
+        return self.down(hidden, live)
+
+
+class _Attention(nnx.Module):
+    """Fused projections are ordered `[heads, parts, head_dim]`, so that they shard by head."""
+
+    def __init__(self, build: Builder, config: LayerConfig):
+        self.kernels: Kernels = build.kernels
+        self.config = config
+        shape = (config.width, config.heads * config.head_dim)
+        self.out = Linear(build / "out", shape, ("embed", "heads"), config.biases)
+
+    def _projection(self, build: Builder, parts: int) -> Linear:
+        c = self.config
+        return Linear(build, (c.heads * parts * c.head_dim, c.width), ("heads", "embed"), c.biases)
+
+    def _split(self, x: Array) -> Array:
+        return x.reshape(*x.shape[:2], self.config.heads, -1, self.config.head_dim)
+
+    def _as_table(self, entries: Array) -> Array:
+        dtype = self.kernels.table_dtype(self.out.weight.dtype)
+        return entries.transpose(0, 2, 3, 1, 4).astype(dtype)
+
+    def _attend(
+        self, q: Array, table: Array, filled: Array, span: Span, causal: bool, bias: Array | None
+    ) -> Array:
+        if self.config.scale_queries:
+            q *= self.config.head_dim**-0.5
+        mixed = self.kernels.attend(
+            q, table, filled=filled, start=span.start, live=span.live, causal=causal, bias=bias
+        )
+        return self.out(mixed.reshape(*q.shape[:2], -1), span.live)
+
+
+class SelfAttention(_Attention):
+    def __init__(self, build: Builder, config: LayerConfig):
+        super().__init__(build, config)
+        self.qkv = self._projection(build / "qkv", 3)
+
+    def empty_cache(self, batch: int, slots: int) -> Array:
+        shape = (batch, slots, self.config.heads, 2, self.config.head_dim)
+        return self._as_table(jnp.zeros(shape))
+
+    def __call__(
+        self, x: Array, span: Span, cache: Array | None, causal: bool, bias: Array | None
+    ) -> tuple[Array, Array]:
+        """Attends over the cache with the block written into it, or over the block alone."""
+        qkv = self._split(self.qkv(x, span.live))
+        q, entries = qkv[:, :, :, 0], qkv[:, :, :, 1:]
+        if cache is None:
+            table = self._as_table(entries)
+        else:
+            table = self.kernels.write(cache, entries, span.start)
+        return self._attend(q, table, span.start + span.live, span, causal, bias), table
+
+
+class CrossAttention(_Attention):
+    def __init__(self, build: Builder, config: LayerConfig):
+        super().__init__(build, config)
+        self.q = self._projection(build / "q", 1)
+        self.kv = self._projection(build / "kv", 2)
+
+    def table(self, memory: Array, lengths: Array) -> Array:
+        """The source's keys and values, to be computed once."""
+        return self._as_table(self._split(self.kv(memory, lengths)))
+
+    def __call__(self, x: Array, span: Span, table: Array, lengths: Array) -> Array:
+        q = self._split(self.q(x, span.live))[:, :, :, 0]
+        return self._attend(q, table, lengths, span, False, None)
+
+
+class EncoderLayer(nnx.Module):
+    def __init__(self, build: Builder, config: LayerConfig):
+        self.norm_first = config.norm_first
+        self.attention = SelfAttention(build / "attention", config)
+        self.attention_norm = Norm(build / "attention_norm", config)
+        self.mlp = Mlp(build / "mlp", config)
+        self.mlp_norm = Norm(build / "mlp_norm", config)
+
+    def _residual(self, x: Array, norm: Norm, sublayer: Callable[[Array], Array]) -> Array:
+        return x + sublayer(norm(x)) if self.norm_first else norm(x + sublayer(x))
+
+    def attend_self(
+        self, x: Array, span: Span, cache: Array | None, causal: bool, bias: Array | None = None
+    ) -> tuple[Array, Array]:
+        norm = self.attention_norm
+        y, table = self.attention(norm(x) if self.norm_first else x, span, cache, causal, bias)
+        return x + y if self.norm_first else norm(x + y), table
+
+    def feed_forward(self, x: Array, span: Span) -> Array:
+        return self._residual(x, self.mlp_norm, lambda x: self.mlp(x, span.live))
+
+
+class DecoderLayer(EncoderLayer):
+    def __init__(self, build: Builder, config: LayerConfig):
+        super().__init__(build, config)
+        self.cross = CrossAttention(build / "cross", config)
+        self.cross_norm = Norm(build / "cross_norm", config)
+
+    def attend_source(self, x: Array, span: Span, table: Array, lengths: Array) -> Array:
+        return self._residual(x, self.cross_norm, lambda x: self.cross(x, span, table, lengths))

@@ -1,0 +1,1 @@
+"""Distillation, the objective, and the Optax loop that trains a drafter."""
