@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import jax.numpy as jnp
 import numpy as np
 
-from specdec_jax.models.transformer import Source
+from specdec_jax.models.protocol import Source
 
 _SHORTEST_BUCKET = 32
 

@@ -16,7 +16,7 @@ from specdec_jax.decoding import loop
 from specdec_jax.decoding.batching import batches, bucket
 from specdec_jax.decoding.loop import LoopState, Policy
 from specdec_jax.drafters.protocol import Drafter
-from specdec_jax.models.transformer import EncoderDecoder, Source
+from specdec_jax.models.protocol import Source, Verifier
 
 
 def cache_folder() -> Path:
@@ -25,7 +25,7 @@ def cache_folder() -> Path:
 
 def keep_compiled_code() -> None:
     """Turns on JAX's cache of compiled programs, unless the user has set it up already."""
-    if jax.config.jax_compilation_cache_dir is None:
+    if jax.config.values["jax_compilation_cache_dir"] is None:
         compilation_cache.set_cache_dir(str(cache_folder() / "compiled"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
         compilation_cache.reset_cache()
@@ -47,7 +47,7 @@ class Clock:
 
 
 class Engine:
-    def __init__(self, verifier: EncoderDecoder, drafter: Drafter | None):
+    def __init__(self, verifier: Verifier, drafter: Drafter | None):
         self.drafter = drafter
         self.clock = Clock()
         # Flattened once, since walking hundreds of modules on each call costs a decoder step.
@@ -67,15 +67,19 @@ class Engine:
         slots = bucket(cap) + 1
 
         def prefill(weights: list[Any], source: Source) -> LoopState:
-            return loop.prefill(*self._structure.unflatten(weights), source, start_token, slots)
+            verifier, drafter = jax.tree.unflatten(self._structure, weights)
+            return loop.prefill(verifier, drafter, source, start_token, slots)
 
         def run(weights: list[Any], state: LoopState, policy: Policy, budget: int) -> LoopState:
-            return loop.run(*self._structure.unflatten(weights), state, policy, budget)
+            verifier, drafter = jax.tree.unflatten(self._structure, weights)
+            return loop.run(verifier, drafter, state, policy, budget)
 
         shape = (source.ids.shape, slots, start_token)
         state, seconds = self._call(shape, prefill, (), source)
         self.clock.prefill += seconds
-        state, seconds = self._call((shape, jax.tree.structure(policy)), run, (1,), state, policy, cap)
+        state, seconds = self._call(
+            (shape, jax.tree.structure(policy)), run, (1,), state, policy, cap
+        )
         self.clock.loop += seconds
         return state
 

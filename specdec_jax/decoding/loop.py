@@ -11,8 +11,7 @@ from jax import Array
 from specdec_jax.decoding.accept import Relaxation, passes, settle
 from specdec_jax.decoding.rules import Rules, apply_rules
 from specdec_jax.drafters.protocol import Drafter, Progress
-from specdec_jax.models.layers import Span
-from specdec_jax.models.transformer import Cache, EncoderDecoder, Source
+from specdec_jax.models.protocol import Source, Span, Verifier
 
 
 @flax.struct.dataclass
@@ -28,12 +27,12 @@ class Policy:
 class LoopState:
     progress: Progress
     steps: Array  # [B]: the verifier passes that each row took part in
-    cache: Cache
+    cache: Any
     drafter: Any
 
 
 def prefill(
-    verifier: EncoderDecoder, drafter: Drafter | None, source: Source, start_token: int, slots: int
+    verifier: Verifier, drafter: Drafter | None, source: Source, start_token: int, slots: int
 ) -> LoopState:
     """Encodes the sources. `slots` must exceed the cap on new tokens."""
     memory = verifier.encode(source)
@@ -48,7 +47,7 @@ def prefill(
 
 
 def run(
-    verifier: EncoderDecoder,
+    verifier: Verifier,
     drafter: Drafter | None,
     state: LoopState,
     policy: Policy,
@@ -66,7 +65,7 @@ def run(
 
 
 def step(
-    verifier: EncoderDecoder, drafter: Drafter | None, state: LoopState, policy: Policy
+    verifier: Verifier, drafter: Drafter | None, state: LoopState, policy: Policy
 ) -> LoopState:
     """Drafts k tokens, verifies them in one pass, and settles 1 to k + 1 in each running row."""
     before, rules, k = state.progress, policy.rules, policy.k
@@ -77,7 +76,7 @@ def step(
         if drafter is not None and k:
             drafts = drafter.draft(verifier, state.drafter, before, k).astype(jnp.int32)
         chex.assert_shape(drafts, (len(room), k))
-        offered = jnp.cumprod((drafts >= 0) & (drafts < verifier.config.vocab_size), axis=1) > 0
+        offered = jnp.cumprod((drafts >= 0) & (drafts < verifier.vocab_size), axis=1) > 0
         drafts = jnp.where(offered, drafts, 0)
 
     with jax.named_scope("verify"):
@@ -97,7 +96,9 @@ def step(
         steps=state.steps + ~before.done,
         cache=cache,
         drafter=(
-            None if drafter is None else drafter.observe(state.drafter, scored.states, before, after)
+            None
+            if drafter is None
+            else drafter.observe(state.drafter, scored.states, before, after)
         ),
     )
 

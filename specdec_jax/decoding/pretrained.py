@@ -39,19 +39,22 @@ class Pretrained:
     def rules(self, options: DecodeOptions) -> Rules:
         return with_options(self.default_rules, options, self.verifier.config.max_positions)
 
+    def source_limit(self, options: DecodeOptions) -> int:
+        positions = self.verifier.config.max_positions
+        limit = options.max_source_tokens or positions or DEFAULT_MAX_SOURCE_TOKENS
+        require(
+            limit <= (positions or limit),
+            f"--max-source-tokens is {limit}, but this model has only {positions} positions",
+        )
+        return limit
+
     def encode(self, texts: Sequence[str], options: DecodeOptions) -> list[Encoded]:
         """Tokenizes each text after the prefix, and warns of those that it had to cut."""
-        config = self.verifier.config
-        limit = options.max_source_tokens or config.max_positions or DEFAULT_MAX_SOURCE_TOKENS
-        require(
-            limit <= (config.max_positions or limit),
-            f"--max-source-tokens is {limit}, "
-            f"but this model has only {config.max_positions} positions",
-        )
+        limit = self.source_limit(options)
         sources = [self.tokenizer.encode(options.prefix + text, limit) for text in texts]
         for text, source in zip(texts, sources, strict=True):
             require(
-                max(source.ids, default=0) < config.vocab_size,
+                max(source.ids, default=0) < self.verifier.vocab_size,
                 f"the tokenizer of {self.name} gives a token that the model lacks: {text[:60]!r}",
             )
         if cut := sum(source.truncated for source in sources):

@@ -7,7 +7,8 @@ from jax import Array
 
 from specdec_jax.drafters.block_network import BlockNetwork, Context
 from specdec_jax.drafters.protocol import Progress
-from specdec_jax.models.transformer import EncoderDecoder, Source
+from specdec_jax.models.protocol import Source
+from specdec_jax.models.transformer import EncoderDecoder
 
 
 @flax.struct.dataclass

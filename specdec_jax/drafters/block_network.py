@@ -16,9 +16,11 @@ import numpy as np
 from flax import nnx
 from jax import Array
 
+from specdec_jax.kernels.xla import unit_rms
 from specdec_jax.models.builder import Builder
 from specdec_jax.models.config import LayerConfig
-from specdec_jax.models.layers import DecoderLayer, Linear, Mlp, Norm, Span, unit_rms
+from specdec_jax.models.layers import DecoderLayer, Linear, Mlp, Norm
+from specdec_jax.models.protocol import Span
 from specdec_jax.models.transformer import EncoderDecoder
 
 
@@ -86,7 +88,9 @@ class BlockNetwork(nnx.Module):
         )
         self.norm = Norm(build / "norm", layer)
         self.head_input = Linear(build / "head_input", (width, 2 * width), ("embed", None))
-        self.head_mlp = Mlp(build / "head_mlp", dataclasses.replace(layer, gated=True, activation="silu"))
+        self.head_mlp = Mlp(
+            build / "head_mlp", dataclasses.replace(layer, gated=True, activation="silu")
+        )
         self.head_norm = Norm(build / "head_norm", layer)
 
     def context(self, memory: Array, lengths: Array) -> Context:

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from specdec_jax.drafters.protocol import NO_GUESS, Progress
-from specdec_jax.models.transformer import EncoderDecoder, Source
+from specdec_jax.models.protocol import Source, Verifier
 
 _LONGEST_MATCH = 8
 
@@ -28,16 +28,12 @@ class CopyDrafter:
     block_size = 7
     max_block_size = None
 
-    def start(
-        self, verifier: EncoderDecoder, source: Source, memory: Array, slots: int
-    ) -> CopyState:
+    def start(self, verifier: Verifier, source: Source, memory: Array, slots: int) -> CopyState:
         real = jnp.arange(source.ids.shape[1]) < source.lengths[:, None]
         nowhere = jnp.full_like(source.lengths, -1)
         return CopyState(jnp.where(real, source.ids, NO_GUESS), nowhere, nowhere >= 0)
 
-    def draft(
-        self, verifier: EncoderDecoder, state: CopyState, progress: Progress, k: int
-    ) -> Array:
+    def draft(self, verifier: Verifier, state: CopyState, progress: Progress, k: int) -> Array:
         places = state.place[:, None] + 1 + jnp.arange(k)
         following = jnp.take_along_axis(state.source, places, 1, mode="fill", fill_value=NO_GUESS)
         return jnp.where(state.found[:, None], following, NO_GUESS)

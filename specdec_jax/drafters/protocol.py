@@ -5,7 +5,7 @@ from typing import Any, Protocol
 import flax.struct
 from jax import Array
 
-from specdec_jax.models.transformer import EncoderDecoder, Source
+from specdec_jax.models.protocol import Source
 
 NO_GUESS = -1
 
@@ -22,7 +22,8 @@ class Progress:
 class Drafter(Protocol):
     """A pytree with pure methods. Its state is any pytree of arrays of fixed shapes.
 
-    Nothing that a drafter returns can change the output in exact mode, only the speed.
+    It is handed the verifier so that it can share its weights. Nothing that a drafter returns can
+    change the output in exact mode, only the speed.
     """
 
     @property
@@ -33,10 +34,10 @@ class Drafter(Protocol):
     def max_block_size(self) -> int | None:
         """The largest k that it can draft, if there is one."""
 
-    def start(self, verifier: EncoderDecoder, source: Source, memory: Array, slots: int) -> Any:
+    def start(self, verifier: Any, source: Source, memory: Array, slots: int) -> Any:
         """The first state. `memory[B, S, width]` is the output of the verifier's encoder."""
 
-    def draft(self, verifier: EncoderDecoder, state: Any, progress: Progress, k: int) -> Array:
+    def draft(self, verifier: Any, state: Any, progress: Progress, k: int) -> Array:
         """The `[B, k]` tokens after each cursor. NO_GUESS ends a row's draft and saves work."""
 
     def observe(self, state: Any, states: Array, before: Progress, after: Progress) -> Any:

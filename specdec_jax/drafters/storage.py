@@ -37,10 +37,14 @@ def save_drafter(folder: Path, card: Card, network: BlockNetwork) -> None:
     write_record(folder / _CARD, FORMAT_VERSION, {"kind": "attached", **dataclasses.asdict(card)})
 
 
+def holds_drafter(folder: Path) -> bool:
+    return (folder / _CARD).is_file()
+
+
 def read_card(folder: Path) -> Card:
     path = folder / _CARD
     require(
-        path.is_file(),
+        holds_drafter(folder),
         f"{folder} has no {_CARD}: --drafter takes auto, none, copy, "
         "or the output folder of a finished `specdec train`",
     )
@@ -48,7 +52,7 @@ def read_card(folder: Path) -> Card:
     kind = record.pop("kind", None)
     require(kind == "attached", f"{path} is of the unknown kind {kind!r}; upgrade specdec_jax")
     try:
-        return Card(**record | {"network": BlockConfig(**record["network"])})
+        return Card(network=BlockConfig(**record.pop("network")), **record)
     except (KeyError, TypeError) as error:
         raise SpecDecError(f"{path} is damaged: {error}") from error
 

@@ -28,7 +28,8 @@ def instruction_sets() -> tuple[str, ...]:
     if spec is None:
         return ()
     library = ctypes.CDLL(spec.origin)
-    for name in ("specdec_linear", "specdec_attend", "specdec_write", "specdec_argmax"):
+    for operation in ("linear", "normalize", "attend", "write", "argmax"):
+        name = f"specdec_{operation}"
         jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(library[name]), platform="cpu")
     library.specdec_isa.restype = ctypes.c_char_p
     names = itertools.takewhile(bool, map(library.specdec_isa, itertools.count()))
@@ -63,6 +64,12 @@ class CpuKernels:
         assert weights.dtype in (jnp.float32, jnp.bfloat16)
         out = jax.ShapeDtypeStruct((batch, length, columns), jnp.float32)
         return jax.ffi.ffi_call("specdec_linear", out)(x, weights, live, isa=self._index)
+
+    def normalize(self, x: Array, weight: Array, bias: Array | None, epsilon: float) -> Array:
+        offset = jnp.zeros_like(weight) if bias is None else bias
+        chex.assert_shape([weight, offset], x.shape[-1:])
+        call = jax.ffi.ffi_call("specdec_normalize", jax.ShapeDtypeStruct(x.shape, jnp.float32))
+        return call(x, weight, offset, centre=bias is not None, epsilon=np.float32(epsilon))
 
     def table_dtype(self, weights: DTypeLike) -> DTypeLike:
         return jnp.float32

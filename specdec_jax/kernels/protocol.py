@@ -30,6 +30,9 @@ class Kernels(Protocol):
     def linear(self, x: Array, weights: Array, columns: int, live: Array) -> Array:
         """`x[B, T, in]` times the weights, as float32 `[B, T, columns]`."""
 
+    def normalize(self, x: Array, weight: Array, bias: Array | None, epsilon: float) -> Array:
+        """LayerNorm over the last axis or, without a bias, RMSNorm."""
+
     def table_dtype(self, weights: DTypeLike) -> DTypeLike:
         """The type in which keys and values are kept, for weights of this type."""
 

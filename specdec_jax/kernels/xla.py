@@ -10,6 +10,10 @@ from jax.typing import DTypeLike
 from specdec_jax.kernels.protocol import Axes, Matrix
 
 
+def unit_rms(x: Array, epsilon: float = 1e-6) -> Array:
+    return x * jax.lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + epsilon)
+
+
 def _contract(spec: str, x: Array, stored: Array) -> Array:
     """Multiplies in the stored operand's type, and sums in float32.
 
@@ -37,6 +41,11 @@ class XlaKernels:
 
     def linear(self, x: Array, weights: Array, columns: int, live: Array) -> Array:
         return _contract("bti,oi->bto", x, weights)
+
+    def normalize(self, x: Array, weight: Array, bias: Array | None, epsilon: float) -> Array:
+        if bias is None:
+            return unit_rms(x, epsilon) * weight
+        return unit_rms(x - x.mean(axis=-1, keepdims=True), epsilon) * weight + bias
 
     def table_dtype(self, weights: DTypeLike) -> DTypeLike:
         return weights

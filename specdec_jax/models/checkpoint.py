@@ -16,7 +16,7 @@ from specdec_jax.errors import SpecDecError, require
 
 
 class Checkpoint:
-    """Downloads each file when it is first needed, so that a bad config fails before the weights."""
+    """Downloads each file when it is first needed, so a bad config fails before the weights."""
 
     def __init__(self, name: str):
         self.name = name

@@ -5,8 +5,6 @@ Activations are float32 `[B, T, width]`. kernels/protocol.py explains tables and
 
 from collections.abc import Callable
 
-import flax.struct
-import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
@@ -14,22 +12,7 @@ from jax import Array
 from specdec_jax.kernels.protocol import Axes, Kernels
 from specdec_jax.models.builder import Builder
 from specdec_jax.models.config import ACTIVATIONS, LayerConfig
-
-
-@flax.struct.dataclass
-class Span:
-    """Where a block of positions stands in each row."""
-
-    start: Array  # [B]
-    live: Array  # [B]
-
-    @classmethod
-    def leading(cls, live: Array) -> "Span":
-        return cls(jnp.zeros_like(live), live)
-
-
-def unit_rms(x: Array, epsilon: float = 1e-6) -> Array:
-    return x * jax.lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + epsilon)
+from specdec_jax.models.protocol import Span
 
 
 class Linear(nnx.Module):
@@ -51,16 +34,15 @@ class Linear(nnx.Module):
 
 class Norm(nnx.Module):
     def __init__(self, build: Builder, config: LayerConfig):
+        self.kernels = build.kernels
         self.epsilon = config.epsilon
         shape, axes = (config.width,), ("embed",)
         self.weight = build.param("weight", shape, axes, "ones")
         self.bias = None if config.rms_norm else build.param("bias", shape, axes, "zeros")
 
     def __call__(self, x: Array) -> Array:
-        if self.bias is None:
-            return unit_rms(x, self.epsilon) * self.weight[...]
-        centred = x - x.mean(axis=-1, keepdims=True)
-        return unit_rms(centred, self.epsilon) * self.weight[...] + self.bias[...]
+        bias = None if self.bias is None else self.bias[...]
+        return self.kernels.normalize(x, self.weight[...], bias, self.epsilon)
 
 
 class Mlp(nnx.Module):

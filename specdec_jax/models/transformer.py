@@ -1,6 +1,7 @@
 """The encoder-decoder that verifies drafts."""
 
 import hashlib
+from typing import Generic, TypeVar
 
 import chex
 import flax.struct
@@ -10,30 +11,18 @@ import numpy as np
 from flax import nnx
 from jax import Array
 
+from specdec_jax.kernels.xla import unit_rms
 from specdec_jax.models.builder import Builder
 from specdec_jax.models.config import ModelConfig, RelativePositions, StackConfig
-from specdec_jax.models.layers import DecoderLayer, EncoderLayer, Linear, Norm, Span, unit_rms
-
-
-@flax.struct.dataclass
-class Source:
-    ids: Array  # [B, S], padded on the right
-    lengths: Array  # [B]; 0 marks a row that only fills the batch
+from specdec_jax.models.layers import DecoderLayer, EncoderLayer, Linear, Norm
+from specdec_jax.models.protocol import Scored, Source, Span
 
 
 @flax.struct.dataclass
 class Cache:
-    """Keys and values. It has no cursor: the caller says where each row's block stands."""
-
     own: tuple[Array, ...]  # for each layer [B, H, 2, slots, D]
     cross: tuple[Array, ...]  # for each layer [B, H, 2, S, D]
     source_lengths: Array  # [B]
-
-
-@flax.struct.dataclass
-class Scored:
-    logits: Array  # [B, T, vocabulary]
-    states: Array  # [B, T, 2 * width]: the middle and last hidden states, for drafters
 
 
 def distance_buckets(positions: RelativePositions, causal: bool) -> np.ndarray:
@@ -52,12 +41,15 @@ def distance_buckets(positions: RelativePositions, causal: bool) -> np.ndarray:
     return buckets if causal else buckets + count * (distance < 0)
 
 
-class Stack(nnx.Module):
+Layer = TypeVar("Layer", bound=EncoderLayer)
+
+
+class Stack(nnx.Module, Generic[Layer]):
     """The encoder's or the decoder's layers, with their positions and outer norm."""
 
-    def __init__(self, build: Builder, model: ModelConfig, config: StackConfig, causal: bool):
-        self.model, self.causal, self.norm_first = model, causal, config.layer.norm_first
-        kind = DecoderLayer if causal else EncoderLayer
+    def __init__(self, build: Builder, model: ModelConfig, config: StackConfig, kind: type[Layer]):
+        self.model, self.norm_first = model, config.layer.norm_first
+        self.causal = kind is DecoderLayer
         self.layers = nnx.List(
             [kind(build / "layers" / i, config.layer) for i in range(config.depth)]
         )
@@ -84,6 +76,8 @@ class Stack(nnx.Module):
 
 
 class EncoderDecoder(nnx.Module):
+    """A Verifier: models/protocol.py describes its methods."""
+
     def __init__(self, build: Builder, config: ModelConfig):
         self.config = config
         self.kernels = build.kernels
@@ -99,8 +93,12 @@ class EncoderDecoder(nnx.Module):
             if config.head_bias
             else None
         )
-        self.encoder = Stack(build / "encoder", config, config.encoder, causal=False)
-        self.decoder = Stack(build / "decoder", config, config.decoder, causal=True)
+        self.encoder = Stack(build / "encoder", config, config.encoder, EncoderLayer)
+        self.decoder = Stack(build / "decoder", config, config.decoder, DecoderLayer)
+
+    @property
+    def vocab_size(self) -> int:
+        return self.config.vocab_size
 
     @property
     def output_matrix(self) -> Linear:
@@ -108,10 +106,11 @@ class EncoderDecoder(nnx.Module):
 
     @jax.named_scope("encode")
     def encode(self, source: Source) -> Array:
-        """The encoder's output, `[B, S, width]`."""
         chex.assert_shape(source.ids, (len(source.lengths), None))
         span = Span.leading(source.lengths)
-        x, bias = self.encoder.enter((self.source_embedding or self.embedding).rows(source.ids), span)
+        x, bias = self.encoder.enter(
+            (self.source_embedding or self.embedding).rows(source.ids), span
+        )
         for layer in self.encoder.layers:
             x, _ = layer.attend_self(x, span, None, False, bias)
             x = layer.feed_forward(x, span)
@@ -126,11 +125,6 @@ class EncoderDecoder(nnx.Module):
         )
 
     def score(self, cache: Cache, tokens: Array, span: Span) -> tuple[Scored, Cache]:
-        """One decoder pass over `tokens[B, T]`, which stand at `span.start` onward.
-
-        Whatever the cache held from there on is replaced or hidden, so a caller takes back
-        rejected tokens by passing an earlier start.
-        """
         chex.assert_shape([span.start, span.live], tokens.shape[:1])
         x, bias = self.decoder.enter(self.embedding.rows(tokens), span)
         tables, outputs = [], []

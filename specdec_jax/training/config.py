@@ -33,7 +33,7 @@ class TrainConfig:
     """The most tokens that the drafter can draft in one step."""
     shortlist: int = 4096
     """It drafts only the most frequent tokens of the distilled text: this many."""
-    width: int = 256
+    width: int = 192
     """The width of its layers."""
     depth: int = 2
     """The number of its layers."""
@@ -43,9 +43,9 @@ class TrainConfig:
     """The hidden width of each layer's MLP."""
     batch_size: int = 32
     """Sentences in each update."""
-    blocks: int = 8
+    blocks: int = 6
     """Blocks taken from each sentence in an update."""
-    learning_rate: float = 2e-3
+    learning_rate: float = 4e-3
     """The peak learning rate."""
     seed: int = 0
     """Seeds the first weights, the held-out lines and the order of the data."""
@@ -70,4 +70,6 @@ class TrainConfig:
 
     def spent(self, steps: int, seconds: float) -> float:
         """The share of the budget that a run has used."""
-        return steps / self.steps if self.steps else seconds / 60 / (self.minutes or DEFAULT_MINUTES)
+        return (
+            steps / self.steps if self.steps else seconds / 60 / (self.minutes or DEFAULT_MINUTES)
+        )

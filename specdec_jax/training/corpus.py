@@ -72,7 +72,7 @@ class Corpus:
         return ids[np.argsort(-counts, kind="stable")[:most]]
 
     def sample(self, random: np.random.Generator, size: int, blocks: int, k: int) -> Batch:
-        """Sentences of one source bucket, drawn so that each output token is as likely to be used."""
+        """Sentences of one source bucket, drawn so that all output tokens are equally likely."""
         weights = self._lengths[:, 1]
         slots = random.choice(self._buckets, p=weights / weights.sum())
         weights = weights * (self._buckets == slots)

@@ -15,8 +15,8 @@ from specdec_jax.decoding.engine import Engine, outputs
 from specdec_jax.decoding.loop import Policy
 from specdec_jax.decoding.rules import Rules
 from specdec_jax.drafters.protocol import NO_GUESS, Progress
-from specdec_jax.models.layers import unit_rms
-from specdec_jax.models.transformer import EncoderDecoder, Source
+from specdec_jax.kernels.xla import unit_rms
+from specdec_jax.models.protocol import Source, Verifier
 from specdec_jax.training.corpus import Corpus, Sentence, write_shard
 
 # A shard closes at this many source tokens: about half a minute of work, and 100 MB, for t5-small.
@@ -38,15 +38,11 @@ class Recorder:
 
     block_size = max_block_size = 0
 
-    def start(
-        self, verifier: EncoderDecoder, source: Source, memory: Array, slots: int
-    ) -> Recording:
+    def start(self, verifier: Verifier, source: Source, memory: Array, slots: int) -> Recording:
         states = jnp.zeros((len(memory), slots, 2 * memory.shape[2]), jnp.float16)
         return Recording(unit_rms(memory).astype(jnp.float16), states)
 
-    def draft(
-        self, verifier: EncoderDecoder, state: Recording, progress: Progress, k: int
-    ) -> Array:
+    def draft(self, verifier: Verifier, state: Recording, progress: Progress, k: int) -> Array:
         return jnp.full((len(progress.cursor), k), NO_GUESS)
 
     def observe(
@@ -57,7 +53,7 @@ class Recorder:
 
 
 def distill(
-    verifier: EncoderDecoder,
+    verifier: Verifier,
     rules: Rules,
     sources: Sequence[Sequence[int]],
     batch_size: int,

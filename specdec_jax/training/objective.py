@@ -13,7 +13,9 @@ from specdec_jax.training.corpus import Batch
 _DECAY = 0.8
 
 
-def block_loss(network: BlockNetwork, verifier: EncoderDecoder, batch: Batch) -> tuple[Array, Array]:
+def block_loss(
+    network: BlockNetwork, verifier: EncoderDecoder, batch: Batch
+) -> tuple[Array, Array]:
     """The cross-entropy of the verifier's tokens, and how many drafts of a block would pass."""
     size, blocks, k = *batch.cursor.shape, network.config.block_size
     tokens = jnp.asarray(batch.tokens)
@@ -26,7 +28,7 @@ def block_loss(network: BlockNetwork, verifier: EncoderDecoder, batch: Batch) ->
     logits = network.logits(hidden, earlier, previous, network.output_rows(verifier))
 
     shortlist = network.shortlist[...]
-    places = jnp.full(verifier.config.vocab_size, -1).at[shortlist].set(jnp.arange(len(shortlist)))
+    places = jnp.full(verifier.vocab_size, -1).at[shortlist].set(jnp.arange(len(shortlist)))
     targets = jnp.where(tokens[:, :, 2:] >= 0, places[tokens[:, :, 2:]], -1)
     # No draft gets past the end of the output, or past a token that is not on the shortlist.
     reachable = jnp.cumprod(targets >= 0, axis=2)

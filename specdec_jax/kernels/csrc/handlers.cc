@@ -69,6 +69,35 @@ ffi::Error Linear(ffi::ThreadPool pool, Floats x, ffi::AnyBuffer weights, Counts
   return ffi::Error::Success();
 }
 
+// The sum of term(0) .. term(count - 1), in an order that the compiler can vectorise as it stands.
+template <typename Term>
+float Sum(int64_t count, Term term) {
+  float lanes[kPanel] = {}, sum = 0;
+  int64_t i = 0;
+  for (; i + kPanel <= count; i += kPanel)
+    for (int lane = 0; lane < kPanel; ++lane) lanes[lane] += term(i + lane);
+  for (; i < count; ++i) sum += term(i);
+  for (float lane : lanes) sum += lane;
+  return sum;
+}
+
+// x[..., width], weight[width], bias[width] -> [..., width]. XLA is as fast at this, but orders
+// its sums by the array's shape, so a block of rows would round unlike a single row.
+ffi::Error Normalize(Floats x, Floats weight, Floats bias, ffi::Result<Floats> out, bool centre,
+                     float epsilon) {
+  const int64_t width = weight.element_count();
+  const float *gains = weight.typed_data(), *offsets = bias.typed_data();
+  for (size_t first = 0; first < x.element_count(); first += width) {
+    const float* row = x.typed_data() + first;
+    float* result = out->typed_data() + first;
+    const float mean = centre ? Sum(width, [&](int64_t i) { return row[i]; }) / width : 0;
+    const float squares = Sum(width, [&](int64_t i) { return (row[i] - mean) * (row[i] - mean); });
+    const float scale = 1 / std::sqrt(squares / width + epsilon);
+    for (int64_t i = 0; i < width; ++i) result[i] = (row[i] - mean) * scale * gains[i] + offsets[i];
+  }
+  return ffi::Error::Success();
+}
+
 // queries[batch, length, heads, dim], table[batch, heads, 2, slots, dim], bias[heads, distances],
 // and filled, start, live[batch] -> [batch, length, heads, dim]
 ffi::Error Attend(ffi::ThreadPool pool, Floats queries, Floats table, Floats bias, Counts filled,
@@ -131,6 +160,9 @@ extern "C" const char* specdec_isa(int index) {
 XLA_FFI_DEFINE_HANDLER_SYMBOL(specdec_linear, Linear, ffi::Ffi::Bind()
     .Ctx<ffi::ThreadPool>().Arg<Floats>().Arg<ffi::AnyBuffer>().Arg<Counts>().Ret<Floats>()
     .Attr<int32_t>("isa"));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(specdec_normalize, Normalize, ffi::Ffi::Bind()
+    .Arg<Floats>().Arg<Floats>().Arg<Floats>().Ret<Floats>()
+    .Attr<bool>("centre").Attr<float>("epsilon"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(specdec_attend, Attend, ffi::Ffi::Bind()
     .Ctx<ffi::ThreadPool>().Arg<Floats>().Arg<Floats>().Arg<Floats>()
     .Arg<Counts>().Arg<Counts>().Arg<Counts>().Ret<Floats>()

@@ -1,0 +1,8 @@
+"""The same as `specdec decode`."""
+
+import sys
+
+from specdec_jax.cli.main import main
+
+if __name__ == "__main__":
+    main(["decode", *sys.argv[1:]])

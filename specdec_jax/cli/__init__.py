@@ -1,0 +1,1 @@
+"""The commands. Each parses and prints, and imports JAX only once its arguments are good."""

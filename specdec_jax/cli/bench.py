@@ -1,0 +1,82 @@
+"""Time speculative decoding against greedy decoding, and against other libraries."""
+
+import dataclasses
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from specdec_jax.cli.arguments import Job, parse
+from specdec_jax.data.text import read_rows
+from specdec_jax.errors import require
+from specdec_jax.options import check_range
+
+if TYPE_CHECKING:
+    from specdec_jax.evaluation.report import Report, Spread
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Arguments(Job):
+    batch_size: int = 1
+    """Sources decoded together."""
+    limit: int | None = None
+    """Use only the first this many sources."""
+    repeats: int = 3
+    """Timed passes over the sources. The spread is their lowest and highest figure."""
+    peers: bool = False
+    """Also time CTranslate2 and transformers, in float32. Needs the `peers` extra."""
+    json: Path | None = None
+    """Save every measurement to this file."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_range(self, "limit", 1)
+        check_range(self, "repeats", 1)
+
+
+def main(argv: list[str]) -> None:
+    args = parse(Arguments, "bench", __doc__, argv)
+    args.check_destination(args.json)
+    texts = list(filter(None, read_rows(args.input, args.field)))[: args.limit]
+    require(texts, "the input has no text to decode")
+
+    from specdec_jax.api import SpecDec
+    from specdec_jax.evaluation.bench import benchmark
+    from specdec_jax.evaluation.peers import check_installed
+
+    if args.peers:
+        check_installed()
+    model = SpecDec.from_pretrained(args.model, args.drafter, dtype=args.dtype)
+    report = benchmark(model, texts, args, args.repeats, args.peers)
+    print(_table(report, args))
+    if args.json:
+        record = {"format_version": 1, "settings": vars(args), **dataclasses.asdict(report)}
+        args.json.write_text(json.dumps(record, indent=2, default=str) + "\n", encoding="utf-8")
+
+
+def _ratio(spread: "Spread | None") -> str:
+    return f"{spread.median:.2f}x ({spread.low:.2f}-{spread.high:.2f})" if spread else "-"
+
+
+def _table(report: "Report", args: Arguments) -> str:
+    lines = [
+        f"{args.model}, drafter {args.drafter}, k={report.block_size}, beta={args.beta}, "
+        f"batch {args.batch_size}, {args.dtype}, {report.machine['kernels']}",
+        f"{report.sources} sources, median (lowest-highest) of {args.repeats} passes; "
+        f"the weights take {report.weight_bytes / 1e6:.0f} MB",
+        "",
+        f"{'':14}{'tokens/s':>9}{'tokens/step':>13}{'same as greedy':>16}"
+        f"{'peak MB':>9}{'compile s':>11}",
+    ]
+    for name, system in report.systems.items():
+        compiling = "-" if system.compile_seconds is None else f"{system.compile_seconds:.1f}"
+        lines.append(
+            f"{name:14}{system.tokens_per_second.median:9.1f}{system.tokens_per_step:13.2f}"
+            f"{system.identical:16.1%}{system.peak_bytes / 1e6:9.0f}{compiling:>11}"
+        )
+    lines += ["", f"{'speed-up':30}{'end to end':>22}{'decoder only':>22}"]
+    for ratio in report.ratios:
+        lines.append(
+            f"{f'{ratio.system} over {ratio.baseline}':30}"
+            f"{_ratio(ratio.end_to_end):>22}{_ratio(ratio.decoder_only):>22}"
+        )
+    return "\n".join(lines)

@@ -1,0 +1,93 @@
+"""Times the systems side by side."""
+
+import contextlib
+import dataclasses
+import os
+import platform
+import time
+import warnings
+
+import jax
+from tqdm.auto import tqdm
+
+from specdec_jax.api import SpecDec
+from specdec_jax.decoding.batching import batch_rows
+from specdec_jax.evaluation.peers import Task, start_peers
+from specdec_jax.evaluation.report import Report, figures, ratio
+from specdec_jax.evaluation.system import Run, System, peak_resident_bytes
+from specdec_jax.options import DecodeOptions
+
+# The systems take turns this often in a pass, so that a slow spell of the machine hits them all.
+_TURNS = 10
+# After a peer's turn: OpenMP's threads spin for up to 0.2 s, and would slow the next system.
+_SETTLE_SECONDS = 0.25
+
+
+@dataclasses.dataclass(frozen=True)
+class _Ours:
+    model: SpecDec
+    options: DecodeOptions
+
+    def run(self, texts: list[str]) -> Run:
+        clock = self.model._engine.clock
+        before, began = dataclasses.replace(clock), time.perf_counter()
+        results = list(self.model._results(texts, self.options))
+        seconds = time.perf_counter() - began - (clock.compile - before.compile)
+        steps = sum(result.steps for result in results)
+        return Run([result.ids for result in results], steps, seconds, clock.loop - before.loop)
+
+    def peak_bytes(self) -> int:
+        """The accelerator's, or else the process's. Both of our systems share either."""
+        device = jax.local_devices()[0].memory_stats()
+        return device["peak_bytes_in_use"] if device else peak_resident_bytes()
+
+    def compile_seconds(self) -> float:
+        return self.model._engine.clock.compile
+
+
+def benchmark(
+    model: SpecDec, texts: list[str], options: DecodeOptions, repeats: int, peers: bool
+) -> Report:
+    loaded, size = model._model, options.batch_size
+    k = model._policy(options, batch_rows(len(texts), size)).k
+    # Sorted, so that every system gets the same batches of similar lengths.
+    lengths = [len(source.ids) for source in loaded.encode(texts, options)]
+    texts = [text for _, text in sorted(zip(lengths, texts, strict=True), reverse=True)]
+    share = size * max(1, len(texts) // (size * _TURNS))
+    turns = [texts[first : first + share] for first in range(0, len(texts), share)]
+
+    ours: dict[str, System] = {
+        "speculative": _Ours(model, dataclasses.replace(options, block_size=k)),
+        "greedy": _Ours(SpecDec(loaded, None, None), options),
+    }
+    with contextlib.ExitStack() as stack:
+        others = stack.enter_context(start_peers(Task.of(loaded, options))) if peers else {}
+        systems = ours | others
+        for system in tqdm(systems.values(), "warming up", leave=False, disable=None):
+            system.run(texts[:size])
+        stack.enter_context(warnings.catch_warnings(action="ignore"))  # all were given above
+        runs: dict[str, list[list[Run]]] = {name: [[] for _ in range(repeats)] for name in systems}
+        names = list(systems)
+        for index in tqdm(range(repeats * len(turns)), "timing", leave=False, disable=None):
+            repeat, turn = divmod(index, len(turns))
+            names.append(names.pop(0))
+            for name in names:
+                runs[name][repeat].append(systems[name].run(turns[turn]))
+                time.sleep(_SETTLE_SECONDS if name in others else 0)
+        results = {name: figures(systems[name], runs[name], runs["greedy"][0]) for name in systems}
+
+    pairs = [("speculative", "greedy"), *((name, peer) for name in ours for peer in others)]
+    return Report(
+        machine={
+            "platform": platform.platform(),
+            "cpus": os.cpu_count(),
+            "device": jax.local_devices()[0].device_kind,
+            "kernels": loaded.verifier.kernels.name,
+            "jax": jax.__version__,
+        },
+        sources=len(texts),
+        block_size=k,
+        weight_bytes=sum(leaf.nbytes for leaf in jax.tree.leaves(loaded.verifier)),
+        systems=results,
+        ratios=[ratio(results, *pair) for pair in pairs],
+    )

@@ -1,0 +1,177 @@
+"""CTranslate2 and transformers, given the same sources and rules as we are.
+
+Each runs in a process of its own that never imports JAX, so that its memory and its threads
+are its own.
+"""
+
+import concurrent.futures
+import contextlib
+import dataclasses
+import importlib.util
+import json
+import multiprocessing
+import os
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from specdec_jax.data.tokenizer import Tokenizer
+from specdec_jax.errors import require
+from specdec_jax.evaluation.system import Run, System, peak_resident_bytes
+from specdec_jax.options import DecodeOptions
+
+if TYPE_CHECKING:
+    from specdec_jax.decoding.pretrained import Pretrained
+
+# Source ids -> output ids, and the seconds spent in the encoder if they are known.
+Decode = Callable[[list[list[int]]], tuple[list[list[int]], float | None]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Task:
+    model: str
+    tokenizer: Tokenizer
+    prefix: str
+    source_limit: int
+    batch_size: int
+    rules: dict[str, Any]  # the fields of Rules
+
+    @classmethod
+    def of(cls, model: "Pretrained", options: DecodeOptions) -> "Task":
+        limit, rules = model.source_limit(options), vars(model.rules(options))
+        return cls(model.name, model.tokenizer, options.prefix, limit, options.batch_size, rules)
+
+
+def check_installed() -> None:
+    names = ("ctranslate2", "torch", "transformers")
+    missing = [name for name in names if importlib.util.find_spec(name) is None]
+    require(not missing, f"--peers needs {', '.join(missing)}: pip install '.[peers]'")
+
+
+@contextlib.contextmanager
+def start_peers(task: Task) -> Iterator[dict[str, System]]:
+    with tempfile.TemporaryDirectory() as folder, _process() as first, _process() as second:
+        with _process() as converter:
+            converter.submit(_convert, task.model, folder).result()
+        first.submit(_load, _ctranslate2, task, folder).result()
+        second.submit(_load, _transformers, task).result()
+        yield {"ctranslate2": _Peer(first), "transformers": _Peer(second)}
+
+
+def _process() -> concurrent.futures.Executor:
+    return concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Peer:
+    process: concurrent.futures.Executor
+
+    def run(self, texts: list[str]) -> Run:
+        return self.process.submit(_run, texts).result()
+
+    def peak_bytes(self) -> int:
+        return self.process.submit(peak_resident_bytes).result()
+
+    def compile_seconds(self) -> None:
+        return None
+
+
+# What follows runs in the peers' processes.
+
+_loaded: tuple[Task, Decode]
+
+
+def _load(peer: Callable[..., Decode], task: Task, *args: str) -> None:
+    global _loaded
+    _loaded = task, peer(task, *args)
+
+
+def _run(texts: list[str]) -> Run:
+    task, decode = _loaded
+    began, outputs, encoding = time.perf_counter(), [], 0.0
+    sources = [task.tokenizer.encode(task.prefix + text, task.source_limit).ids for text in texts]
+    for first in range(0, len(sources), task.batch_size):
+        ids, seconds = decode(sources[first : first + task.batch_size])
+        outputs += ids
+        encoding += seconds or 0
+    for row in outputs:
+        task.tokenizer.decode(row)
+    total = time.perf_counter() - began
+    return Run(outputs, sum(map(len, outputs)), total, total - encoding if encoding else None)
+
+
+def _quiet_transformers() -> Any:
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    return transformers
+
+
+def _convert(model: str, folder: str) -> None:
+    import ctranslate2
+
+    _quiet_transformers()
+    ctranslate2.converters.TransformersConverter(model).convert(folder, force=True)
+
+
+def _ctranslate2(task: Task, folder: str) -> Decode:
+    import ctranslate2
+
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    translator = ctranslate2.Translator(folder, "auto", compute_type="float32", intra_threads=cores)
+    pieces = json.loads(Path(folder, "shared_vocabulary.json").read_bytes())
+    ids = {piece: index for index, piece in enumerate(pieces)}
+    rules = task.rules
+    # It cannot force a last token, so it stops one short and we add that token.
+    last = list(rules["forced_last"][:1])
+    first = [pieces[token] for token in rules["forced_first"][:1]]
+
+    def decode(sources: list[list[int]]) -> tuple[list[list[int]], None]:
+        results = translator.translate_batch(
+            [[pieces[token] for token in source] for source in sources],
+            target_prefix=[first] * len(sources) if first else None,
+            beam_size=1,
+            max_input_length=0,
+            max_decoding_length=max(rules["max_new_tokens"] - len(last), 1),
+            min_decoding_length=min(rules["min_new_tokens"], rules["max_new_tokens"] - len(last)),
+            no_repeat_ngram_size=rules["no_repeat_ngram_size"],
+            repetition_penalty=rules["repetition_penalty"],
+            suppress_sequences=[[pieces[token]] for token in rules["suppressed"]] or None,
+            return_end_token=True,
+        )
+        rows = [[ids[piece] for piece in result.hypotheses[0]] + last for result in results]
+        return [_until_end(row, task) for row in rows], None
+
+    return decode
+
+
+def _transformers(task: Task) -> Decode:
+    import torch
+
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    loader = _quiet_transformers().AutoModelForSeq2SeqLM
+    model = loader.from_pretrained(task.model, dtype=torch.float32).to(device)
+    names = ("max_new_tokens", "min_new_tokens", "no_repeat_ngram_size", "repetition_penalty")
+    settings = {name: task.rules[name] for name in names} | {"num_beams": 1, "do_sample": False}
+
+    @torch.inference_mode()
+    def decode(sources: list[list[int]]) -> tuple[list[list[int]], float]:
+        began = time.perf_counter()
+        rows = [torch.tensor(source, device=device) for source in sources]
+        ids = torch.nn.utils.rnn.pad_sequence(rows, True, padding_value=-1)
+        inputs = {"input_ids": ids.clamp(0), "attention_mask": (ids >= 0).long()}
+        memory = model.get_encoder()(**inputs)
+        memory.last_hidden_state[0, 0, 0].item()  # waits for a GPU
+        encoding = time.perf_counter() - began
+        outputs = model.generate(**inputs, encoder_outputs=memory, **settings)
+        return [_until_end(row[1:], task) for row in outputs.tolist()], encoding
+
+    return decode
+
+
+def _until_end(row: list[int], task: Task) -> list[int]:
+    ends = (index + 1 for index, token in enumerate(row) if token in task.rules["end_tokens"])
+    return row[: next(ends, len(row))]

@@ -1,0 +1,33 @@
+"""What the benchmark needs from anything that it times."""
+
+import dataclasses
+import resource
+import sys
+from pathlib import Path
+from typing import Protocol
+
+
+@dataclasses.dataclass(frozen=True)
+class Run:
+    """Some texts decoded: from text to text, tokenizer included."""
+
+    ids: list[list[int]]
+    steps: int
+    seconds: float
+    decoder_seconds: float | None  # None if the system does not tell
+
+
+class System(Protocol):
+    def run(self, texts: list[str]) -> Run: ...
+
+    def peak_bytes(self) -> int: ...
+
+    def compile_seconds(self) -> float | None: ...
+
+
+def peak_resident_bytes() -> int:
+    """The most memory that this process has held."""
+    if sys.platform == "linux":  # where getrusage also counts what the parent held when it forked
+        status = Path("/proc/self/status").read_text()
+        return int(status.partition("VmHWM:")[2].split()[0]) * 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

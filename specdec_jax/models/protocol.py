@@ -1,0 +1,56 @@
+"""What the loop needs from a verifier."""
+
+from typing import Any, Protocol
+
+import flax.struct
+import jax.numpy as jnp
+from jax import Array
+
+from specdec_jax.kernels.protocol import Kernels
+
+
+@flax.struct.dataclass
+class Source:
+    ids: Array  # [B, S], padded on the right
+    lengths: Array  # [B]; 0 marks a row that only fills the batch
+
+
+@flax.struct.dataclass
+class Span:
+    """Where a block of positions stands in each row, and how many of them matter."""
+
+    start: Array  # [B]
+    live: Array  # [B]
+
+    @classmethod
+    def leading(cls, live: Array) -> "Span":
+        return cls(jnp.zeros_like(live), live)
+
+
+@flax.struct.dataclass
+class Scored:
+    logits: Array  # [B, T, vocabulary]
+    states: Array  # [B, T, 2 * width]: the middle and last hidden states, for drafters
+
+
+class Verifier(Protocol):
+    """A pytree with pure methods."""
+
+    @property
+    def vocab_size(self) -> int: ...
+
+    @property
+    def kernels(self) -> Kernels: ...
+
+    def encode(self, source: Source) -> Array:
+        """The encoder's output, `[B, S, width]`."""
+
+    def new_cache(self, memory: Array, lengths: Array, slots: int) -> Any:
+        """An empty cache for `slots` positions. It has no cursor: spans say where each row is."""
+
+    def score(self, cache: Any, tokens: Array, span: Span) -> tuple[Scored, Any]:
+        """One decoder pass over `tokens[B, T]`, which stand at `span.start` onward.
+
+        Whatever the cache held from there on is replaced or hidden, so a caller takes back
+        rejected tokens by passing an earlier start.
+        """

@@ -1,0 +1,78 @@
+"""Decoding stated plainly: one source, one token at a time, rules in NumPy, nothing kept."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from specdec_jax.models.protocol import Source, Span
+
+_LONGEST = 64
+
+
+@jax.jit
+def _all_logits(model, source, tokens):
+    cache = model.new_cache(model.encode(source), source.lengths, _LONGEST)
+    return model.score(cache, tokens, Span.leading(jnp.array([_LONGEST])))[0].logits[0]
+
+
+def logits_after(model, source, tokens):
+    """Runs the whole model again from nothing."""
+    ids = np.pad(np.array([source], np.int32), ((0, 0), (0, 256 - len(source))))
+    padded = np.pad(np.array([tokens], np.int32), ((0, 0), (0, _LONGEST - len(tokens))))
+    lengths = np.array([len(source)], np.int32)
+    return np.array(_all_logits(model, Source(ids, lengths), padded))[len(tokens) - 1]
+
+
+def scores_after(model, source, output, rules):
+    tokens = [rules.start_token, *output]
+    scores = logits_after(model, source, tokens)
+    for token in set(tokens):
+        penalty = np.float32(rules.repetition_penalty)
+        scores[token] = scores[token] * penalty if scores[token] < 0 else scores[token] / penalty
+    if size := rules.no_repeat_ngram_size:
+        for first in range(len(tokens) - size + 1):
+            *context, token = tokens[first : first + size]
+            if context == tokens[len(tokens) - size + 1 :]:
+                scores[token] = -np.inf
+    if len(output) < rules.min_new_tokens:
+        scores[list(rules.end_tokens)] = -np.inf
+    for forced, place in [(rules.forced_first, 0), (rules.forced_last, rules.max_new_tokens - 1)]:
+        if forced and len(output) == place:
+            scores[:] = -np.inf
+            scores[list(forced)] = 0
+    scores[list(rules.suppressed)] = -np.inf
+    if len(output) == bool(rules.forced_first):
+        scores[list(rules.suppressed_first)] = -np.inf
+    return scores
+
+
+def _finished(output, rules):
+    return len(output) == rules.max_new_tokens or (output and output[-1] in rules.end_tokens)
+
+
+def greedy(model, source, rules):
+    output = []
+    while not _finished(output, rules):
+        output.append(int(scores_after(model, source, output, rules).argmax()))
+    return output
+
+
+def speculative(model, source, rules, script, k, beta=1, tau=0.0):
+    """The output and the steps, when the draft for output position i is always `script[i]`."""
+    output, steps = [], 0
+    while not _finished(output, rules):
+        steps += 1
+        for place in range(k + 1):
+            scores = scores_after(model, source, output, rules)
+            ranking = np.argsort(-scores, kind="stable").tolist()
+            draft = int(script[len(output)])
+            passes = (
+                place < k
+                and draft in ranking[:beta]
+                and scores[draft] > -np.inf
+                and scores.max() - scores[draft] <= tau
+            )
+            output.append(draft if passes else ranking[0])
+            if not passes or _finished(output, rules):
+                break
+    return output, steps

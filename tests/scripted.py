@@ -1,0 +1,72 @@
+"""A drafter and a verifier that do as a test tells them."""
+
+import flax.struct
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from specdec_jax.decoding import loop
+from specdec_jax.decoding.batching import pad_sources
+from specdec_jax.decoding.engine import outputs
+from specdec_jax.kernels import choose_kernels
+from specdec_jax.models.protocol import Scored
+
+SLOTS = 41
+
+
+@flax.struct.dataclass
+class ScriptedDrafter:
+    """Drafts `script[row, i]` for output position i."""
+
+    script: jax.Array
+
+    @classmethod
+    def of(cls, scripts):
+        padded = [np.pad(np.array(script), (0, 128 - len(script))) for script in scripts]
+        return cls(jnp.array(np.stack(padded), jnp.int32))
+
+    def start(self, verifier, source, memory, slots):
+        return ()
+
+    def draft(self, verifier, state, progress, k):
+        return jnp.take_along_axis(self.script, progress.cursor[:, None] + jnp.arange(k), axis=1)
+
+    def observe(self, state, states, before, after):
+        return state
+
+
+@flax.struct.dataclass
+class ScriptedVerifier:
+    """Gives `logits[i]` for output position i, whatever came before."""
+
+    logits: jax.Array
+    vocab_size = 10
+    kernels = choose_kernels()
+
+    @classmethod
+    def wanting(cls, tokens):
+        """Likes `tokens[i]` best at position i, and then the highest ids."""
+        logits = np.tile(np.linspace(0.1, 1, cls.vocab_size, dtype=np.float32), (128, 1))
+        logits[np.arange(len(tokens)), tokens] = 1.5
+        return cls(jnp.array(logits))
+
+    def encode(self, source):
+        return jnp.zeros((*source.ids.shape, 1))
+
+    def new_cache(self, memory, lengths, slots):
+        return ()
+
+    def score(self, cache, tokens, span):
+        logits = self.logits[span.start[:, None] + jnp.arange(tokens.shape[1])]
+        return Scored(logits, logits), cache
+
+
+@jax.jit
+def _decode(verifier, drafter, source, policy):
+    state = loop.prefill(verifier, drafter, source, policy.rules.start_token, SLOTS)
+    return loop.run(verifier, drafter, state, policy, SLOTS)
+
+
+def decode(verifier, drafter, sources, policy):
+    """Weights, scripts and caps are traced, so tests that vary them share one compiled loop."""
+    return outputs(_decode(verifier, drafter, pad_sources(sources, len(sources)), policy))

@@ -1,0 +1,157 @@
+import json
+
+import chex
+import jax
+import oracle
+import pytest
+import safetensors.numpy
+import tiny
+from flax import nnx
+
+from specdec_jax import Result, SpecDec, SpecDecError
+from specdec_jax.decoding import loop
+
+TEXTS = tiny.sentences(11)
+
+
+@pytest.fixture(scope="module")
+def model(t5_folder):
+    return SpecDec.from_pretrained(t5_folder)
+
+
+@pytest.fixture(scope="module")
+def greedy(t5_folder):
+    return SpecDec.from_pretrained(t5_folder, drafter="none").generate(TEXTS)
+
+
+def ids(results):
+    return [result.ids for result in results]
+
+
+def test_greedy_is_the_plain_loop(model, greedy):
+    loaded = model._model
+    sources = [loaded.tokenizer.encode(text, 99).ids for text in TEXTS]
+    assert ids(greedy) == [oracle.greedy(loaded.verifier, s, loaded.default_rules) for s in sources]
+    assert all(result.steps == len(result.ids) for result in greedy)
+
+
+def test_results_say_why_they_ended(greedy):
+    assert {result.finish_reason for result in greedy} == {"eos", "length"}
+    for result in greedy:
+        assert (result.finish_reason == "eos") == (result.ids[-1] == tiny.END)
+        assert result.finish_reason == "eos" or len(result.ids) == 20
+        assert result.text.split() == [f"w{token}" for token in result.ids if token > 2]
+
+
+@pytest.mark.parametrize("batch_size", [1, 3, 64])
+def test_any_batch_size_keeps_the_order_and_the_output(model, greedy, batch_size):
+    assert ids(model.generate(iter(TEXTS), batch_size=batch_size, block_size=3)) == ids(greedy)
+
+
+def test_one_string_a_prefix_and_nothing_at_all(model, greedy):
+    first, rest = TEXTS[0].split(" ", 1)
+    assert ids(model.generate(rest, prefix=f"{first} ")) == ids(greedy[:1])
+    assert model.generate([]) == []
+
+
+def test_blank_sources_keep_their_place(model, greedy):
+    blank, real, spaces = model.generate(["", TEXTS[0], " \t"], prefix=" ")
+    assert blank == spaces == Result("", [], 0, "empty", False)
+    assert real.ids == greedy[0].ids
+
+
+def test_a_long_source_is_cut_flagged_and_counted(model):
+    with pytest.warns(UserWarning, match="1 of 2 sources were cut to 4 tokens"):
+        cut, whole = model.generate(["w3 w4 w5 w6 w7", "w3 w4 w5"], max_source_tokens=4)
+    assert (cut.truncated, whole.truncated, cut.ids) == (True, False, whole.ids)
+
+
+def test_relaxed_output_does_not_depend_on_the_batch(model, greedy):
+    alone, together = (model.generate(TEXTS, beta=9, tau=9, batch_size=n) for n in (1, 8))
+    assert alone == together
+    assert ids(alone) != ids(greedy)
+
+
+def test_a_large_cpu_batch_drafts_nothing_unless_asked(model):
+    if jax.default_backend() != "cpu":
+        pytest.skip("accelerators keep the drafter's k")
+    texts = tiny.sentences(32, longest=30)
+    assert all(result.steps == len(result.ids) for result in model.generate(texts, batch_size=32))
+    asked = model.generate(texts, batch_size=32, block_size=3)
+    assert any(result.steps < len(result.ids) for result in asked)
+
+
+def test_compiles_once_for_each_bucket(t5_folder, monkeypatch):
+    chex.clear_trace_counter()
+    for name in ("prefill", "run"):
+        monkeypatch.setattr(loop, name, chex.assert_max_traces(getattr(loop, name), n=3))
+    model = SpecDec.from_pretrained(t5_folder)
+    texts = [" ".join(["w5"] * length) for length in range(1, 101, 2)]  # buckets 32, 64 and 128
+    model.generate(texts, batch_size=1)
+    compiling = model._engine.clock.compile
+    model.generate(texts, batch_size=1, max_new_tokens=9, min_new_tokens=2)
+    assert model._engine.clock.compile == compiling
+
+
+def test_options_override_the_checkpoints_rules(tmp_path):
+    rules = {"min_length": 7, "max_length": 9, "no_repeat_ngram_size": 1, "forced_bos_token_id": 9}
+    model = SpecDec.from_pretrained(tiny.write_t5(tmp_path, generation=rules))
+    for row in ids(model.generate(TEXTS)):
+        assert row[0] == 9
+        assert 7 <= len(set(row)) == len(row) <= 8
+    rows = ids(model.generate(TEXTS, min_new_tokens=30, max_new_tokens=30, no_repeat_ngram_size=0))
+    assert {len(row) for row in rows} == {30}
+
+
+def test_the_cap_is_256_where_the_checkpoint_names_none(tmp_path):
+    folder = tiny.write_t5(tmp_path, generation={"max_length": None, "eos_token_id": None})
+    assert len(SpecDec.from_pretrained(folder).generate("w3")[0].ids) == 256
+
+
+def test_rules_that_are_not_applied_are_named(tmp_path):
+    rules = {"bad_words_ids": [[3, 4]], "num_beams": 4, "encoder_repetition_penalty": 1.0}
+    with pytest.warns(UserWarning, match=r": bad_words_ids=\[\[3, 4\]\], num_beams=4$"):
+        SpecDec.from_pretrained(tiny.write_t5(tmp_path, generation=rules))
+
+
+def test_sharded_weights_give_the_same_output(tmp_path, greedy):
+    single = tiny.write_t5(tmp_path) / "model.safetensors"
+    weights = safetensors.numpy.load_file(single)
+    single.unlink()
+    files = {name: f"model-{index % 3}.safetensors" for index, name in enumerate(weights)}
+    for file in set(files.values()):
+        part = {name: value for name, value in weights.items() if files[name] == file}
+        safetensors.numpy.save_file(part, tmp_path / file)
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+    assert SpecDec.from_pretrained(tmp_path, drafter=None).generate(TEXTS) == greedy
+
+
+@pytest.mark.parametrize("path", ["", "xla"])
+def test_bfloat16_is_its_own_greedy_and_the_same_model(t5_folder, model, path, monkeypatch):
+    monkeypatch.setenv("SPECDEC_KERNELS", path)
+    half = SpecDec.from_pretrained(t5_folder, dtype="bfloat16")
+    assert half._model.verifier.embedding.weight.dtype == "bfloat16"
+    assert half._model.verifier.fingerprint() == model._model.verifier.fingerprint()
+    assert ids(half.generate(TEXTS, block_size=3)) == ids(half.generate(TEXTS, block_size=0))
+
+
+@pytest.mark.parametrize("family", ["t5", "bart"])
+def test_every_parameter_names_its_axes(family):
+    for _, parameter in nnx.to_flat_state(nnx.state(tiny.model(family))):
+        assert len(parameter.logical_axes) == parameter.ndim
+        assert set(parameter.logical_axes) <= {"vocab", "embed", "heads", "mlp", None}
+
+
+@pytest.mark.parametrize(
+    ("texts", "options", "message"),
+    [
+        ([b"w3"], {}, r"texts\[0\] is bytes"),
+        (["w3 \ud83d"], {}, "half a character"),
+        (["w3"], {"block_size": 1.5}, "whole number"),
+        (["w3"], {"tau": float("nan")}, "--tau"),
+        (["w3"], {"min_new_tokens": 21}, "above the cap of 20"),
+    ],
+)
+def test_mistakes_raise_one_kind_of_error(model, texts, options, message):
+    with pytest.raises(SpecDecError, match=message):
+        model.generate(texts, **options)

@@ -1,0 +1,52 @@
+import json
+import sys
+
+import pytest
+import tiny
+
+from specdec_jax import SpecDec
+from specdec_jax.evaluation.report import Spread, figures, ratio
+from specdec_jax.evaluation.system import Run
+
+
+@pytest.fixture
+def command(t5_folder, tmp_path):
+    (tmp_path / "source").write_text("\n".join(tiny.sentences(9)))
+    return ["bench", "--model", t5_folder, "--input", tmp_path / "source"]
+
+
+def test_reports_what_was_decoded(cli, command, t5_folder, tmp_path):
+    status, out, _ = cli(*command, "--limit", 7, "--repeats", 2, "--json", tmp_path / "report")
+    assert status == 0
+    assert "speculative over greedy" in out
+    report = json.loads((tmp_path / "report").read_text())
+    results = SpecDec.from_pretrained(t5_folder).generate(tiny.sentences(7), batch_size=1)
+    tokens, steps = sum(len(r.ids) for r in results), sum(r.steps for r in results)
+    ours, greedy = report["systems"]["speculative"], report["systems"]["greedy"]
+    assert (ours["tokens"], ours["tokens_per_step"]) == (tokens, tokens / steps)
+    assert (greedy["tokens"], greedy["tokens_per_step"], ours["identical"]) == (tokens, 1, 1)
+    assert len(ours["seconds"]) == len(ours["decoder_seconds"]) == 2
+    assert ours["peak_bytes"] > report["weight_bytes"] > 0
+    assert ours["compile_seconds"] > 0
+
+
+def test_ratios_pair_the_passes():
+    class Idle:
+        peak_bytes = compile_seconds = int
+
+    slow = [[Run([[1, 2], [3]], 3, seconds, 4.0)] for seconds in (6.0, 12.0, 8.0)]
+    fast = [[Run([[1, 2], [4]], 2, seconds, 1.0)] for seconds in (3.0, 4.0, 8.0)]
+    systems = {"slow": figures(Idle(), slow, slow[0]), "fast": figures(Idle(), fast, slow[0])}
+    assert (systems["fast"].identical, systems["fast"].tokens_per_step) == (0.5, 1.5)
+    speed_up = ratio(systems, "fast", "slow")
+    assert (speed_up.end_to_end, speed_up.decoder_only) == (Spread(2, 1, 3), Spread(4, 4, 4))
+
+
+def test_missing_peers_name_the_extra(refused, command, monkeypatch):
+    monkeypatch.setitem(sys.modules, "ctranslate2", None)
+    assert "[peers]" in refused(*command, "--peers")
+
+
+def test_nothing_to_time(refused, command, tmp_path):
+    (tmp_path / "source").write_text("\n")
+    assert "no text" in refused(*command)

@@ -1,0 +1,125 @@
+"""The CPU kernels against XLA's, for each instruction set that this processor runs."""
+
+import os
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import tiny
+
+from specdec_jax.decoding.batching import pad_sources
+from specdec_jax.kernels import CpuKernels, XlaKernels, choose_kernels, instruction_sets
+from specdec_jax.models.protocol import Span
+
+pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="not running on a CPU")
+XLA = XlaKernels()
+
+
+@pytest.fixture(params=instruction_sets())
+def cpu(request):
+    return CpuKernels(request.param)
+
+
+def normal(*shape):
+    return np.random.default_rng(shape).standard_normal(shape, np.float32)
+
+
+def counts(*values):
+    return jnp.array(values, jnp.int32)
+
+
+def linear(kernels, x, weights, live):
+    laid_out = jnp.asarray(kernels.lay_out(weights, (None, None))[0])
+    return np.asarray(kernels.linear(jnp.asarray(x), laid_out, len(weights), live))
+
+
+def assert_live_close(actual, expected, live):
+    assert np.isfinite(actual).all()
+    for row, count in enumerate(live.tolist()):
+        np.testing.assert_allclose(actual[row, :count], expected[row, :count], atol=2e-4)
+
+
+@pytest.mark.skipif(not shutil.which(os.environ.get("CXX", "c++")), reason="no compiler")
+def test_the_install_built_the_kernels():
+    assert instruction_sets()[-1] == "portable"
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize(
+    ("length", "depth", "columns"),
+    [(1, 1, 1), (1, 129, 17), (5, 7, 33), (7, 300, 16), (13, 64, 250), (101, 513, 47)],
+)
+def test_linear(cpu, dtype, length, depth, columns):
+    x, weights = normal(3, length, depth), normal(columns, depth).astype(jnp.dtype(dtype))
+    live = counts(length, 0, (length + 1) // 2)
+    assert_live_close(linear(cpu, x, weights, live), linear(XLA, x, weights, live), live)
+
+
+@pytest.mark.parametrize("width", [1, 15, 16, 100])
+@pytest.mark.parametrize("centred", [False, True])
+def test_normalize(cpu, width, centred):
+    arguments = normal(2, 3, width) + 1, normal(width), normal(width) if centred else None, 0.01
+    np.testing.assert_allclose(cpu.normalize(*arguments), XLA.normalize(*arguments), atol=1e-5)
+
+
+def test_rows(cpu):
+    weights, ids = normal(37, 5), jnp.array([[0, 15, 16], [36, 17, 3]])
+    packed = jnp.asarray(cpu.lay_out(weights, (None, None))[0])
+    np.testing.assert_array_equal(cpu.rows(packed, ids), weights[ids])
+
+
+@pytest.mark.parametrize(("causal", "reach"), [(True, 5), (True, None), (False, 40), (False, None)])
+@pytest.mark.parametrize(("length", "dim"), [(1, 3), (6, 16), (9, 24), (35, 64)])
+def test_attend(cpu, causal, reach, length, dim):
+    queries, table = normal(3, length, 2, dim), normal(3, 2, 2, 77, dim)
+    start, live = counts(0, 41, 7), counts(length, length, length // 2)
+    options = {"filled": start + live if causal else counts(1, 77, 33), "start": start}
+    options |= {"live": live, "causal": causal, "bias": reach and normal(2, 2 * reach + 1)}
+    actual, expected = (kernels.attend(queries, table, **options) for kernels in (cpu, XLA))
+    assert_live_close(np.asarray(actual), np.asarray(expected), live)
+
+
+@pytest.mark.parametrize("kernels", [XLA, choose_kernels()])
+def test_write_replaces_and_drops_what_does_not_fit(kernels):
+    table, entries = normal(2, 3, 2, 9, 5), normal(2, 4, 3, 2, 5)
+    expected = table.copy()
+    expected[0, :, :, 2:6] = entries[0].transpose(1, 2, 0, 3)
+    expected[1, :, :, 7:] = entries[1, :2].transpose(1, 2, 0, 3)
+    written = kernels.write(jnp.asarray(table), jnp.asarray(entries), counts(2, 7))
+    np.testing.assert_array_equal(written, expected)
+
+
+@pytest.mark.parametrize("size", [1, 5, 256, 257, 1000])
+def test_argmax_takes_the_first_of_a_tie(cpu, size):
+    scores = normal(4, 9, size).round()
+    scores[0, 0], scores[0, 1, :-1] = -np.inf, -np.inf
+    np.testing.assert_array_equal(cpu.argmax(scores), scores.argmax(-1))
+
+
+@pytest.mark.parametrize("family", ["t5", "bart"])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_block_gets_the_very_bits_of_single_steps(family, dtype):
+    if not instruction_sets():
+        pytest.skip("the kernels are not built")
+    model = tiny.model(family, CpuKernels(instruction_sets()[0]), dtype)
+    tokens = np.random.default_rng(0).integers(0, tiny.VOCAB, (3, 20), np.int32)
+    sources = [[4, 8, 15, 16, 1], [3] * 30, [9, 1]]
+    prefill = jax.jit(lambda m, source: m.new_cache(m.encode(source), source.lengths, 33))
+    score = jax.jit(type(model).score)
+    cache = prefill(model, pad_sources(sources, 3))
+    block, _ = score(model, cache, tokens, Span.leading(counts(20, 20, 20)))
+    cache = prefill(model, pad_sources(sources[:1], 1))
+    for place in range(20):
+        step, cache = score(model, cache, tokens[:1, place, None], Span(counts(place), counts(1)))
+        np.testing.assert_array_equal(step.logits[0, 0], block.logits[0, place])
+
+
+def test_callers_on_many_threads_get_their_own_results(cpu):
+    weights, live = normal(300, 64), counts(3)
+    inputs = [normal(1, 3, 64) + index for index in range(200)]
+    with ThreadPoolExecutor(6) as pool:
+        results = list(pool.map(lambda x: linear(cpu, x, weights, live), inputs))
+    np.testing.assert_array_equal(results, [linear(cpu, x, weights, live) for x in inputs])

@@ -1,0 +1,8 @@
+"""The same as `specdec train`."""
+
+import sys
+
+from specdec_jax.cli.main import main
+
+if __name__ == "__main__":
+    main(["train", *sys.argv[1:]])
