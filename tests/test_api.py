@@ -1,6 +1,7 @@
 import json
 
 import chex
+import huggingface_hub
 import jax
 import oracle
 import pytest
@@ -29,7 +30,7 @@ def ids(results):
 
 
 def test_greedy_is_the_plain_loop(model, greedy):
-    loaded = model._model
+    loaded = model._generator.model
     sources = [loaded.tokenizer.encode(text, 99).ids for text in TEXTS]
     assert ids(greedy) == [oracle.greedy(loaded.verifier, s, loaded.default_rules) for s in sources]
     assert all(result.steps == len(result.ids) for result in greedy)
@@ -88,9 +89,9 @@ def test_compiles_once_for_each_bucket(t5_folder, monkeypatch):
     model = SpecDec.from_pretrained(t5_folder)
     texts = [" ".join(["w5"] * length) for length in range(1, 101, 2)]  # buckets 32, 64 and 128
     model.generate(texts, batch_size=1)
-    compiling = model._engine.clock.compile
+    compiling = model._generator.engine.clock.compile
     model.generate(texts, batch_size=1, max_new_tokens=9, min_new_tokens=2)
-    assert model._engine.clock.compile == compiling
+    assert model._generator.engine.clock.compile == compiling
 
 
 def test_options_override_the_checkpoints_rules(tmp_path):
@@ -110,7 +111,10 @@ def test_the_cap_is_256_where_the_checkpoint_names_none(tmp_path):
 
 def test_rules_that_are_not_applied_are_named(tmp_path):
     rules = {"bad_words_ids": [[3, 4]], "num_beams": 4, "encoder_repetition_penalty": 1.0}
-    with pytest.warns(UserWarning, match=r": bad_words_ids=\[\[3, 4\]\], num_beams=4$"):
+    rules |= {"a_new_rule": 2, "top_k": 5, "use_cache": True, "pad_token_id": 0}
+    with pytest.warns(
+        UserWarning, match=r": a_new_rule=2, bad_words_ids=\[\[3, 4\]\], num_beams=4$"
+    ):
         SpecDec.from_pretrained(tiny.write_t5(tmp_path, generation=rules))
 
 
@@ -130,8 +134,11 @@ def test_sharded_weights_give_the_same_output(tmp_path, greedy):
 def test_bfloat16_is_its_own_greedy_and_the_same_model(t5_folder, model, path, monkeypatch):
     monkeypatch.setenv("SPECDEC_KERNELS", path)
     half = SpecDec.from_pretrained(t5_folder, dtype="bfloat16")
-    assert half._model.verifier.embedding.weight.dtype == "bfloat16"
-    assert half._model.verifier.fingerprint() == model._model.verifier.fingerprint()
+    assert half._generator.model.verifier.embedding.weight.dtype == "bfloat16"
+    assert (
+        half._generator.model.verifier.fingerprint()
+        == model._generator.model.verifier.fingerprint()
+    )
     assert ids(half.generate(TEXTS, block_size=3)) == ids(half.generate(TEXTS, block_size=0))
 
 
@@ -155,3 +162,21 @@ def test_every_parameter_names_its_axes(family):
 def test_mistakes_raise_one_kind_of_error(model, texts, options, message):
     with pytest.raises(SpecDecError, match=message):
         model.generate(texts, **options)
+
+
+def test_an_unreachable_hub_is_not_taken_for_a_missing_file(t5_folder, monkeypatch):
+    def download(repository, filename):
+        if filename == "generation_config.json":
+            raise huggingface_hub.errors.LocalEntryNotFoundError("no network")
+        return t5_folder / filename
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    monkeypatch.setattr(huggingface_hub, "is_offline_mode", lambda: False)
+    with pytest.raises(SpecDecError, match="did not answer for generation_config"):
+        SpecDec.from_pretrained("tests/tiny")
+
+
+def test_64_bit_mode_changes_nothing(t5_folder, greedy):
+    with jax.enable_x64():
+        model = SpecDec.from_pretrained(t5_folder)
+        assert ids(model.generate(TEXTS, block_size=3)) == ids(greedy)

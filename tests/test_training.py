@@ -43,7 +43,7 @@ def copy(trained, tmp_path):
 
 
 def weights(model, folder):
-    return named_weights(SpecDec.from_pretrained(model, folder)._engine.drafter.network)
+    return named_weights(SpecDec.from_pretrained(model, folder)._generator.engine.drafter.network)
 
 
 @pytest.mark.parametrize(("path", "k", "batch"), [("", 4, 1), ("", 2, 8), ("xla", 4, 8)])

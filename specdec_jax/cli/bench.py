@@ -39,14 +39,14 @@ def main(argv: list[str]) -> None:
     texts = list(filter(None, read_rows(args.input, args.field)))[: args.limit]
     require(texts, "the input has no text to decode")
 
-    from specdec_jax.api import SpecDec
     from specdec_jax.evaluation.bench import benchmark
     from specdec_jax.evaluation.peers import check_installed
+    from specdec_jax.generator import Generator
 
     if args.peers:
         check_installed()
-    model = SpecDec.from_pretrained(args.model, args.drafter, dtype=args.dtype)
-    report = benchmark(model, texts, args, args.repeats, args.peers)
+    generator = Generator.load(args.model, args.drafter, args.dtype)
+    report = benchmark(generator, texts, args, args.repeats, args.peers)
     print(_table(report, args))
     if args.json:
         record = {"format_version": 1, "settings": vars(args), **dataclasses.asdict(report)}

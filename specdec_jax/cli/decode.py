@@ -27,11 +27,11 @@ def main(argv: list[str]) -> None:
     args.check_destination(args.output)
     texts = read_rows(args.input, args.field)
 
-    from specdec_jax.api import SpecDec
+    from specdec_jax.generator import Generator
 
-    model = SpecDec.from_pretrained(args.model, args.drafter, dtype=args.dtype)
+    generator = Generator.load(args.model, args.drafter, args.dtype)
     began = time.perf_counter()
-    results = model._results(texts, args)
+    results = generator.results(texts, args)
     tokens = steps = 0
     sink = args.output.open("wb") if args.output else contextlib.nullcontext(sys.stdout.buffer)
     # Rows that scroll by on a terminal are progress enough, and a bar would garble them.
@@ -46,13 +46,13 @@ def main(argv: list[str]) -> None:
             output.flush()
             tokens, steps = tokens + len(result.ids), steps + result.steps
 
-    compiling = model._engine.clock.compile
+    compiling = generator.engine.clock.compile
     seconds = time.perf_counter() - began - compiling
-    relaxed = args.beta > 1 and model._engine.drafter is not None
+    policy = generator.policy(args, sum(map(bool, texts)))
     print(
         f"{len(texts)} rows, {tokens} tokens in {seconds:.2f} s ({tokens / seconds:.0f} tokens/s) "
-        f"and {compiling:.1f} s of compiling; {tokens / max(steps, 1):.2f} tokens per step; "
-        f"{'relaxed' if relaxed else 'exact'} mode, {args.dtype}, "
-        f"{model._model.verifier.kernels.name}",
+        f"and {compiling:.1f} s of compiling; {tokens / max(steps, 1):.2f} tokens per step at "
+        f"k={policy.k}; {'relaxed' if policy.relaxation else 'exact'} mode, {args.dtype}, "
+        f"{generator.model.verifier.kernels.name}",
         file=sys.stderr,
     )

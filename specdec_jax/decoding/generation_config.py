@@ -1,6 +1,7 @@
 """Reads a checkpoint's generation config into Rules, and applies the user's options to them."""
 
 import dataclasses
+import re
 import warnings
 from typing import Any
 
@@ -12,7 +13,6 @@ from specdec_jax.options import DecodeOptions
 DEFAULT_MAX_NEW_TOKENS = 256
 
 # Settings that change transformers' output and not ours, each with the value that turns it off.
-# Those that only tune beam search or sampling are covered by num_beams and do_sample.
 _NOT_APPLIED: dict[str, Any] = {
     "bad_words_ids": [],
     "constraints": [],
@@ -34,14 +34,25 @@ _NOT_APPLIED: dict[str, Any] = {
     "token_healing": False,
     "watermarking_config": None,
 }
+# Settings that are applied, that leave the output alone, or that only tune beam search or
+# sampling, for which num_beams and do_sample speak. Any other in a generation config is named too.
+_UNDERSTOOD = re.compile(
+    r"(max|min)_(length|new_tokens)|.*_token_id|(begin_)?suppress_tokens|no_repeat_ngram_size"
+    r"|repetition_penalty|_.*|transformers_version|.*cache.*|output_.*|return_.*|.*compile.*"
+    r"|.*assistant.*|target_lookbehind|low_memory|renormalize_logits|early_stopping|length_penalty"
+    r"|num_beam_groups|diversity_penalty|temperature|top_.|min_p|typical_p|.*_cutoff"
+)
 
 
 def read_rules(checkpoint: Checkpoint) -> Rules:
     """Like transformers, falls back to config.json when there is no generation_config.json."""
-    stored = checkpoint.generation_config() or checkpoint.config
-    config = {key: value for key, value in stored.items() if value is not None}
+    own = checkpoint.generation_config() or {}
+    config = {key: value for key, value in (own or checkpoint.config).items() if value is not None}
+    off_values = {key: None for key in own if not _UNDERSTOOD.fullmatch(key)} | _NOT_APPLIED
     ignored = [
-        f"{key}={config[key]}" for key, off in _NOT_APPLIED.items() if config.get(key, off) != off
+        f"{key}={config[key]}"
+        for key, off in sorted(off_values.items())
+        if config.get(key, off) != off
     ]
     if ignored:
         warnings.warn(

@@ -107,4 +107,5 @@ def _append(progress: Progress, block: Array) -> Array:
     """The tokens with `block[B, T]` after each cursor. What does not fit is dropped."""
     places = progress.cursor[:, None] + 1 + jnp.arange(block.shape[1])
     hits = places[:, :, None] == jnp.arange(progress.tokens.shape[1])
-    return jnp.where(hits.any(1), (hits * block[:, :, None]).sum(1), progress.tokens)
+    spread = jnp.where(hits, block[:, :, None], 0).sum(1, dtype=jnp.int32)
+    return jnp.where(hits.any(1), spread, progress.tokens)

@@ -37,7 +37,7 @@ class BlockDrafter:
     def start(
         self, verifier: EncoderDecoder, source: Source, memory: Array, slots: int
     ) -> BlockState:
-        states = jnp.zeros((len(memory), 1, 2 * memory.shape[2]))
+        states = jnp.zeros((len(memory), 1, 2 * memory.shape[2]), jnp.float32)
         return BlockState(self.network.context(memory, source.lengths), states)
 
     def draft(

@@ -134,7 +134,7 @@ class BlockNetwork(nnx.Module):
     def _waves(self, positions: Array) -> Array:
         """Sinusoidal positions: T5's states carry none."""
         rates = np.geomspace(1, 1e-3, self.config.width // 2, dtype=np.float32)
-        angles = positions[..., None] * rates
+        angles = positions[..., None].astype(jnp.float32) * rates
         return jnp.concatenate([jnp.sin(angles), jnp.cos(angles)], axis=-1)
 
 

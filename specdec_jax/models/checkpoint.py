@@ -9,7 +9,7 @@ from typing import Any
 import huggingface_hub
 import numpy as np
 import safetensors
-from huggingface_hub.errors import EntryNotFoundError
+from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 
 from specdec_jax.data.text import read_json
 from specdec_jax.errors import SpecDecError, require
@@ -28,6 +28,14 @@ class Checkpoint:
             return path if path.is_file() else None
         try:
             return Path(huggingface_hub.hf_hub_download(self.name, filename))
+        except LocalEntryNotFoundError as error:
+            # Unreachable is not absent: going on without a generation config changes the output.
+            known = huggingface_hub.try_to_load_from_cache(self.name, filename) is not None
+            if known or huggingface_hub.is_offline_mode():
+                return None
+            raise SpecDecError(
+                f"{self.name} is not a folder, and the hub did not answer for {filename}"
+            ) from error
         except EntryNotFoundError:
             return None
         except (OSError, ValueError) as error:
@@ -39,8 +47,7 @@ class Checkpoint:
     def file(self, filename: str) -> Path:
         path = self.find(filename)
         if path is None:
-            where = "" if Path(self.name).is_dir() else " is not a folder, and the hub or its cache"
-            raise SpecDecError(f"{self.name}{where} has no {filename}")
+            raise SpecDecError(f"{self.name} has no {filename}")
         return path
 
     def generation_config(self) -> dict[str, Any] | None:

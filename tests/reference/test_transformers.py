@@ -13,8 +13,8 @@ from specdec_jax.models.transformer import distance_buckets
 
 pytestmark = pytest.mark.reference
 
-T5 = {"d_model": 24, "d_kv": 10, "d_ff": 40, "num_heads": 3, "num_layers": 2}
-T5 |= {"num_decoder_layers": 3, "relative_attention_max_distance": 20}
+T5 = {"d_model": 24, "d_kv": 10, "d_ff": 40, "num_heads": 3, "num_layers": 3}
+T5 |= {"num_decoder_layers": 2, "relative_attention_max_distance": 20}
 T5 |= {"relative_attention_num_buckets": 16, "decoder_start_token_id": 0}
 BART = {"d_model": 24, "encoder_layers": 2, "decoder_layers": 1, "max_position_embeddings": 64}
 BART |= {"encoder_attention_heads": 2, "decoder_attention_heads": 3}
@@ -45,7 +45,7 @@ def assert_same_logits(reference, folder):
     random = np.random.default_rng(0)
     source, tokens = (random.integers(3, tiny.VOCAB, length).tolist() for length in (50, 40))
     expected = reference(torch.tensor([source]), decoder_input_ids=torch.tensor([tokens])).logits[0]
-    verifier = SpecDec.from_pretrained(folder)._model.verifier
+    verifier = SpecDec.from_pretrained(folder)._generator.model.verifier
     actual = [oracle.logits_after(verifier, source, tokens[: n + 1]) for n in range(len(tokens))]
     np.testing.assert_allclose(actual, expected, atol=2e-4)
     return verifier
@@ -105,7 +105,7 @@ def test_generation_rules(tmp_path, family, settings, rules):
     reference = saved(tmp_path, family, settings, own_head=family == "t5", generation=rules)
     model, texts = SpecDec.from_pretrained(tmp_path), tiny.sentences(8)
     for text, result in zip(texts, model.generate(texts, block_size=4), strict=True):
-        source = torch.tensor([model._model.tokenizer.encode(text, 64).ids])
+        source = torch.tensor([model._generator.model.tokenizer.encode(text, 64).ids])
         assert result.ids == reference.generate(source)[0, 1:].tolist()
 
 
