@@ -1,5 +1,6 @@
 """The Python interface: text in, results out."""
 
+import dataclasses
 import os
 from collections.abc import Iterable
 from typing import Any
@@ -41,4 +42,7 @@ class SpecDec:
         rows = [texts] if isinstance(texts, str) else list(texts)
         for index, text in enumerate(rows):
             require(isinstance(text, str), f"texts[{index}] is {type(text).__name__}, not text")
+        known = [field.name for field in dataclasses.fields(DecodeOptions)]
+        for name in options:
+            require(name in known, f"there is no option {name!r}; there are {', '.join(known)}")
         return list(self._generator.results(rows, DecodeOptions(**options)))

@@ -14,7 +14,7 @@ def check_range(
 ) -> None:
     """Checks that a numeric option is unset or from `low` to `high`."""
     value = getattr(options, name)
-    if value is None:
+    if value is None and getattr(type(options), name) is None:  # and so is its default
         return
     kind = "a whole number" if whole else "a number"
     bounds = f"of at least {low}" if high == math.inf else f"from {low} to {high}"

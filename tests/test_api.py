@@ -3,6 +3,7 @@ import json
 import chex
 import huggingface_hub
 import jax
+import numpy as np
 import oracle
 import pytest
 import safetensors.numpy
@@ -90,7 +91,7 @@ def test_compiles_once_for_each_bucket(t5_folder, monkeypatch):
     texts = [" ".join(["w5"] * length) for length in range(1, 101, 2)]  # buckets 32, 64 and 128
     model.generate(texts, batch_size=1)
     compiling = model._generator.engine.clock.compile
-    model.generate(texts, batch_size=1, max_new_tokens=9, min_new_tokens=2)
+    model.generate(texts, batch_size=1, max_new_tokens=np.int64(9), min_new_tokens=2)
     assert model._generator.engine.clock.compile == compiling
 
 
@@ -102,6 +103,12 @@ def test_options_override_the_checkpoints_rules(tmp_path):
         assert 7 <= len(set(row)) == len(row) <= 8
     rows = ids(model.generate(TEXTS, min_new_tokens=30, max_new_tokens=30, no_repeat_ngram_size=0))
     assert {len(row) for row in rows} == {30}
+
+
+def test_the_older_way_to_force_the_first_token(tmp_path):
+    legacy = {"force_bos_token_to_be_generated": True, "bos_token_id": 9, "max_length": 4}
+    (tiny.write_t5(tmp_path, config=legacy) / "generation_config.json").unlink()
+    assert {row[0] for row in ids(SpecDec.from_pretrained(tmp_path).generate(TEXTS))} == {9}
 
 
 def test_the_cap_is_256_where_the_checkpoint_names_none(tmp_path):
@@ -122,6 +129,7 @@ def test_sharded_weights_give_the_same_output(tmp_path, greedy):
     single = tiny.write_t5(tmp_path) / "model.safetensors"
     weights = safetensors.numpy.load_file(single)
     single.unlink()
+    weights["decoder.embed_tokens.weight"] = weights.pop("shared.weight")  # as safetensors ties it
     files = {name: f"model-{index % 3}.safetensors" for index, name in enumerate(weights)}
     for file in set(files.values()):
         part = {name: value for name, value in weights.items() if files[name] == file}
@@ -155,6 +163,8 @@ def test_every_parameter_names_its_axes(family):
         ([b"w3"], {}, r"texts\[0\] is bytes"),
         (["w3 \ud83d"], {}, "half a character"),
         (["w3"], {"block_size": 1.5}, "whole number"),
+        (["w3"], {"beta": None}, "--beta"),
+        (["w3"], {"blocksize": 3}, "no option 'blocksize'"),
         (["w3"], {"tau": float("nan")}, "--tau"),
         (["w3"], {"min_new_tokens": 21}, "above the cap of 20"),
     ],
@@ -172,7 +182,7 @@ def test_an_unreachable_hub_is_not_taken_for_a_missing_file(t5_folder, monkeypat
 
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
     monkeypatch.setattr(huggingface_hub, "is_offline_mode", lambda: False)
-    with pytest.raises(SpecDecError, match="did not answer for generation_config"):
+    with pytest.raises(SpecDecError, match="did not give its generation_config"):
         SpecDec.from_pretrained("tests/tiny")
 
 

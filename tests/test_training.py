@@ -1,6 +1,7 @@
 import json
 import re
 import shutil
+import types
 
 import jax
 import jax.numpy as jnp
@@ -112,8 +113,23 @@ def test_a_finished_run_trains_on_with_a_larger_budget(cli, command, copy):
 
 
 def test_a_finished_drafter_is_never_trained_over_from_nothing(refused, command, copy):
-    shutil.rmtree(copy / "checkpoints")
+    shutil.rmtree(copy / "checkpoints/300")
     assert "finished drafter" in refused(*command, "--output", copy, "--steps", 300)
+
+
+@pytest.mark.parametrize(
+    "name", ["distilled/00000.safetensors", "checkpoints/300/default/_METADATA"]
+)
+def test_a_damaged_run_is_named(cli, command, copy, name):
+    (copy / name).write_bytes((copy / name).read_bytes()[:99])
+    status, _, err = cli(*command, "--output", copy, "--steps", 301)
+    assert status == 2
+    assert str(copy / name.split("/")[0]) in err.splitlines()[-1]
+
+
+def test_a_full_disk_is_foreseen(refused, command, tmp_path, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: types.SimpleNamespace(free=1000))
+    assert "distilling needs about" in refused(*command, "--output", tmp_path)
 
 
 def test_another_run_in_the_folder_is_refused(refused, command, copy):

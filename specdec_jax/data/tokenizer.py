@@ -7,7 +7,7 @@ from pathlib import Path
 import tokenizers
 from tokenizers import pre_tokenizers
 
-from specdec_jax.errors import SpecDecError
+from specdec_jax.errors import SpecDecError, explained
 
 
 @dataclasses.dataclass(frozen=True)
@@ -18,10 +18,8 @@ class Encoded:
 
 class Tokenizer:
     def __init__(self, path: Path):
-        try:
+        with explained(f"{path} is not a tokenizer"):
             self._backend = tokenizers.Tokenizer.from_file(str(path))
-        except Exception as error:  # the library raises nothing narrower
-            raise SpecDecError(f"{path} is not a tokenizer: {error}") from error
         self._backend.no_padding()
         # Like SentencePiece and transformers 5, and unlike Flan-T5's file, make no token of a
         # trailing space.

@@ -12,7 +12,7 @@ _SHORTEST_BUCKET = 32
 
 def bucket(length: int, shortest: int = _SHORTEST_BUCKET) -> int:
     """The power of two that holds `length`."""
-    return max(shortest, 1 << (length - 1).bit_length())
+    return max(shortest, 1 << int(length - 1).bit_length())
 
 
 def batch_rows(count: int, batch_size: int) -> int:

@@ -38,6 +38,7 @@ _NOT_APPLIED: dict[str, Any] = {
 # sampling, for which num_beams and do_sample speak. Any other in a generation config is named too.
 _UNDERSTOOD = re.compile(
     r"(max|min)_(length|new_tokens)|.*_token_id|(begin_)?suppress_tokens|no_repeat_ngram_size"
+    r"|force_bos_token_to_be_generated"
     r"|repetition_penalty|_.*|transformers_version|.*cache.*|output_.*|return_.*|.*compile.*"
     r"|.*assistant.*|target_lookbehind|low_memory|renormalize_logits|early_stopping|length_penalty"
     r"|num_beam_groups|diversity_penalty|temperature|top_.|min_p|typical_p|.*_cutoff"
@@ -65,6 +66,8 @@ def read_rules(checkpoint: Checkpoint) -> Rules:
         value = config.get(key, ())
         return (value,) if isinstance(value, int) else tuple(value)
 
+    if config.get("force_bos_token_to_be_generated"):  # the older spelling
+        config.setdefault("forced_bos_token_id", ids("bos_token_id"))
     start = ids("decoder_start_token_id") or ids("bos_token_id")
     require(start, f"{checkpoint.name} names no decoder_start_token_id")
     # max_length and min_length count the decoder's start token.

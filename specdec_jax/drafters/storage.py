@@ -1,6 +1,7 @@
 """A trained drafter's folder: `drafter.json`, and an Orbax checkpoint of named arrays."""
 
 import dataclasses
+import shutil
 from pathlib import Path
 
 import jax
@@ -9,7 +10,7 @@ import numpy as np
 from specdec_jax.data.stored import read_record, write_record
 from specdec_jax.drafters.block import BlockDrafter
 from specdec_jax.drafters.block_network import BlockConfig, BlockNetwork
-from specdec_jax.errors import SpecDecError, require
+from specdec_jax.errors import explained, require
 from specdec_jax.models.builder import Builder, named_weights
 from specdec_jax.models.transformer import EncoderDecoder
 
@@ -32,8 +33,11 @@ def save_drafter(folder: Path, card: Card, network: BlockNetwork) -> None:
 
     # Host arrays record no devices, so the folder opens on any machine.
     weights = jax.device_get(named_weights(network))
+    path, fresh = folder.resolve() / _WEIGHTS, folder.resolve() / f"{_WEIGHTS}.partial"
     with ocp.StandardCheckpointer() as checkpointer:
-        checkpointer.save(folder.resolve() / _WEIGHTS, weights, force=True)
+        checkpointer.save(fresh, weights, force=True)
+    shutil.rmtree(path, ignore_errors=True)  # only now, so that a full disk costs no drafter
+    fresh.rename(path)
     write_record(folder / _CARD, FORMAT_VERSION, {"kind": "attached", **dataclasses.asdict(card)})
 
 
@@ -51,10 +55,8 @@ def read_card(folder: Path) -> Card:
     record = read_record(path, FORMAT_VERSION)
     kind = record.pop("kind", None)
     require(kind == "attached", f"{path} is of the unknown kind {kind!r}; upgrade specdec_jax")
-    try:
+    with explained(f"{path} is damaged"):
         return Card(network=BlockConfig(**record.pop("network")), **record)
-    except (KeyError, TypeError) as error:
-        raise SpecDecError(f"{path} is damaged: {error}") from error
 
 
 def load_drafter(folder: Path, model: str, verifier: EncoderDecoder) -> BlockDrafter:
@@ -66,11 +68,8 @@ def load_drafter(folder: Path, model: str, verifier: EncoderDecoder) -> BlockDra
         f"the drafter in {folder} was trained for {card.model} (weights {card.fingerprint}), "
         f"not for {model} (weights {fingerprint})",
     )
-    try:
-        with ocp.StandardCheckpointer() as checkpointer:
-            weights = checkpointer.restore(folder.resolve() / _WEIGHTS)
-    except Exception as error:  # Orbax passes on whatever its storage layer raises
-        cause = str(error).partition("\n")[0][:200]
-        raise SpecDecError(f"cannot read {folder / _WEIGHTS}: {cause}") from error
-    build = Builder(lambda name, shape, fill: np.asarray(weights[name]), verifier.kernels)
-    return BlockDrafter.attach(BlockNetwork(build, card.network), verifier)
+    with explained(f"cannot read {folder / _WEIGHTS}"), ocp.StandardCheckpointer() as checkpointer:
+        weights = checkpointer.restore(folder.resolve() / _WEIGHTS)
+        build = Builder(lambda name, shape, fill: np.asarray(weights[name]), verifier.kernels)
+        network = BlockNetwork(build, card.network)
+    return BlockDrafter.attach(network, verifier)

@@ -18,15 +18,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from specdec_jax.data.tokenizer import Tokenizer
-from specdec_jax.errors import require
+from specdec_jax.errors import explained, require
 from specdec_jax.evaluation.system import Run, System, peak_resident_bytes
 from specdec_jax.options import DecodeOptions
 
 if TYPE_CHECKING:
     from specdec_jax.decoding.pretrained import Pretrained
 
-# Source ids -> output ids, and the seconds spent in the encoder if they are known.
-Decode = Callable[[list[list[int]]], tuple[list[list[int]], float | None]]
+Decode = Callable[[list[list[int]]], list[list[int]]]  # source ids -> output ids
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,10 +52,11 @@ def check_installed() -> None:
 @contextlib.contextmanager
 def start_peers(task: Task) -> Iterator[dict[str, System]]:
     with tempfile.TemporaryDirectory() as folder, _process() as first, _process() as second:
-        with _process() as converter:
+        with explained(f"CTranslate2 cannot load {task.model}"), _process() as converter:
             converter.submit(_convert, task.model, folder).result()
-        first.submit(_load, _ctranslate2, task, folder).result()
-        second.submit(_load, _transformers, task).result()
+            first.submit(_load, _ctranslate2, task, folder).result()
+        with explained(f"transformers cannot load {task.model}"):
+            second.submit(_load, _transformers, task).result()
         yield {"ctranslate2": _Peer(first), "transformers": _Peer(second)}
 
 
@@ -69,7 +69,8 @@ class _Peer:
     process: concurrent.futures.Executor
 
     def run(self, texts: list[str]) -> Run:
-        return self.process.submit(_run, texts).result()
+        with explained("a peer failed"):
+            return self.process.submit(_run, texts).result()
 
     def peak_bytes(self) -> int:
         return self.process.submit(peak_resident_bytes).result()
@@ -90,16 +91,15 @@ def _load(peer: Callable[..., Decode], task: Task, *args: str) -> None:
 
 def _run(texts: list[str]) -> Run:
     task, decode = _loaded
-    began, outputs, encoding = time.perf_counter(), [], 0.0
+    began, outputs = time.perf_counter(), []
     sources = [task.tokenizer.encode(task.prefix + text, task.source_limit).ids for text in texts]
     for first in range(0, len(sources), task.batch_size):
-        ids, seconds = decode(sources[first : first + task.batch_size])
-        outputs += ids
-        encoding += seconds or 0
+        outputs += [
+            _until_end(row, task) for row in decode(sources[first : first + task.batch_size])
+        ]
     for row in outputs:
         task.tokenizer.decode(row)
-    total = time.perf_counter() - began
-    return Run(outputs, sum(map(len, outputs)), total, total - encoding if encoding else None)
+    return Run(outputs, sum(map(len, outputs)), time.perf_counter() - began, None)
 
 
 def _quiet_transformers() -> Any:
@@ -129,7 +129,7 @@ def _ctranslate2(task: Task, folder: str) -> Decode:
     last = list(rules["forced_last"][:1])
     first = [pieces[token] for token in rules["forced_first"][:1]]
 
-    def decode(sources: list[list[int]]) -> tuple[list[list[int]], None]:
+    def decode(sources: list[list[int]]) -> list[list[int]]:
         results = translator.translate_batch(
             [[pieces[token] for token in source] for source in sources],
             target_prefix=[first] * len(sources) if first else None,
@@ -142,8 +142,7 @@ def _ctranslate2(task: Task, folder: str) -> Decode:
             suppress_sequences=[[pieces[token]] for token in rules["suppressed"]] or None,
             return_end_token=True,
         )
-        rows = [[ids[piece] for piece in result.hypotheses[0]] + last for result in results]
-        return [_until_end(row, task) for row in rows], None
+        return [[ids[piece] for piece in result.hypotheses[0]] + last for result in results]
 
     return decode
 
@@ -158,16 +157,11 @@ def _transformers(task: Task) -> Decode:
     settings = {name: task.rules[name] for name in names} | {"num_beams": 1, "do_sample": False}
 
     @torch.inference_mode()
-    def decode(sources: list[list[int]]) -> tuple[list[list[int]], float]:
-        began = time.perf_counter()
+    def decode(sources: list[list[int]]) -> list[list[int]]:
         rows = [torch.tensor(source, device=device) for source in sources]
         ids = torch.nn.utils.rnn.pad_sequence(rows, True, padding_value=-1)
-        inputs = {"input_ids": ids.clamp(0), "attention_mask": (ids >= 0).long()}
-        memory = model.get_encoder()(**inputs)
-        memory.last_hidden_state[0, 0, 0].item()  # waits for a GPU
-        encoding = time.perf_counter() - began
-        outputs = model.generate(**inputs, encoder_outputs=memory, **settings)
-        return [_until_end(row[1:], task) for row in outputs.tolist()], encoding
+        outputs = model.generate(ids.clamp(0), attention_mask=(ids >= 0).long(), **settings)
+        return outputs[:, 1:].tolist()
 
     return decode
 

@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import importlib.util
 import itertools
+import warnings
 
 import chex
 import jax
@@ -27,7 +28,11 @@ def instruction_sets() -> tuple[str, ...]:
     spec = importlib.util.find_spec("_specdec_kernels")
     if spec is None:
         return ()
-    library = ctypes.CDLL(spec.origin)
+    try:
+        library = ctypes.CDLL(spec.origin)
+    except OSError as error:
+        warnings.warn(f"the CPU kernels do not load, so XLA does the work: {error}", stacklevel=2)
+        return ()
     for operation in ("linear", "normalize", "attend", "write", "argmax"):
         name = f"specdec_{operation}"
         jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(library[name]), platform="cpu")

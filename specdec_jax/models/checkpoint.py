@@ -12,7 +12,7 @@ import safetensors
 from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 
 from specdec_jax.data.text import read_json
-from specdec_jax.errors import SpecDecError, require
+from specdec_jax.errors import SpecDecError, explained, require
 
 
 class Checkpoint:
@@ -26,23 +26,8 @@ class Checkpoint:
         if Path(self.name).is_dir():
             path = Path(self.name, filename)
             return path if path.is_file() else None
-        try:
-            return Path(huggingface_hub.hf_hub_download(self.name, filename))
-        except LocalEntryNotFoundError as error:
-            # Unreachable is not absent: going on without a generation config changes the output.
-            known = huggingface_hub.try_to_load_from_cache(self.name, filename) is not None
-            if known or huggingface_hub.is_offline_mode():
-                return None
-            raise SpecDecError(
-                f"{self.name} is not a folder, and the hub did not answer for {filename}"
-            ) from error
-        except EntryNotFoundError:
-            return None
-        except (OSError, ValueError) as error:
-            cause = str(error).strip().splitlines()[0]
-            raise SpecDecError(
-                f"{self.name} is not a folder, and the hub did not give it: {cause}"
-            ) from error
+        with explained(f"{self.name} is not a folder, and the hub did not give its {filename}"):
+            return _download(self.name, filename)
 
     def file(self, filename: str) -> Path:
         path = self.find(filename)
@@ -89,10 +74,20 @@ class Checkpoint:
         return fused.reshape(-1, *parts[0].shape[1:])
 
 
+def _download(repository: str, filename: str) -> Path | None:
+    try:
+        return Path(huggingface_hub.hf_hub_download(repository, filename))
+    except LocalEntryNotFoundError:
+        # Unreachable is not absent: going on without a generation config changes the output.
+        known = huggingface_hub.try_to_load_from_cache(repository, filename) is not None
+        if known or huggingface_hub.is_offline_mode():
+            return None
+        raise
+    except EntryNotFoundError:
+        return None
+
+
 @contextlib.contextmanager
 def _opened(path: Path) -> Iterator[Any]:
-    try:
-        with safetensors.safe_open(path, framework="numpy") as tensors:
-            yield tensors
-    except safetensors.SafetensorError as error:
-        raise SpecDecError(f"{path} is not a whole safetensors file: {error}") from error
+    with explained(f"cannot read {path}"), safetensors.safe_open(path, "numpy") as tensors:
+        yield tensors

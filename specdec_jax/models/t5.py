@@ -21,7 +21,12 @@ def convert(checkpoint: Checkpoint) -> tuple[ModelConfig, Fetch]:
         epsilon=hf.get("layer_norm_epsilon", 1e-6),
         scale_queries=False,
     )
-    shared = checkpoint.first("shared.weight", "encoder.embed_tokens.weight", "lm_head.weight")
+    shared = checkpoint.first(
+        "shared.weight",
+        "encoder.embed_tokens.weight",
+        "decoder.embed_tokens.weight",
+        "lm_head.weight",
+    )
     head = checkpoint.first("lm_head.weight", shared)
     # transformers 4 scales the output of tied models. Version 5 calls every T5 tied and records
     # the scaling apart, so only the weights tell whether there is a head.

@@ -11,6 +11,7 @@ import safetensors.numpy
 
 from specdec_jax.data.stored import check_version, write_whole
 from specdec_jax.decoding.batching import bucket
+from specdec_jax.errors import explained
 
 FORMAT_VERSION = 1
 
@@ -43,19 +44,24 @@ def write_shard(path: Path, sentences: Sequence[Sentence]) -> None:
     write_whole(path, safetensors.numpy.save(tensors, {"format_version": str(FORMAT_VERSION)}))
 
 
+def _open_shard(path: Path) -> safetensors.safe_open:
+    with explained(f"{path} is damaged; delete it to distil it again"):
+        shard = safetensors.safe_open(path, framework="numpy")
+        check_version(int(shard.metadata()["format_version"]), FORMAT_VERSION, path)
+    return shard
+
+
 class Corpus:
     """Maps the shards, and reads states only as batches need them."""
 
     def __init__(self, paths: Sequence[Path], start_token: int):
         self._start_token = start_token
-        self._shards = [safetensors.safe_open(path, framework="numpy") for path in paths]
-        for path, shard in zip(paths, self._shards, strict=True):
-            check_version(int(shard.metadata()["format_version"]), FORMAT_VERSION, path)
+        self._shards = [_open_shard(path) for path in paths]
         lengths = [shard.get_tensor("lengths") for shard in self._shards]
         self._lengths = np.concatenate(lengths)
         self._ends = np.concatenate([part.cumsum(axis=0) for part in lengths])
         self._shard_of = np.repeat(np.arange(len(paths)), [len(part) for part in lengths])
-        self._buckets = np.array([bucket(int(length)) for length in self._lengths[:, 0]])
+        self._buckets = np.array([bucket(length) for length in self._lengths[:, 0]])
 
     def __len__(self) -> int:
         return len(self._lengths)

@@ -1,5 +1,6 @@
 """Decodes the training sources greedily, keeping the verifier's states as it goes."""
 
+import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -15,8 +16,10 @@ from specdec_jax.decoding.engine import Engine, outputs
 from specdec_jax.decoding.loop import Policy
 from specdec_jax.decoding.rules import Rules
 from specdec_jax.drafters.protocol import NO_GUESS, Progress
+from specdec_jax.errors import require
 from specdec_jax.kernels.xla import unit_rms
 from specdec_jax.models.protocol import Source, Verifier
+from specdec_jax.models.transformer import EncoderDecoder
 from specdec_jax.training.corpus import Corpus, Sentence, write_shard
 
 # A shard closes at this many source tokens: about half a minute of work, and 100 MB, for t5-small.
@@ -53,7 +56,7 @@ class Recorder:
 
 
 def distill(
-    verifier: Verifier,
+    verifier: EncoderDecoder,
     rules: Rules,
     sources: Sequence[Sequence[int]],
     batch_size: int,
@@ -69,7 +72,9 @@ def distill(
         shards.setdefault(folder / f"{tokens // _SHARD_TOKENS:05}.safetensors", []).append(source)
         tokens += len(source)
     missing = {path: shard for path, shard in shards.items() if not path.exists()}
-    done = len(sources) - sum(map(len, missing.values()))
+    lengths = [len(source) for shard in missing.values() for source in shard]
+    _check_room(folder, lengths, verifier.config.width, rules.max_new_tokens)
+    done = len(sources) - len(lengths)
     with tqdm(desc="distilling", total=len(sources), initial=done, unit="line") as bar:
         for path, shard in missing.items():
             sentences = []
@@ -88,3 +93,14 @@ def distill(
                 bar.update(len(indices))
             write_shard(path, sentences)
     return Corpus(list(shards), rules.start_token)
+
+
+def _check_room(folder: Path, lengths: list[int], width: int, cap: int) -> None:
+    """Guesses that an output is as long as its source, up to the cap."""
+    needed = sum(length + 2 * min(length, cap) for length in lengths) * width * 2
+    free = shutil.disk_usage(folder).free
+    require(
+        needed <= free,
+        f"distilling needs about {needed / 1e9:.1f} GB in {folder}, and {free / 1e9:.1f} GB is "
+        "free; use fewer lines or another disk",
+    )

@@ -54,7 +54,7 @@ def train(config: TrainConfig) -> Report:
         f"{folder} holds other files; give --output a new or empty folder",
     )
     require(
-        not holds_drafter(folder) or (folder / "checkpoints").exists(),
+        not holds_drafter(folder) or any(folder.glob("checkpoints/*/*")),
         f"{folder} holds a finished drafter with no checkpoints to train on from; "
         "give --output a new folder",
     )

@@ -15,7 +15,7 @@ from jax import Array
 from tqdm.auto import tqdm
 
 from specdec_jax.drafters.block_network import BlockConfig, BlockNetwork
-from specdec_jax.errors import require
+from specdec_jax.errors import explained, require
 from specdec_jax.kernels.xla import XlaKernels
 from specdec_jax.models.builder import Builder, random_weights
 from specdec_jax.models.transformer import EncoderDecoder
@@ -139,6 +139,9 @@ def _save(manager: ocp.CheckpointManager, carry: _Carry, spent: Spent) -> None:
 def _restore(manager: ocp.CheckpointManager, fresh: _Carry) -> tuple[_Carry, Spent]:
     if manager.latest_step() is None:
         return fresh, Spent()
-    saved = manager.restore(manager.latest_step(), args=ocp.args.StandardRestore())
-    carry = jax.tree.unflatten(jax.tree.structure(fresh), [saved[name] for name in _named(fresh)])
+    with explained(f"cannot read the checkpoint in {manager.directory}"):
+        saved = manager.restore(manager.latest_step(), args=ocp.args.StandardRestore())
+        carry = jax.tree.unflatten(
+            jax.tree.structure(fresh), [saved[name] for name in _named(fresh)]
+        )
     return jax.device_put(carry), Spent(int(saved["steps"]), float(saved["seconds"]))

@@ -57,7 +57,7 @@ ffi::Error Linear(ffi::ThreadPool pool, Floats x, ffi::AnyBuffer weights, Counts
   const int64_t count = rows.size(), panels = weights.dimensions()[0];
   const int64_t blocks = CeilDiv(count, kRowBlock);
   // Several runs of panels for each thread, so that one that starts late still helps.
-  const int64_t runs = std::min(panels, 4 * pool.num_threads());
+  const int64_t runs = std::clamp<int64_t>(4 * pool.num_threads(), 1, panels);
   Team::Run(pool, blocks * runs, [&](int64_t task) {
     const int64_t block = task / runs, run = task % runs;
     const int64_t first = count * block / blocks, end = count * (block + 1) / blocks;
