@@ -83,7 +83,7 @@ int main() {
   bool good = true;
   for (int rows = 1; rows <= kPanel; ++rows)
     for (bool flag : {false, true}) {
-      good &= ProductMatches(rows, 131, 37, flag) && ProductMatches(6 * rows, 300, 16, flag);
+      good &= ProductMatches(rows, 131, 149, flag) && ProductMatches(6 * rows, 300, 16, flag);
       good &= AttentionMatches(rows, 45, 20, flag) && AttentionMatches(rows, rows, 32, flag);
       const auto scores = Normal(rows * 97);
       good &= ISA.argmax(scores.data(), scores.size()) ==

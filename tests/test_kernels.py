@@ -50,12 +50,22 @@ def test_the_install_built_the_kernels():
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize(
     ("length", "depth", "columns"),
-    [(1, 1, 1), (1, 129, 17), (5, 7, 33), (7, 300, 16), (13, 64, 250), (101, 513, 47)],
+    [
+        (1, 1, 1),
+        (1, 129, 17),
+        (2, 33, 1077),
+        (5, 7, 33),
+        (7, 300, 16),
+        (13, 64, 250),
+        (101, 513, 47),
+    ],
 )
 def test_linear(cpu, dtype, length, depth, columns):
     x, weights = normal(3, length, depth), normal(columns, depth).astype(jnp.dtype(dtype))
     live = counts(length, 0, (length + 1) // 2)
-    assert_live_close(linear(cpu, x, weights, live), linear(XLA, x, weights, live), live)
+    together = linear(cpu, x, weights, live)
+    assert_live_close(together, linear(XLA, x, weights, live), live)
+    np.testing.assert_array_equal(linear(cpu, x, weights, counts(0, 0, 1))[2, 0], together[2, 0])
 
 
 @pytest.mark.parametrize("width", [1, 15, 16, 100])

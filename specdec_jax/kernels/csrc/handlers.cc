@@ -57,14 +57,16 @@ ffi::Error Linear(ffi::ThreadPool pool, Floats x, ffi::AnyBuffer weights, Counts
   const int64_t count = rows.size(), panels = weights.dimensions()[0];
   const int64_t blocks = CeilDiv(count, kRowBlock);
   // Several runs of panels for each thread, so that one that starts late still helps.
-  const int64_t runs = std::clamp<int64_t>(4 * pool.num_threads(), 1, panels);
+  const int64_t groups = CeilDiv(panels, kStreams);
+  const int64_t runs = std::clamp<int64_t>(4 * pool.num_threads(), 1, groups);
   Team::Run(pool, blocks * runs, [&](int64_t task) {
     const int64_t block = task / runs, run = task % runs;
     const int64_t first = count * block / blocks, end = count * (block + 1) / blocks;
     Choose(isa).product({x.typed_data(), weights.untyped_data(),
                          weights.element_type() == ffi::BF16, out->typed_data(), x.dimensions()[2],
                          out->dimensions()[2], rows.data() + first, static_cast<int>(end - first),
-                         panels * run / runs, panels * (run + 1) / runs});
+                         groups * run / runs * kStreams,
+                         std::min(panels, groups * (run + 1) / runs * kStreams)});
   });
   return ffi::Error::Success();
 }

@@ -14,6 +14,8 @@ namespace specdec {
 constexpr int kPanel = 16;
 // The most rows that one task multiplies; their running sums must fit the first-level cache.
 constexpr int kRowBlock = 96;
+// The panels that a single row reads at once. Tasks take panels in multiples of this.
+constexpr int kStreams = 4;
 
 // out[row] = x[row] @ weights, for some rows and some panels.
 struct Product {

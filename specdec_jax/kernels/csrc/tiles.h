@@ -113,7 +113,36 @@ void ProductOf(const Product& p) {
   }
 }
 
-void RunProduct(const Product& p) { p.bfloat16 ? ProductOf<uint16_t>(p) : ProductOf<float>(p); }
+// One row is all memory traffic, and the processor's own prefetcher, given several streams to
+// follow, delivers a quarter more than one stream that we prefetch. Returns the panels done.
+template <typename Weight>
+int64_t OneRow(const Product& p) {
+  const int64_t length = (std::min(p.end_panel, p.columns / kPanel) - p.first_panel) / kStreams;
+  const float* x = p.x + p.rows[0] * p.depth;
+  float* out = p.out + p.rows[0] * p.columns;
+  for (int64_t panel = p.first_panel; panel < p.first_panel + length; ++panel) {
+    const Weight* w = static_cast<const Weight*>(p.weights) + panel * p.depth * kPanel;
+    Vec sums[kStreams][kPanelVecs] = {};
+    for (int64_t k = 0; k < p.depth; ++k)
+#pragma GCC unroll 4
+      for (int s = 0; s < kStreams; ++s)
+#pragma GCC unroll 4
+        for (int v = 0; v < kPanelVecs; ++v) {
+          const Vec weights = Load(w + (s * length * p.depth + k) * kPanel + v * kLanes);
+          sums[s][v] = Fma(Splat(x[k]), weights, sums[s][v]);
+        }
+    for (int s = 0; s < kStreams; ++s)
+      for (int v = 0; v < kPanelVecs; ++v)
+        Store(out + (panel + s * length) * kPanel + v * kLanes, sums[s][v]);
+  }
+  return length * kStreams;
+}
+
+void RunProduct(const Product& p) {
+  Product rest = p;
+  if (p.row_count == 1) rest.first_panel += p.bfloat16 ? OneRow<uint16_t>(p) : OneRow<float>(p);
+  p.bfloat16 ? ProductOf<uint16_t>(rest) : ProductOf<float>(rest);
+}
 
 // e^x for x <= 0, as 2^n * e^r with |r| <= ln(2) / 2 and the Taylor series of e^r. Exactly zero
 // below -60, where a term cannot change a sum that holds 1 and would only breed slow denormals.
