@@ -23,7 +23,7 @@ from specdec_jax.options import DecodeOptions
 _BUILT_IN: dict[str, Drafter | None] = {"auto": CopyDrafter(), "copy": CopyDrafter(), "none": None}
 # Sources are sorted by length within this many batches, and answered after each such window.
 _WINDOW_BATCHES = 8
-# A CPU verifies about this many positions for the price of reading the weights. Past that each
+# Up to about this many positions, a CPU step's cost is mostly reading the weights. Past that each
 # draft costs nearly what a greedy token does, so a batch gets fewer drafts by default.
 _CPU_POSITIONS = 16
 
