@@ -9,7 +9,7 @@ from typing import Any
 import huggingface_hub
 import numpy as np
 import safetensors
-from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
+from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, LocalEntryNotFoundError
 
 from specdec_jax.data.text import read_json
 from specdec_jax.errors import SpecDecError, explained, require
@@ -77,10 +77,13 @@ class Checkpoint:
 def _download(repository: str, filename: str) -> Path | None:
     try:
         return Path(huggingface_hub.hf_hub_download(repository, filename))
-    except LocalEntryNotFoundError:
+    except LocalEntryNotFoundError as error:
         # Unreachable is not absent: going on without a generation config changes the output.
+        # A mirror's plain 404 arrives as this error too.
+        cause = error.__cause__
+        answered = isinstance(cause, HfHubHTTPError) and cause.response.status_code == 404
         known = huggingface_hub.try_to_load_from_cache(repository, filename) is not None
-        if known or huggingface_hub.is_offline_mode():
+        if answered or known or huggingface_hub.is_offline_mode():
             return None
         raise
     except EntryNotFoundError:

@@ -47,7 +47,8 @@ def assert_same_logits(reference, folder):
     expected = reference(torch.tensor([source]), decoder_input_ids=torch.tensor([tokens])).logits[0]
     verifier = SpecDec.from_pretrained(folder)._generator.model.verifier
     actual = [oracle.logits_after(verifier, source, tokens[: n + 1]) for n in range(len(tokens))]
-    np.testing.assert_allclose(actual, expected, atol=2e-4)
+    # Rounding grows with the logits, which are large where a tied head is not scaled.
+    np.testing.assert_allclose(actual, expected, atol=1e-4 * float(expected.abs().max()))
     return verifier
 
 
