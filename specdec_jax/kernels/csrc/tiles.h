@@ -157,15 +157,23 @@ inline Vec Exp(Vec x) {
   return Select(x < Splat(-60), Splat(0), series * (Vec)(((Ints)shifted << 23) + (127 << 23)));
 }
 
+// Starts to load rows `first` to `end` of the keys or the values, as far as they are filled.
+inline void Fetch(const Attention& a, const float* table, int64_t first, int64_t end) {
+  for (int64_t i = first * a.dim; i < std::min(end, a.key_count) * a.dim; i += kPanel)
+    __builtin_prefetch(table + i);
+}
+
 // weights[key][query] = key . query. Queries lie across the lanes, so keys need no packing and
-// the softmax needs no sum across lanes.
+// the softmax needs no sum across lanes. The weights of a step push the tables out of the caches,
+// so each tile fetches the values that Mix will need.
 template <int kVecs>
 void Score(const Attention& a, const float* queries, float* weights) {
   for (int64_t key = 0; key < a.key_count; key += kTileRows) {
     const int rows = std::min<int64_t>(kTileRows, a.key_count - key);
-    const char* ahead = reinterpret_cast<const char*>(a.keys + (key + 2 * kTileRows) * a.dim);
+    Fetch(a, a.keys, key + 2 * kTileRows, key + 3 * kTileRows);
+    const char* ahead = reinterpret_cast<const char*>(a.values + key * a.dim);
     Tile<float> tile{{},    1,     queries, kPanel, a.dim, weights + key * kPanel,
-                     false, ahead, kTileRows * sizeof(float)};
+                     false, ahead, rows * int64_t{sizeof(float)}};
     for (int r = 0; r < kTileRows; ++r) tile.x[r] = a.keys + (key + std::min(r, rows - 1)) * a.dim;
     Multiply<kVecs>(tile, rows);
   }
@@ -196,7 +204,7 @@ inline void Mix(const Attention& a, const float* weights, float* sums) {
     const int64_t depth = std::min(kSlab, a.key_count - key);
     for (int64_t column = 0; column < a.dim; column += kPanel) {
       const float* values = a.values + key * a.dim + column;
-      const char* ahead = reinterpret_cast<const char*>(values + kSlab * a.dim);
+      const char* ahead = reinterpret_cast<const char*>(values + (key + kSlab < a.key_count) * kSlab * a.dim);
       int64_t step = a.dim;
       float padded[kSlab * kPanel];
       if (a.dim - column < kPanel) {  // a whole panel would read past the end
@@ -228,6 +236,7 @@ void RunAttention(const Attention& a) {
   float* weights = sums + (a.dim + kPanel) * kPanel;
   float* offsets = weights + a.key_count * kPanel;
 
+  Fetch(a, a.keys, 0, 2 * kTileRows);
   std::memset(queries, 0, a.dim * sizeof(Line));
   for (int q = 0; q < a.query_count; ++q)
     for (int64_t d = 0; d < a.dim; ++d) queries[d * kPanel + q] = a.queries[q * a.stride + d];
