@@ -14,9 +14,11 @@ from specdec_jax.decoding.batching import batch_rows
 from specdec_jax.decoding.engine import Engine
 from specdec_jax.decoding.loop import Policy
 from specdec_jax.decoding.pretrained import Pretrained
+from specdec_jax.drafters.bundled import bundled_drafter
+from specdec_jax.drafters.card import Card
 from specdec_jax.drafters.copy import CopyDrafter
 from specdec_jax.drafters.protocol import Drafter
-from specdec_jax.drafters.storage import load_drafter, read_card
+from specdec_jax.drafters.storage import load_drafter
 from specdec_jax.errors import require
 from specdec_jax.options import DecodeOptions
 
@@ -43,25 +45,40 @@ class Result:
 
 class Generator:
     def __init__(
-        self, model: Pretrained, drafter: Drafter | None, trained_prefix: str | None = None
+        self,
+        model: Pretrained,
+        drafter: Drafter | None,
+        trained_prefix: str | None = None,
+        auto: bool = False,
     ):
+        """With `auto`, a bundled drafter takes over for the prefix that it was trained with."""
         self.model = model
-        self.engine = Engine(model.verifier, drafter)
-        self._trained_prefix = trained_prefix
+        self._engine = Engine(model.verifier, drafter)
+        self._trained_prefix, self._auto = trained_prefix, auto
+        self._by_prefix: dict[str, Engine] = {}
 
     @classmethod
     def load(cls, model: str, drafter: str | os.PathLike[str], dtype: str) -> "Generator":
         if isinstance(drafter, str) and drafter in _BUILT_IN:
-            return cls(Pretrained.load(model, dtype), _BUILT_IN[drafter])
-        card = read_card(Path(drafter))
+            return cls(Pretrained.load(model, dtype), _BUILT_IN[drafter], auto=drafter == "auto")
+        card = Card.read(Path(drafter))
         loaded = Pretrained.load(model, dtype)
         return cls(loaded, load_drafter(Path(drafter), model, loaded.verifier), card.prefix)
 
+    def engine(self, options: DecodeOptions) -> Engine:
+        prefix, verifier = options.prefix.strip(), self.model.verifier
+        if self._auto and prefix not in self._by_prefix:
+            drafter = bundled_drafter(verifier, prefix)
+            if drafter:
+                self._by_prefix[prefix] = Engine(verifier, drafter)
+        return self._by_prefix.get(prefix, self._engine)
+
     def results(self, texts: list[str], options: DecodeOptions) -> Iterator[Result]:
         """Checks the options and the sources at once, and decodes as results are asked for."""
-        sources = self.model.encode([text for text in texts if text.strip()], options)
+        sources = list(self.model.encode((text for text in texts if text.strip()), options))
         rows = batch_rows(len(sources), options.batch_size)
         policy, window = self.policy(options, len(sources)), rows * _WINDOW_BATCHES
+        engine = self.engine(options)
         if self._trained_prefix not in (None, options.prefix):
             warnings.warn(
                 f"the drafter was trained with the prefix {self._trained_prefix!r}, "
@@ -72,7 +89,7 @@ class Generator:
         def decode() -> Iterator[Result]:
             for first in range(0, len(sources), window):
                 part = sources[first : first + window]
-                outputs = self.engine.decode([source.ids for source in part], policy, rows)
+                outputs = engine.decode([source.ids for source in part], policy, rows)
                 for source, output in zip(part, outputs, strict=True):
                     yield Result(
                         text=self.model.tokenizer.decode(output.ids),
@@ -89,7 +106,7 @@ class Generator:
 
     def policy(self, options: DecodeOptions, count: int) -> Policy:
         """How to decode a job of `count` sources."""
-        rules, drafter = self.model.rules(options), self.engine.drafter
+        rules, drafter = self.model.rules(options), self.engine(options).drafter
         if drafter is None:
             return Policy(rules)
         relaxation = Relaxation(int(options.beta), float(options.tau)) if options.beta > 1 else None
@@ -100,6 +117,8 @@ class Generator:
             if relaxation is None and jax.default_backend() == "cpu":
                 rows = batch_rows(count, options.batch_size)
                 k = min(k, max(_CPU_POSITIONS // rows - 1, 0))
+        if self._auto:  # the user named no drafter, and so could not know its limit
+            k = min(k, drafter.max_block_size or k)
         require(
             k <= (drafter.max_block_size or k),
             f"--block-size is {k}, but this drafter drafts at most {drafter.max_block_size}",

@@ -1,4 +1,5 @@
 import os
+import shutil
 import tempfile
 
 # Before JAX is imported. libtpu would otherwise ask a cloud metadata server where it is, and
@@ -45,3 +46,28 @@ def refused(cli):
         return err
 
     return run
+
+
+@pytest.fixture(scope="session")
+def source_file(tmp_path_factory):
+    path = tmp_path_factory.mktemp("text") / "source.txt"
+    path.write_text("\n".join(tiny.sentences(600)))
+    return path
+
+
+@pytest.fixture(scope="session")
+def command(t5_folder, source_file):
+    """Trains a small attached drafter, once it is given a folder and a budget."""
+    return ["train", "--model", str(t5_folder), "--input", str(source_file), *tiny.ATTACHED]
+
+
+@pytest.fixture(scope="session")
+def trained(command, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("drafter")
+    main([*command, "--output", str(folder), "--steps", "300"])
+    return folder
+
+
+@pytest.fixture
+def copy(trained, tmp_path):
+    return shutil.copytree(trained, tmp_path / "copy")

@@ -90,9 +90,9 @@ def test_compiles_once_for_each_bucket(t5_folder, monkeypatch):
     model = SpecDec.from_pretrained(t5_folder)
     texts = [" ".join(["w5"] * length) for length in range(1, 101, 2)]  # buckets 32, 64 and 128
     model.generate(texts, batch_size=1)
-    compiling = model._generator.engine.clock.compile
+    compiling = model._generator._engine.clock.compile
     model.generate(texts, batch_size=1, max_new_tokens=np.int64(9), min_new_tokens=2)
-    assert model._generator.engine.clock.compile == compiling
+    assert model._generator._engine.clock.compile == compiling
 
 
 def test_options_override_the_checkpoints_rules(tmp_path):

@@ -8,6 +8,7 @@ import pytest
 import tiny
 
 from specdec_jax import SpecDec
+from specdec_jax.training.shards import Shard
 
 VERSIONS = sorted((Path(__file__).parent / "stored").iterdir())
 
@@ -32,11 +33,35 @@ def test_the_drafter_drafts_as_it_did(stored):
 
 
 def test_the_run_goes_on_from_its_config_checkpoint_and_distilled_data(cli, stored):
-    shard = stored / "run/distilled/00000.safetensors"
-    written = shard.stat().st_mtime_ns
+    def shards():
+        return {path.stat().st_mtime_ns for path in stored.glob("run/distilled/*.safetensors")}
+
+    written = shards()
     flags = ["--config", "config.yaml", "--input", "source.txt", "--output", "run"]
     status, _, err = cli("train", *flags, "--steps", 200)
     assert status == 0
     assert "training:  75%" in err.partition("training: 100%")[0]
     assert "training:   0%" not in err
-    assert shard.stat().st_mtime_ns == written
+    assert written <= shards()
+    assert "for 201 steps" in cli("train", *flags, "--steps", 201)[2]
+    assert SpecDec.from_pretrained("tiny-t5", "run").generate("w4 w5", prefix="w3 ")[0].ids
+
+
+def test_the_run_still_refuses_other_input(refused, stored):
+    flags = ["--config", "config.yaml", "--input", "config.yaml", "--output", "run"]
+    assert "--input was" in refused("train", *flags)
+
+
+def test_a_run_that_was_still_distilling_keeps_its_shards(cli, stored):
+    for name in ("checkpoints", "weights"):
+        shutil.rmtree(stored / "run" / name, ignore_errors=True)
+    (stored / "run/drafter.json").unlink()
+    flags = ["--config", "config.yaml", "--input", "source.txt", "--output", "run"]
+    assert cli("train", *flags, "--steps", 1)[0] == 0
+    lines = sum(len(Shard(path).lengths) for path in stored.glob("run/distilled/*.safetensors"))
+    assert lines == len(set((stored / "source.txt").read_text().splitlines()))
+
+
+def test_the_drafter_can_be_adapted(cli, stored):
+    flags = ["--start-from", "run", "--input", "source.txt", "--output", "adapted"]
+    assert cli("train", *flags, "--steps", 1)[0] == 0

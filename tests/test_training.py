@@ -1,82 +1,79 @@
-import json
+"""The trainer, on the attached drafter."""
+
 import re
 import shutil
-import types
+import struct
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 import tiny
-import yaml
+from tensorboardX.proto.event_pb2 import Event
 
-from specdec_jax import SpecDec, SpecDecError
-from specdec_jax.cli.main import main
-from specdec_jax.decoding.batching import pad_sources
-from specdec_jax.decoding.pretrained import Pretrained
-from specdec_jax.models.builder import named_weights
-from specdec_jax.models.protocol import Span
-from specdec_jax.training import distill, trainer
+from specdec_jax.drafters.card import Card
+from specdec_jax.drafters.storage import read_weights
+from specdec_jax.training import attached, distill, pipeline, trainer
 from specdec_jax.training.corpus import Corpus
-
-SMALL = ["--width", "32", "--heads", "2", "--mlp-dim", "64", "--depth", "1", "--block-size", "4"]
-SMALL += ["--learning-rate", "0.01"]
-UNSEEN = tiny.sentences(24, seed=99)
+from specdec_jax.training.replay import Acceptance
 
 
-@pytest.fixture(scope="module")
-def command(t5_folder, tmp_path_factory):
-    source = tmp_path_factory.mktemp("text") / "source.txt"
-    source.write_text("\n".join(tiny.sentences(600)))
-    return ["train", "--model", str(t5_folder), "--input", str(source), *SMALL]
+def scalars(folder):
+    """TensorBoard's `{tag: {step: value}}`. A record is a length, a checksum, data, a checksum."""
+    found = {}
+    for path in sorted((folder / "tensorboard").iterdir()):
+        data = path.read_bytes()
+        while data:
+            (size,) = struct.unpack_from("<Q", data)
+            event, data = Event.FromString(data[12 : 12 + size]), data[16 + size :]
+            for value in event.summary.value:
+                found.setdefault(value.tag, {})[event.step] = value.simple_value
+    return found
 
 
-@pytest.fixture(scope="module")
-def trained(command, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("drafter")
-    main([*command, "--output", str(folder), "--steps", "300"])
-    return folder
+def test_tensorboard_gets_the_loss_and_the_held_out_figures(trained):
+    logged = scalars(trained)
+    assert list(logged["train/loss"]) == list(range(1, 301))
+    assert logged["train/loss"][300] < logged["train/loss"][1] / 2
+    assert max(logged["train/learning_rate"].values()) == pytest.approx(0.01, rel=0.05)
+    speeds = logged["held_out/tokens_per_step"]
+    assert list(speeds) == [100, 200, 300]
+    assert Card.read(trained).tokens_per_step == pytest.approx(max(speeds.values()))
+    shares = [logged[f"held_out/accepted_0{position}"][300] for position in (1, 2, 3, 4)]
+    assert 1 > shares[0] > shares[1] > shares[2] > shares[3] > 0
 
 
-@pytest.fixture
-def copy(trained, tmp_path):
-    return shutil.copytree(trained, tmp_path / "copy")
+def test_the_best_drafter_is_the_one_kept(cli, command, tmp_path, monkeypatch):
+    speeds, seen = iter([2.0, 3.0, 2.5]), []
+    monkeypatch.setattr(pipeline, "replay", lambda *_: Acceptance(next(speeds), []))
+    monkeypatch.setattr(pipeline, "build_drafter", lambda card, weights, _: seen.append(weights))
+    assert "gives 3.00 tokens per step" in cli(*command, "--output", tmp_path, "--steps", 3)[2]
+    jax.tree.map(np.testing.assert_array_equal, read_weights(tmp_path), seen[1])
+    assert (seen[1]["masks"] != seen[2]["masks"]).any()
 
 
-def weights(model, folder):
-    return named_weights(SpecDec.from_pretrained(model, folder)._generator.engine.drafter.network)
+def test_the_average_is_the_mean_of_the_last_checkpoints(cli, command, tmp_path, monkeypatch):
+    seen = []
+
+    def judge(*args):
+        seen.append(np.array(args[-1].output_bias[...]))
+        return real(*args) if len(seen) == 1 else Acceptance(1.0, [])
+
+    real = pipeline._keep_if_best
+    monkeypatch.setattr(pipeline, "_keep_if_best", judge)
+    flags = ["--steps", 100, "--evaluations", 100, "--average", 3, "--schedule", "inverse-sqrt"]
+    assert cli(*command, "--output", tmp_path, *flags)[0] == 0
+    *checkpoints, average = seen
+    assert len(checkpoints) == 100
+    np.testing.assert_allclose(average, np.mean(checkpoints[-3:], axis=0), rtol=1e-6)
+    assert abs(average - checkpoints[-1]).max() > 1e-4
 
 
-@pytest.mark.parametrize(("path", "k", "batch"), [("", 4, 1), ("", 2, 8), ("xla", 4, 8)])
-def test_the_drafter_is_exact_and_saves_steps(t5_folder, trained, monkeypatch, path, k, batch):
-    monkeypatch.setenv("SPECDEC_KERNELS", path)
-    greedy = SpecDec.from_pretrained(t5_folder, "none").generate(UNSEEN)
-    drafted = SpecDec.from_pretrained(t5_folder, trained).generate(
-        UNSEEN, block_size=k, batch_size=batch
-    )
-    assert [result.ids for result in drafted] == [result.ids for result in greedy]
-    assert sum(r.steps for r in greedy) / sum(r.steps for r in drafted) > 2
-
-
-def test_distilled_states_are_the_verifiers(t5_folder, trained):
-    verifier = Pretrained.load(str(t5_folder)).verifier
-    corpus = Corpus(sorted((trained / "distilled").iterdir()), start_token=0)
-    for sentence in (corpus[0], corpus[len(corpus) - 1]):
-        source = pad_sources([sentence.source], 1)
-        cache = verifier.new_cache(verifier.encode(source), source.lengths, 33)
-        tokens = jnp.array([[0, *sentence.output[:-1]]])
-        scored, _ = verifier.score(cache, tokens, Span.leading(jnp.array([tokens.size])))
-        np.testing.assert_array_equal(scored.logits[0].argmax(-1), sentence.output)
-        np.testing.assert_allclose(scored.states[0], sentence.states, atol=5e-3)
-
-
-def test_an_interrupted_run_resumes_to_the_same_weights(
-    cli, command, t5_folder, tmp_path, monkeypatch
-):
+def test_an_interrupted_run_resumes_to_the_same_weights(cli, command, tmp_path, monkeypatch):
     monkeypatch.setattr(distill, "_SHARD_TOKENS", 1500)
     monkeypatch.setattr(trainer, "_CHECKPOINT_SECONDS", 0)
-    whole, broken = (["--output", tmp_path / name, "--steps", 6] for name in ("whole", "broken"))
-    assert cli(*command, *whole)[0] == 0
+    command = [*command, "--steps", 6, "--average", 60]
+    assert cli(*command, "--output", tmp_path / "whole")[0] == 0
 
     def interrupted(owner, name, after):
         real, calls = getattr(owner, name), iter(range(99))
@@ -88,16 +85,104 @@ def test_an_interrupted_run_resumes_to_the_same_weights(
 
         with monkeypatch.context() as patch:
             patch.setattr(owner, name, stand_in)
-            return cli(*command, *broken)[0]
+            return cli(*command, "--output", tmp_path / "broken")[0]
 
     assert interrupted(distill, "write_shard", after=1) == 130
     first_shard = tmp_path / "broken/distilled/00000.safetensors"
     written = first_shard.stat().st_mtime_ns
-    assert interrupted(Corpus, "sample", after=4) == 130
-    assert interrupted(Corpus, "sample", after=2) == 0  # only two steps were left
+    assert interrupted(Corpus, "sample", after=5) == 130
+    assert interrupted(Corpus, "sample", after=3) == 0  # only two steps were left
     assert first_shard.stat().st_mtime_ns == written
-    both = (weights(t5_folder, tmp_path / name) for name in ("whole", "broken"))
-    jax.tree.map(np.testing.assert_array_equal, *both)
+    both = [tmp_path / name for name in ("whole", "broken")]
+    jax.tree.map(np.testing.assert_array_equal, *map(read_weights, both))
+    for tag in ("train/loss", "average/tokens_per_step"):
+        assert scalars(both[0])[tag] == scalars(both[1])[tag]
+
+
+@pytest.mark.parametrize("poisoned", ["loss", "gradient"])
+def test_a_loss_that_is_not_finite_leaves_the_last_good_checkpoint(
+    cli, command, tmp_path, monkeypatch, poisoned
+):
+    real = attached.loss
+
+    def loss(config, corpus, network, verifier, batch, key, share):
+        total, weight = real(config, corpus, network, verifier, batch, key, share)
+        zero = network.output_bias[0] * 0 + (share < 0.5)  # the root of zero has no slope
+        return total + (jnp.log(zero) if poisoned == "loss" else jnp.sqrt(zero)), weight
+
+    monkeypatch.setattr(trainer, "_CHECKPOINT_SECONDS", 0)
+    with monkeypatch.context() as patch:
+        patch.setattr(attached, "loss", loss)
+        status, _, err = cli(*command, "--output", tmp_path, "--steps", 4)
+    assert status == 2
+    assert "the loss is nan at step 3" in err
+    assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["2"]
+    assert cli(*command, "--output", tmp_path, "--steps", 4, "--learning-rate", 0.001)[0] == 0
+    assert all(np.isfinite(array).all() for array in read_weights(tmp_path).values())
+
+
+def test_accumulated_batches_train_as_one_large_batch(cli, command, tmp_path, monkeypatch):
+    real, halves = Corpus.sample, []
+
+    def sample(corpus, random, config):
+        if config.accumulate == 1:
+            return real(corpus, random, config)
+        if not halves:
+            whole = real(corpus, random, config)
+            for rows in (slice(3), slice(3, None)):
+                halves.append(jax.tree.map(lambda a, r=rows: a[r] if np.ndim(a) else a, whole))
+        return halves.pop()
+
+    monkeypatch.setattr(Corpus, "sample", sample)
+    for count in (1, 2):
+        flags = ["--steps", 4, "--accumulate", count, "--batch-size", 8]
+        assert cli(*command, "--output", tmp_path / str(count), *flags)[0] == 0
+    one, two = (scalars(tmp_path / name)["train/loss"] for name in "12")
+    assert two == pytest.approx(one, rel=1e-4)
+
+
+def test_bfloat16_rounds_the_products_and_still_learns(cli, command, trained, tmp_path):
+    assert cli(*command, "--output", tmp_path, "--steps", 300, "--dtype", "bfloat16")[0] == 0
+    half, full = (scalars(folder)["train/loss"][1] for folder in (tmp_path, trained))
+    assert half != full
+    assert half == pytest.approx(full, rel=0.01)
+    assert Card.read(tmp_path).tokens_per_step > 0.9 * Card.read(trained).tokens_per_step
+
+
+def test_a_start_from_a_drafter_begins_at_its_level(cli, trained, source_file, tmp_path):
+    """The model and the shape come from the drafter, which need not be there to resume."""
+    start = shutil.copytree(trained, tmp_path / "start")
+    flags = ["--start-from", start, "--input", source_file, "--output", tmp_path / "out"]
+    assert cli("train", *flags, "--steps", 2)[0] == 0
+    before, after = Card.read(trained), Card.read(tmp_path / "out")
+    assert after.network == before.network
+    first = scalars(tmp_path / "out")["held_out/tokens_per_step"][0]
+    assert first == pytest.approx(before.tokens_per_step)
+    assert after.tokens_per_step >= before.tokens_per_step
+    shutil.rmtree(start)
+    assert cli("train", *flags, "--steps", 3)[0] == 0
+
+
+def test_adapting_puts_the_new_texts_tokens_on_the_shortlist(cli, command, tmp_path):
+    flags = ["--shortlist", 3, "--steps", 1]
+    assert cli(*command, *flags, "--output", tmp_path / "old", "--max-new-tokens", 1)[0] == 0
+    assert cli(*command, *flags, "--output", tmp_path / "fresh")[0] == 0
+    assert (
+        cli(*command, *flags, "--output", tmp_path / "new", "--start-from", tmp_path / "old")[0]
+        == 0
+    )
+    old, fresh, new = (
+        set(read_weights(tmp_path / n)["shortlist"]) for n in ("old", "fresh", "new")
+    )
+    assert old != fresh == new
+
+
+def test_a_start_of_another_shape_or_model_is_refused(refused, command, trained, tmp_path):
+    flags = ["--start-from", trained, "--output", tmp_path / "out"]
+    assert "--width is 64, but the drafter" in refused(*command, *flags, "--width", 64)
+    other = tiny.write_t5(tmp_path / "other", seed=1)
+    assert "was trained for" in refused(*command, *flags, "--model", other)
+    assert not (tmp_path / "out").exists()
 
 
 def test_minutes_bound_the_training_and_the_report_is_on_held_out_lines(cli, command, tmp_path):
@@ -127,11 +212,6 @@ def test_a_damaged_run_is_named(cli, command, copy, name):
     assert str(copy / name.split("/")[0]) in err.splitlines()[-1]
 
 
-def test_a_full_disk_is_foreseen(refused, command, tmp_path, monkeypatch):
-    monkeypatch.setattr(shutil, "disk_usage", lambda path: types.SimpleNamespace(free=1000))
-    assert "distilling needs about" in refused(*command, "--output", tmp_path)
-
-
 def test_another_run_in_the_folder_is_refused(refused, command, copy):
     assert "--width was 32 and is now 64" in refused(*command, "--output", copy, "--width", 64)
 
@@ -141,69 +221,10 @@ def test_a_folder_of_other_files_is_refused(refused, command, tmp_path):
     assert "holds other files" in refused(*command, "--output", tmp_path)
 
 
-def test_a_drafter_for_another_model_names_both(refused, t5_folder, trained, tmp_path):
-    other = tiny.write_t5(tmp_path / "other", seed=1)
-    (tmp_path / "source").write_text("w3")
-    flags = ["--model", other, "--drafter", trained, "--input", tmp_path / "source"]
-    message = refused("decode", *flags)
-    assert str(t5_folder) in message
-    assert str(other) in message
-
-
-def test_the_drafter_follows_the_weights_and_not_the_name(trained, tmp_path):
-    model = SpecDec.from_pretrained(tiny.write_t5(tmp_path), trained, dtype="bfloat16")
-    with pytest.raises(SpecDecError, match="drafts at most 4"):
-        model.generate("w3", block_size=5)
-    with pytest.warns(UserWarning, match="trained with the prefix ''"):
-        model.generate("w3", prefix="w4 ")
-
-
-def test_damaged_or_newer_drafters_are_named(t5_folder, copy):
-    shutil.rmtree(copy / "weights")
-    with pytest.raises(SpecDecError, match="cannot read"):
-        SpecDec.from_pretrained(t5_folder, copy)
-    card = json.loads((copy / "drafter.json").read_text())
-    (copy / "drafter.json").write_text(json.dumps(card | {"format_version": 2}))
-    with pytest.raises(SpecDecError, match="format version 2"):
-        SpecDec.from_pretrained(t5_folder, copy)
-
-
-def test_flags_override_the_config_file(cli, command, tmp_path):
-    config = tmp_path / "run.yaml"
-    config.write_text("minutes: 9\nwidth: 64\nlearning-rate: 1e-4\nprefix: 'w3 '\nblocks: 2\n")
-    assert cli(*command, "--config", config, "--output", tmp_path / "out", "--steps", 1)[0] == 0
-    run = json.loads((tmp_path / "out/run.json").read_text())
-    assert (run["width"], run["prefix"], run["blocks"]) == (32, "w3 ", 2)
-
-
-def test_the_shipped_configs_train(cli, command, tmp_path, pytestconfig):
-    paths = sorted((pytestconfig.rootpath / "configs").glob("*.yaml"))
-    assert paths
-    for path in paths:
-        folder = tmp_path / path.stem
-        assert cli(*command, "--config", path, "--output", folder, "--steps", 1)[0] == 0
-        card = json.loads((folder / "drafter.json").read_text())
-        assert card["prefix"] == yaml.safe_load(path.read_text())["prefix"]
-
-
-@pytest.mark.parametrize(
-    ("config", "message"),
-    [
-        ("widht: 3", "unknown key 'widht'; the nearest is 'width'"),
-        ("prefix: translate: ", "not valid YAML"),
-        ("prefix: no", "put text in quotes"),
-        ("- 3", "key: value"),
-        ("format_version: 7", "format version 7"),
-        ("steps: 3\nminutes: 3", "not both"),
-        ("minutes: 0", "--minutes"),
-        ("blocks: 0", "--blocks"),
-    ],
-)
-def test_bad_settings_fail_before_any_work(refused, command, tmp_path, config, message):
-    (tmp_path / "run.yaml").write_text(config)
-    flags = ["--config", tmp_path / "run.yaml", "--output", tmp_path / "out"]
-    assert message in refused(*command, *flags)
-    assert not (tmp_path / "out").exists()
+def test_a_resumed_run_keeps_the_settings_that_it_began_with(cli, copy, source_file):
+    assert (
+        "for 301 steps" in cli("train", "--input", source_file, "--output", copy, "--steps", 301)[2]
+    )
 
 
 def test_too_little_text(refused, command, tmp_path):

@@ -22,6 +22,9 @@ END = 1
 VOCAB = 23
 POSITIONS = 40
 WORDS = [f"w{index}" for index in range(3, VOCAB)]
+ATTACHED = ["--width", "32", "--heads", "2", "--mlp-dim", "64", "--block-size", "4"]
+ATTACHED += ["--learning-rate", "0.01", "--batch-tokens", "512", "--evaluations", "3"]
+ATTACHED += ["--max-new-tokens", "16"]  # one length bucket, since each takes long to compile
 
 
 def model(family, kernels=None, dtype="float32"):

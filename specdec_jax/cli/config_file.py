@@ -1,6 +1,5 @@
 """Reads a YAML config as flags, so that it gets the command line's types and checks."""
 
-import dataclasses
 import difflib
 from pathlib import Path
 
@@ -13,15 +12,14 @@ from specdec_jax.errors import SpecDecError, require
 FORMAT_VERSION = 1
 
 
-def read_flags(path: Path, kind: type) -> dict[str, str]:
-    """The file's values as text, by field name of the dataclass `kind`."""
+def read_flags(path: Path, known: list[str]) -> dict[str, str]:
+    """The file's values as text, each under one of the `known` names."""
     try:
         values = yaml.safe_load(decode_utf8(path.read_bytes(), str(path)))
     except yaml.YAMLError as error:
         raise SpecDecError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from error
     require(isinstance(values, dict), f"{path} must hold lines of the form `key: value`")
     check_version(values.pop("format_version", FORMAT_VERSION), FORMAT_VERSION, path)
-    known = [field.name for field in dataclasses.fields(kind)]
     flags = {}
     for key, value in values.items():
         name = str(key).replace("-", "_")

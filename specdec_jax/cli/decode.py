@@ -30,6 +30,7 @@ def main(argv: list[str]) -> None:
     from specdec_jax.generator import Generator
 
     generator = Generator.load(args.model, args.drafter, args.dtype)
+    engine = generator.engine(args)
     began = time.perf_counter()
     results = generator.results(texts, args)
     tokens = steps = 0
@@ -46,7 +47,7 @@ def main(argv: list[str]) -> None:
             output.flush()
             tokens, steps = tokens + len(result.ids), steps + result.steps
 
-    compiling = generator.engine.clock.compile
+    compiling = engine.clock.compile
     seconds = time.perf_counter() - began - compiling
     policy = generator.policy(args, sum(map(bool, texts)))
     print(

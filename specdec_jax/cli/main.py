@@ -9,10 +9,10 @@ from typing import NoReturn
 
 from tqdm import tqdm
 
-from specdec_jax.cli import bench, decode, train
+from specdec_jax.cli import bench, decode, distill, train
 from specdec_jax.errors import SpecDecError
 
-_COMMANDS = {"decode": decode, "train": train, "bench": bench}
+_COMMANDS = {"decode": decode, "train": train, "distill": distill, "bench": bench}
 
 
 def main(argv: Sequence[str] | None = None) -> None:

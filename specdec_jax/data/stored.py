@@ -8,18 +8,20 @@ from specdec_jax.data.text import read_json
 from specdec_jax.errors import require
 
 
-def check_version(found: object, known: int, where: object) -> None:
+def check_version(found: object, newest: int, where: object) -> None:
     require(
-        found == known,
-        f"{where} has format version {found}, but this release reads version {known}; "
+        found in range(1, newest + 1),
+        f"{where} has format version {found}, but this release reads up to version {newest}; "
         "upgrade specdec_jax",
     )
 
 
-def read_record(path: Path, version: int) -> dict[str, Any]:
+def read_record(path: Path, newest: int) -> tuple[dict[str, Any], int]:
+    """The record, and its version."""
     record = read_json(path)
-    check_version(record.pop("format_version", None), version, path)
-    return record
+    version = record.pop("format_version", None)
+    check_version(version, newest, path)
+    return record, version
 
 
 def write_record(path: Path, version: int, record: dict[str, Any]) -> None:

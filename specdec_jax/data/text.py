@@ -1,8 +1,9 @@
 """Reads the user's files."""
 
+import contextlib
 import json
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,14 +15,16 @@ def read_rows(path: Path | None, field: str | None = None) -> list[str]:
 
     Only a newline ends a row. Spaces at the ends are dropped, and a blank line stays as "".
     """
-    if path is None:
-        return _rows(sys.stdin.buffer, "standard input", field)
-    with path.open("rb") as lines:
-        return _rows(lines, str(path), field)
+    with open_rows(path, field) as rows:
+        return list(rows)
 
 
-def _rows(lines: Iterable[bytes], name: str, field: str | None) -> list[str]:
-    return [_row(line, f"{name}, line {n}", field) for n, line in enumerate(lines, 1)]
+@contextlib.contextmanager
+def open_rows(path: Path | None, field: str | None = None) -> Iterator[Iterator[str]]:
+    """The rows of `read_rows`, one at a time."""
+    name = path or "standard input"
+    with path.open("rb") if path else contextlib.nullcontext(sys.stdin.buffer) as lines:
+        yield (_row(line, f"{name}, line {n}", field) for n, line in enumerate(lines, 1))
 
 
 def _row(line: bytes, where: str, field: str | None) -> str:

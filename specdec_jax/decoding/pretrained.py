@@ -2,7 +2,7 @@
 
 import dataclasses
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator
 
 from specdec_jax.data.tokenizer import Encoded, Tokenizer
 from specdec_jax.decoding.engine import keep_compiled_code
@@ -48,15 +48,16 @@ class Pretrained:
         )
         return limit
 
-    def encode(self, texts: Sequence[str], options: DecodeOptions) -> list[Encoded]:
-        """Tokenizes each text after the prefix, and warns of those that it had to cut."""
-        limit = self.source_limit(options)
-        sources = [self.tokenizer.encode(options.prefix + text, limit) for text in texts]
-        for text, source in zip(texts, sources, strict=True):
+    def encode(self, texts: Iterable[str], options: DecodeOptions) -> Iterator[Encoded]:
+        """Tokenizes each text after the prefix, and at the end warns of those that it cut."""
+        limit, count, cut = self.source_limit(options), 0, 0
+        for text in texts:
+            source = self.tokenizer.encode(options.prefix + text, limit)
             require(
                 max(source.ids, default=0) < self.verifier.vocab_size,
                 f"the tokenizer of {self.name} gives a token that the model lacks: {text[:60]!r}",
             )
-        if cut := sum(source.truncated for source in sources):
-            warnings.warn(f"{cut} of {len(texts)} sources were cut to {limit} tokens", stacklevel=2)
-        return sources
+            count, cut = count + 1, cut + source.truncated
+            yield source
+        if cut:
+            warnings.warn(f"{cut} of {count} sources were cut to {limit} tokens", stacklevel=2)

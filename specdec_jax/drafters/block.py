@@ -1,11 +1,13 @@
 """The attached block drafter, as the loop sees it."""
 
+from typing import NamedTuple
+
 import flax.struct
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from specdec_jax.drafters.block_network import BlockNetwork, Context
+from specdec_jax.drafters.block_network import RECENT, BlockNetwork, Reading
 from specdec_jax.drafters.protocol import Progress
 from specdec_jax.models.protocol import Source
 from specdec_jax.models.transformer import EncoderDecoder
@@ -13,8 +15,16 @@ from specdec_jax.models.transformer import EncoderDecoder
 
 @flax.struct.dataclass
 class BlockState:
-    context: Context
+    reading: Reading
     states: Array  # [B, 1, :]: the verifier's, from when it chose the last settled token
+
+
+class _Before(NamedTuple):
+    """What the head knows of the tokens before the place that it picks for."""
+
+    tokens: Array  # [B, 1, RECENT]
+    earlier: Array  # [B, 1, width]: the last but one, embedded
+    caches: tuple[Array, ...]
 
 
 @flax.struct.dataclass
@@ -23,8 +33,9 @@ class BlockDrafter:
     output_rows: Array
 
     @classmethod
-    def attach(cls, network: BlockNetwork, verifier: EncoderDecoder) -> "BlockDrafter":
-        return cls(network, jax.jit(BlockNetwork.output_rows)(network, verifier))
+    def of(cls, network: BlockNetwork, verifier: EncoderDecoder) -> "BlockDrafter":
+        places = jnp.arange(network.config.shortlist)
+        return cls(network, jax.jit(BlockNetwork.output_rows)(network, verifier, places))
 
     @property
     def block_size(self) -> int:
@@ -38,25 +49,38 @@ class BlockDrafter:
         self, verifier: EncoderDecoder, source: Source, memory: Array, slots: int
     ) -> BlockState:
         states = jnp.zeros((len(memory), 1, 2 * memory.shape[2]), jnp.float32)
-        return BlockState(self.network.context(memory, source.lengths), states)
+        return BlockState(self.network.read(verifier, source, memory), states)
 
     def draft(
         self, verifier: EncoderDecoder, state: BlockState, progress: Progress, k: int
     ) -> Array:
-        network, cursor = self.network, progress.cursor[:, None]
-        recent = jnp.take_along_axis(progress.tokens, (cursor - jnp.array([1, 0])).clip(0), axis=1)
-        earlier, last = jnp.split(network.embed(verifier, recent), 2, axis=1)
-        hidden = network.block(state.context, state.states, last, cursor, k)
+        network, reading, cursor = self.network, state.reading, progress.cursor[:, None]
+        places = (cursor + jnp.arange(1 - RECENT, 1)).clip(0)
+        recent = jnp.take_along_axis(progress.tokens, places, axis=1)
+        earlier, last = jnp.split(network.embed(verifier, recent[:, -2:]), 2, axis=1)
+        hidden = network.block(reading, state.states, last, cursor, k)
 
-        def pick(before: tuple[Array, Array], hidden: Array) -> tuple[tuple[Array, Array], Array]:
-            logits = network.logits(hidden[:, None], *before, self.output_rows)
-            token = network.shortlist[network.kernels.argmax(logits)]
-            return (before[1], network.embed(verifier, token)), token[:, 0]
+        def pick(before: _Before, place: Array) -> tuple[_Before, Array]:
+            previous = network.embed(verifier, before.tokens[:, :, -1])
+            pair = jnp.concatenate([before.earlier, previous], axis=-1)[:, None]
+            x, caches = network.head(reading, hidden[:, :, place, None], pair, before.caches, place)
+            token = self._best(x, reading, before.tokens)
+            tokens = jnp.concatenate([before.tokens[:, :, 1:], token[:, :, None]], axis=-1)
+            return _Before(tokens, previous, caches), token[:, 0]
 
-        return jax.lax.scan(pick, (earlier, last), hidden.swapaxes(0, 1))[1].T
+        caches = tuple(layer.attention.empty_cache(len(cursor), k) for layer in network.head_layers)
+        return jax.lax.scan(pick, _Before(recent[:, None], earlier, caches), jnp.arange(k))[1].T
+
+    def _best(self, x: Array, reading: Reading, recent: Array) -> Array:
+        network, size = self.network, self.network.config.shortlist
+        listed = network.shortlist_scores(x, self.output_rows, slice(None))
+        scores = jnp.concatenate([listed, network.source_scores(x, reading, recent)], axis=-1)
+        best = network.kernels.argmax(scores)
+        copied = jnp.take_along_axis(reading.tokens, (best - size).clip(0), axis=1, mode="clip")
+        return jnp.where(best < size, network.shortlist[...].at[best].get(mode="clip"), copied)
 
     def observe(
         self, state: BlockState, states: Array, before: Progress, after: Progress
     ) -> BlockState:
         last = (after.cursor - before.cursor - 1).clip(0)
-        return BlockState(state.context, jnp.take_along_axis(states, last[:, None, None], axis=1))
+        return BlockState(state.reading, jnp.take_along_axis(states, last[:, None, None], axis=1))

@@ -1,8 +1,9 @@
 """The network of the attached block drafter.
 
-It has no encoder. A few narrow layers run once over k mask positions, which start from the
-verifier's hidden states at the last settled token and attend to the verifier's encoder output.
-A small head then picks the tokens in turn, each knowing the two before it, so that they agree.
+It has no encoder. Narrow layers run once over k mask positions, which start from the verifier's
+hidden states at the last settled token and attend to the verifier's encoder output. A small head
+then picks the tokens in turn, each knowing those before it, so that they agree. It picks from a
+shortlist of frequent tokens or from the source, where it is told which places `copy` would guess.
 Embeddings and output rows are the verifier's own, frozen, behind learned projections.
 
 Shapes: B sentences, A blocks in each (1 when decoding), k positions in a block.
@@ -16,39 +17,45 @@ import numpy as np
 from flax import nnx
 from jax import Array
 
+from specdec_jax.drafters.copy import match_lengths, real_tokens
+from specdec_jax.drafters.parts import Context, Frozen, all_live, waves
 from specdec_jax.kernels.xla import unit_rms
 from specdec_jax.models.builder import Builder
 from specdec_jax.models.config import LayerConfig
 from specdec_jax.models.layers import DecoderLayer, Linear, Mlp, Norm
-from specdec_jax.models.protocol import Span
+from specdec_jax.models.protocol import Source, Span
 from specdec_jax.models.transformer import EncoderDecoder
+
+RECENT = 4  # the tokens before a draft that are looked for in the source
+NEVER = -1e9  # a score; finite, so that gradients stay so
+_COPY_PRIOR = -5.0  # about the log of the chance that a token is copied from one given place
 
 
 @dataclasses.dataclass(frozen=True)
-class BlockConfig:
+class BlockShape:
     verifier_width: int
     block_size: int
-    shortlist: int  # the number of tokens that it can draft
+    shortlist: int  # the number of tokens that it can draft without copying
     width: int
     depth: int
+    head_depth: int
     heads: int
     mlp_dim: int
+    copying: str  # "on" or "off"
 
     @property
     def layer(self) -> LayerConfig:
         return LayerConfig(self.width, self.heads, self.width // self.heads, self.mlp_dim)
 
 
-class Frozen(nnx.Variable):
-    """Set once from the training data, and not trained."""
-
-
 @flax.struct.dataclass
-class Context:
-    """A batch's sources, as the layers attend to them."""
+class Reading:
+    """All that the network takes from a batch's sources."""
 
-    tables: tuple[Array, ...]
-    lengths: Array
+    block: Context
+    head: Context
+    tokens: Array  # [B, S], padded with NO_GUESS
+    vectors: Array  # [B, S, width]
 
 
 class Adapter(nnx.Module):
@@ -67,11 +74,11 @@ class Adapter(nnx.Module):
 
     def __call__(self, x: Array, live: Array | None = None) -> Array:
         x = (x - self.mean[...]) / self.deviation[...]
-        return self.linear(x, _all_live(x) if live is None else live)
+        return self.linear(x, all_live(x) if live is None else live)
 
 
 class BlockNetwork(nnx.Module):
-    def __init__(self, build: Builder, config: BlockConfig):
+    def __init__(self, build: Builder, config: BlockShape):
         self.config = config
         self.kernels = build.kernels
         outer, width, layer = config.verifier_width, config.width, config.layer
@@ -88,55 +95,100 @@ class BlockNetwork(nnx.Module):
         )
         self.norm = Norm(build / "norm", layer)
         self.head_input = Linear(build / "head_input", (width, 2 * width), ("embed", None))
-        self.head_mlp = Mlp(
-            build / "head_mlp", dataclasses.replace(layer, gated=True, activation="silu")
+        self.head_layers = nnx.List(
+            [DecoderLayer(build / "head_layers" / i, layer) for i in range(config.head_depth)]
         )
+        gated = dataclasses.replace(layer, gated=True, activation="silu")
+        self.head_mlp = None if config.head_depth else Mlp(build / "head_mlp", gated)
         self.head_norm = Norm(build / "head_norm", layer)
+        self.pointer = (
+            Linear(build / "pointer", (width + RECENT, width), (None, "embed"))
+            if config.copying == "on"
+            else None
+        )
 
-    def context(self, memory: Array, lengths: Array) -> Context:
-        x = self.memory(unit_rms(memory), lengths) + self._waves(jnp.arange(memory.shape[1]))
-        return Context(tuple(layer.cross.table(x, lengths) for layer in self.layers), lengths)
+    def read(self, verifier: EncoderDecoder, source: Source, memory: Array) -> Reading:
+        x = self.memory(unit_rms(memory), source.lengths)
+        x += waves(jnp.arange(memory.shape[1]), self.config.width)
+        if self.pointer:
+            x += self.embedding(verifier.embedding.rows(source.ids), source.lengths)
+        block, head = (Context.of(s, x, source.lengths) for s in (self.layers, self.head_layers))
+        return Reading(block, head, real_tokens(source), x)
 
     def embed(self, verifier: EncoderDecoder, tokens: Array) -> Array:
         return self.embedding(verifier.embedding.rows(tokens))
 
-    def output_rows(self, verifier: EncoderDecoder) -> Array:
-        """The output matrix `[shortlist, width]`, in the kernels' layout."""
-        rows = self.output(verifier.output_matrix.rows(self.shortlist[...])[None])[0]
-        return self.kernels.lay_out(rows * self.config.width**-0.5, (None, None))[0]
+    def output_rows(self, verifier: EncoderDecoder, places: Array) -> Array:
+        """The output matrix for these places of the shortlist, in the kernels' layout."""
+        rows = self.output(verifier.output_matrix.rows(self.shortlist[places])[None])[0]
+        rows = (rows * self.config.width**-0.5).astype(self.output.linear.weight.dtype)
+        return self.kernels.lay_out(rows, (None, None))[0]
 
-    def block(self, context: Context, states: Array, last: Array, cursor: Array, k: int) -> Array:
-        """The one pass: hidden states `[B, A * k, width]` for the k places after each cursor.
+    def block(self, reading: Reading, states: Array, last: Array, cursor: Array, k: int) -> Array:
+        """The one pass: hidden states `[B, A, k, width]` for the k places after each cursor.
 
         `last[B, A, width]` embeds the token at `cursor[B, A]`, and `states[B, A, :]` are the
         verifier's from when it chose that token. Masks see only earlier masks, so one network
         serves every k up to its block size.
         """
-        batch, width = len(states), self.config.width
+        width = self.config.width
         anchor = jnp.where(cursor[:, :, None] > 0, self.states(states), 0) + last
-        x = (anchor + 0.5 * self._waves(cursor))[:, :, None] + self.masks[:k] * width**0.5
-        for layer, table in zip(self.layers, context.tables, strict=True):
-            x = x.reshape(-1, k, width)
-            x, _ = layer.attend_self(x, Span.leading(_all_live(x)), None, True)
-            x = x.reshape(batch, -1, width)
-            span = Span.leading(_all_live(x))
-            x = layer.feed_forward(layer.attend_source(x, span, table, context.lengths), span)
-        return self.norm(x)
+        x = (anchor + 0.5 * waves(cursor, width))[:, :, None] + self.masks[:k] * width**0.5
+        return self.norm(_through(self.layers, x, reading.block, None, 0)[0])
 
-    def logits(self, hidden: Array, earlier: Array, previous: Array, output_rows: Array) -> Array:
-        """Shortlist scores for `hidden[B, T, width]`, given the two embedded tokens before each."""
-        live = _all_live(hidden)
-        x = hidden + self.head_input(jnp.concatenate([earlier, previous], axis=-1), live)
-        x = self.head_norm(x + self.head_mlp(unit_rms(x), live))
-        logits = self.kernels.linear(x, output_rows, self.config.shortlist, live)
-        return logits + self.output_bias[...]
+    def head(
+        self,
+        reading: Reading,
+        hidden: Array,
+        pairs: Array,
+        caches: tuple[Array, ...] | None = None,
+        start: Array | int = 0,
+    ) -> tuple[Array, tuple[Array, ...]]:
+        """What is scored, `[B, A * T, width]`, for `hidden[B, A, T, width]` from place `start`.
 
-    def _waves(self, positions: Array) -> Array:
-        """Sinusoidal positions: T5's states carry none."""
-        rates = np.geomspace(1, 1e-3, self.config.width // 2, dtype=np.float32)
-        angles = positions[..., None].astype(jnp.float32) * rates
-        return jnp.concatenate([jnp.sin(angles), jnp.cos(angles)], axis=-1)
+        `pairs[B, A, T, 2 * width]` embeds the two tokens before each place. Training knows them
+        all, and passes whole blocks. Decoding passes one place at a time, with the caches.
+        """
+        pairs = pairs.reshape(len(pairs), -1, pairs.shape[-1])
+        live = all_live(pairs)
+        x = hidden + self.head_input(pairs, live).reshape(hidden.shape)
+        x, caches = _through(self.head_layers, x, reading.head, caches, start)
+        x = x.reshape(len(x), -1, x.shape[-1])
+        if self.head_mlp:
+            x += self.head_mlp(unit_rms(x), live)
+        return self.head_norm(x), caches
+
+    def shortlist_scores(self, x: Array, output_rows: Array, places: Array | slice) -> Array:
+        bias = self.output_bias[places]
+        return self.kernels.linear(x, output_rows, len(bias), all_live(x)) + bias
+
+    def source_scores(self, x: Array, reading: Reading, recent: Array) -> Array:
+        """`[B, T, S]`: scores for copying each place, given the `recent[B, T, RECENT]` tokens."""
+        if not self.pointer:
+            return jnp.full((*x.shape[:2], reading.tokens.shape[1]), NEVER)
+        query, bonuses = jnp.split(self.pointer(x, all_live(x)), [self.config.width], axis=-1)
+        scores = jnp.einsum("btd,bsd->bts", query, reading.vectors) * self.config.width**-0.5
+        # A place is copy's guess if the places before it hold the recent tokens.
+        matched = jnp.pad(match_lengths(reading.tokens, recent)[..., :-1], ((0, 0), (0, 0), (1, 0)))
+        scores += sum((matched == n + 1) * bonuses[..., n, None] for n in range(RECENT))
+        return jnp.where(reading.tokens[:, None] >= 0, scores + _COPY_PRIOR, NEVER)
 
 
-def _all_live(x: Array) -> Array:
-    return jnp.full(len(x), x.shape[1], jnp.int32)
+def _through(
+    layers: nnx.List,
+    x: Array,
+    context: Context,
+    caches: tuple[Array, ...] | None,
+    start: Array | int,
+) -> tuple[Array, tuple[Array, ...]]:
+    """Runs `x[B, A, T, width]` through layers. A position sees earlier ones of its own block."""
+    shape, tables = x.shape, []
+    for index, (layer, table) in enumerate(zip(layers, context.tables, strict=True)):
+        x = x.reshape(-1, *shape[2:])
+        span = Span(jnp.full(len(x), start, jnp.int32), all_live(x))
+        x, own = layer.attend_self(x, span, caches[index] if caches else None, True)
+        x = x.reshape(shape[0], -1, shape[-1])
+        span = Span.leading(all_live(x))
+        x = layer.feed_forward(layer.attend_source(x, span, table, context.lengths), span)
+        tables.append(own)
+    return x.reshape(shape), tuple(tables)

@@ -10,6 +10,25 @@ from specdec_jax.models.protocol import Source, Verifier
 _LONGEST_MATCH = 8
 
 
+def real_tokens(source: Source) -> Array:
+    """The ids, with NO_GUESS for padding."""
+    real = jnp.arange(source.ids.shape[1]) < source.lengths[:, None]
+    return jnp.where(real, source.ids, NO_GUESS)
+
+
+def match_lengths(source: Array, recent: Array) -> Array:
+    """`[B, T, S]`: the longest suffix of `recent[B, T, n]` that ends at each place of `source`."""
+    size, longest = source.shape[1], recent.shape[2]
+    padded = jnp.pad(source, ((0, 0), (longest, 0)), constant_values=NO_GUESS)[:, None]
+    matching = jnp.ones((*recent.shape[:2], size), bool)
+    length = jnp.zeros(matching.shape, jnp.int32)
+    for back in range(longest):
+        token = recent[:, :, -1 - back, None]
+        matching &= (padded[:, :, longest - back :][:, :, :size] == token) & (token != NO_GUESS)
+        length += matching
+    return length
+
+
 @flax.struct.dataclass
 class CopyState:
     source: Array  # [B, S], padded with NO_GUESS
@@ -29,9 +48,8 @@ class CopyDrafter:
     max_block_size = None
 
     def start(self, verifier: Verifier, source: Source, memory: Array, slots: int) -> CopyState:
-        real = jnp.arange(source.ids.shape[1]) < source.lengths[:, None]
         nowhere = jnp.full_like(source.lengths, -1)
-        return CopyState(jnp.where(real, source.ids, NO_GUESS), nowhere, nowhere >= 0)
+        return CopyState(real_tokens(source), nowhere, nowhere >= 0)
 
     def draft(self, verifier: Verifier, state: CopyState, progress: Progress, k: int) -> Array:
         places = state.place[:, None] + 1 + jnp.arange(k)
@@ -42,14 +60,9 @@ class CopyDrafter:
         self, state: CopyState, states: Array, before: Progress, after: Progress
     ) -> CopyState:
         size = state.source.shape[1]
-        padded = jnp.pad(state.source, ((0, 0), (_LONGEST_MATCH, 0)), constant_values=NO_GUESS)
-        matching = jnp.ones(state.source.shape, bool)
-        length = jnp.zeros_like(state.source)  # of the match that ends at each place
-        for back in range(_LONGEST_MATCH):
-            index = after.cursor[:, None] - back
-            token = jnp.take_along_axis(after.tokens, index.clip(0), 1)
-            matching &= (padded[:, _LONGEST_MATCH - back :][:, :size] == token) & (index > 0)
-            length += matching
+        places = after.cursor[:, None] + jnp.arange(1 - _LONGEST_MATCH, 1)
+        recent = jnp.take_along_axis(after.tokens, places.clip(0), axis=1)
+        length = match_lengths(state.source, jnp.where(places > 0, recent, NO_GUESS)[:, None])[:, 0]
         ahead = (jnp.arange(size) - state.place[:, None] - 1) % size
         best = jnp.argmax(length * size - ahead, axis=1).astype(jnp.int32)
         found = length.max(axis=1) > 0

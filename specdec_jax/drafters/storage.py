@@ -1,75 +1,70 @@
-"""A trained drafter's folder: `drafter.json`, and an Orbax checkpoint of named arrays."""
+"""A trained drafter's folder, of either kind: its card, and its weights as named arrays."""
 
-import dataclasses
 import shutil
 from pathlib import Path
+from typing import Any
 
-import jax
+import jax.numpy as jnp
 import numpy as np
+import safetensors.numpy
 
-from specdec_jax.data.stored import read_record, write_record
+from specdec_jax.data.stored import write_whole
 from specdec_jax.drafters.block import BlockDrafter
-from specdec_jax.drafters.block_network import BlockConfig, BlockNetwork
-from specdec_jax.errors import explained, require
+from specdec_jax.drafters.block_network import BlockNetwork, BlockShape
+from specdec_jax.drafters.card import Card
+from specdec_jax.drafters.independent import IndependentDrafter
+from specdec_jax.drafters.independent_network import IndependentNetwork, IndependentShape
+from specdec_jax.drafters.protocol import Drafter
+from specdec_jax.errors import explained
 from specdec_jax.models.builder import Builder, named_weights
+from specdec_jax.models.config import ModelConfig
 from specdec_jax.models.transformer import EncoderDecoder
 
-FORMAT_VERSION = 1
-_CARD, _WEIGHTS = "drafter.json", "weights"
+Network = BlockNetwork | IndependentNetwork
+Weights = dict[str, np.ndarray]
+
+_FILE, _V1_FOLDER = "weights.safetensors", "weights"
 
 
-@dataclasses.dataclass(frozen=True)
-class Card:
-    """What a drafter is, and what it was trained for."""
-
-    model: str
-    fingerprint: str
-    prefix: str
-    network: BlockConfig
+def export_weights(network: Network) -> Weights:
+    """Matrices become bfloat16, which halves what a draft reads and cannot change the output."""
+    arrays = {name: np.asarray(array) for name, array in named_weights(network).items()}
+    return {name: a.astype(jnp.bfloat16) if a.ndim == 2 else a for name, a in arrays.items()}
 
 
-def save_drafter(folder: Path, card: Card, network: BlockNetwork) -> None:
-    import orbax.checkpoint as ocp  # slow to import, and decoding with `copy` never needs it
-
-    # Host arrays record no devices, so the folder opens on any machine.
-    weights = jax.device_get(named_weights(network))
-    path, fresh = folder.resolve() / _WEIGHTS, folder.resolve() / f"{_WEIGHTS}.partial"
-    with ocp.StandardCheckpointer() as checkpointer:
-        checkpointer.save(fresh, weights, force=True)
-    shutil.rmtree(path, ignore_errors=True)  # only now, so that a full disk costs no drafter
-    fresh.rename(path)
-    write_record(folder / _CARD, FORMAT_VERSION, {"kind": "attached", **dataclasses.asdict(card)})
+def save_drafter(folder: Path, card: Card, weights: Weights) -> None:
+    write_whole(folder / _FILE, safetensors.numpy.save(weights))
+    card.write(folder)
+    shutil.rmtree(folder / _V1_FOLDER, ignore_errors=True)
 
 
-def holds_drafter(folder: Path) -> bool:
-    return (folder / _CARD).is_file()
+def read_weights(folder: Path) -> Weights:
+    with explained(f"cannot read the weights in {folder}"):
+        if (folder / _FILE).exists() or not (folder / _V1_FOLDER).exists():
+            return safetensors.numpy.load_file(folder / _FILE)
+        import orbax.checkpoint as ocp  # slow to import, and decoding needs it for nothing else
+
+        with ocp.StandardCheckpointer() as checkpointer:
+            return checkpointer.restore(folder.resolve() / _V1_FOLDER)
 
 
-def read_card(folder: Path) -> Card:
-    path = folder / _CARD
-    require(
-        holds_drafter(folder),
-        f"{folder} has no {_CARD}: --drafter takes auto, none, copy, "
-        "or the output folder of a finished `specdec train`",
-    )
-    record = read_record(path, FORMAT_VERSION)
-    kind = record.pop("kind", None)
-    require(kind == "attached", f"{path} is of the unknown kind {kind!r}; upgrade specdec_jax")
-    with explained(f"{path} is damaged"):
-        return Card(network=BlockConfig(**record.pop("network")), **record)
+def build_network(build: Builder, kind: str, shape: dict[str, Any], model: ModelConfig) -> Network:
+    if kind == "attached":
+        return BlockNetwork(build, BlockShape(**shape))
+    return IndependentNetwork(build, IndependentShape(**shape), model)
 
 
-def load_drafter(folder: Path, model: str, verifier: EncoderDecoder) -> BlockDrafter:
-    import orbax.checkpoint as ocp
+def build_drafter(card: Card, weights: Weights, verifier: EncoderDecoder) -> Drafter:
+    dtype = next(array.dtype for array in weights.values() if array.ndim == 2)
+    build = Builder(lambda name, shape, fill: np.asarray(weights[name]), verifier.kernels, dtype)
+    network = build_network(build, card.kind, card.network, verifier.config)
+    if isinstance(network, BlockNetwork):
+        return BlockDrafter.of(network, verifier)
+    return IndependentDrafter.of(network)
 
-    card, fingerprint = read_card(folder), verifier.fingerprint()
-    require(
-        card.fingerprint == fingerprint,
-        f"the drafter in {folder} was trained for {card.model} (weights {card.fingerprint}), "
-        f"not for {model} (weights {fingerprint})",
-    )
-    with explained(f"cannot read {folder / _WEIGHTS}"), ocp.StandardCheckpointer() as checkpointer:
-        weights = checkpointer.restore(folder.resolve() / _WEIGHTS)
-        build = Builder(lambda name, shape, fill: np.asarray(weights[name]), verifier.kernels)
-        network = BlockNetwork(build, card.network)
-    return BlockDrafter.attach(network, verifier)
+
+def load_drafter(folder: Path, model: str, verifier: EncoderDecoder) -> Drafter:
+    card = Card.read(folder)
+    card.require_model(folder, model, verifier.fingerprint())
+    with explained(f"the weights in {folder} do not fit its card"):
+        return build_drafter(card, read_weights(folder), verifier)

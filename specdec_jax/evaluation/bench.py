@@ -28,7 +28,7 @@ class _Ours:
     options: DecodeOptions
 
     def run(self, texts: list[str]) -> Run:
-        clock = self.generator.engine.clock
+        clock = self.generator.engine(self.options).clock
         before, began = dataclasses.replace(clock), time.perf_counter()
         results = list(self.generator.results(texts, self.options))
         seconds = time.perf_counter() - began - (clock.compile - before.compile)
@@ -41,7 +41,7 @@ class _Ours:
         return device["peak_bytes_in_use"] if device else peak_resident_bytes()
 
     def compile_seconds(self) -> float:
-        return self.generator.engine.clock.compile
+        return self.generator.engine(self.options).clock.compile
 
 
 def benchmark(

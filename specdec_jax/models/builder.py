@@ -35,6 +35,16 @@ def random_weights(seed: int, gain: float = 1.0) -> Fetch:
     return fetch
 
 
+def weight_name(path: jax.tree_util.KeyPath) -> str:
+    """The name of an array, from its path in an `nnx.State`."""
+    return jax.tree_util.keystr(path[:-1], simple=True, separator=".")
+
+
+def is_matrix(name: str, shape: Shape) -> bool:
+    """Whether a module asked for this array by `Builder.matrix`."""
+    return name.endswith("weight") and len(shape) == 2
+
+
 def named_weights(module: nnx.Module) -> dict[str, jax.Array]:
     """A module's arrays, under the names by which it asked for them."""
     flat = nnx.to_flat_state(nnx.state(module))

@@ -1,4 +1,4 @@
-"""Transformer layers, shared by the verifier and the block drafter.
+"""Transformer layers, shared by the verifier and the trained drafters.
 
 Activations are float32 `[B, T, width]`. kernels/protocol.py explains tables and `live`.
 """
@@ -13,6 +13,13 @@ from specdec_jax.kernels.protocol import Axes, Kernels
 from specdec_jax.models.builder import Builder
 from specdec_jax.models.config import ACTIVATIONS, LayerConfig
 from specdec_jax.models.protocol import Span
+
+# Applied to what each sublayer adds. Only training passes one that drops anything.
+Dropout = Callable[[Array], Array]
+
+
+def keep_all(x: Array) -> Array:
+    return x
 
 
 class Linear(nnx.Module):
@@ -139,14 +146,20 @@ class EncoderLayer(nnx.Module):
         return x + sublayer(norm(x)) if self.norm_first else norm(x + sublayer(x))
 
     def attend_self(
-        self, x: Array, span: Span, cache: Array | None, causal: bool, bias: Array | None = None
+        self,
+        x: Array,
+        span: Span,
+        cache: Array | None,
+        causal: bool,
+        bias: Array | None = None,
+        drop: Dropout = keep_all,
     ) -> tuple[Array, Array]:
         norm = self.attention_norm
         y, table = self.attention(norm(x) if self.norm_first else x, span, cache, causal, bias)
-        return x + y if self.norm_first else norm(x + y), table
+        return x + drop(y) if self.norm_first else norm(x + drop(y)), table
 
-    def feed_forward(self, x: Array, span: Span) -> Array:
-        return self._residual(x, self.mlp_norm, lambda x: self.mlp(x, span.live))
+    def feed_forward(self, x: Array, span: Span, drop: Dropout = keep_all) -> Array:
+        return self._residual(x, self.mlp_norm, lambda x: drop(self.mlp(x, span.live)))
 
 
 class DecoderLayer(EncoderLayer):
@@ -155,5 +168,9 @@ class DecoderLayer(EncoderLayer):
         self.cross = CrossAttention(build / "cross", config)
         self.cross_norm = Norm(build / "cross_norm", config)
 
-    def attend_source(self, x: Array, span: Span, table: Array, lengths: Array) -> Array:
-        return self._residual(x, self.cross_norm, lambda x: self.cross(x, span, table, lengths))
+    def attend_source(
+        self, x: Array, span: Span, table: Array, lengths: Array, drop: Dropout = keep_all
+    ) -> Array:
+        return self._residual(
+            x, self.cross_norm, lambda x: drop(self.cross(x, span, table, lengths))
+        )

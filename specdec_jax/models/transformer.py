@@ -14,7 +14,7 @@ from jax import Array
 from specdec_jax.kernels.xla import unit_rms
 from specdec_jax.models.builder import Builder
 from specdec_jax.models.config import ModelConfig, RelativePositions, StackConfig
-from specdec_jax.models.layers import DecoderLayer, EncoderLayer, Linear, Norm
+from specdec_jax.models.layers import DecoderLayer, Dropout, EncoderLayer, Linear, Norm, keep_all
 from specdec_jax.models.protocol import Scored, Source, Span
 
 
@@ -74,6 +74,15 @@ class Stack(nnx.Module, Generic[Layer]):
     def leave(self, x: Array) -> Array:
         return self.norm(x) if self.norm_first else x
 
+    def encode(self, embedded: Array, lengths: Array, drop: Dropout = keep_all) -> Array:
+        span = Span.leading(lengths)
+        x, bias = self.enter(embedded, span)
+        x = drop(x)
+        for layer in self.layers:
+            x, _ = layer.attend_self(x, span, None, False, bias, drop)
+            x = layer.feed_forward(x, span, drop)
+        return self.leave(x)
+
 
 class EncoderDecoder(nnx.Module):
     """A Verifier: models/protocol.py describes its methods."""
@@ -107,14 +116,8 @@ class EncoderDecoder(nnx.Module):
     @jax.named_scope("encode")
     def encode(self, source: Source) -> Array:
         chex.assert_shape(source.ids, (len(source.lengths), None))
-        span = Span.leading(source.lengths)
-        x, bias = self.encoder.enter(
-            (self.source_embedding or self.embedding).rows(source.ids), span
-        )
-        for layer in self.encoder.layers:
-            x, _ = layer.attend_self(x, span, None, False, bias)
-            x = layer.feed_forward(x, span)
-        return self.encoder.leave(x)
+        embedded = (self.source_embedding or self.embedding).rows(source.ids)
+        return self.encoder.encode(embedded, source.lengths)
 
     def new_cache(self, memory: Array, lengths: Array, slots: int) -> Cache:
         layers = self.decoder.layers

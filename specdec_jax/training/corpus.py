@@ -1,99 +1,94 @@
-"""Distilled sentences on disk, with the verifier's states, and the batches drawn from them."""
+"""Draws batches from distilled shards. It keeps counts for each shard, and nothing for a line."""
 
-import dataclasses
+import collections
+import itertools
 from collections.abc import Sequence
 from pathlib import Path
 
-import flax.struct
 import numpy as np
-import safetensors
-import safetensors.numpy
 
-from specdec_jax.data.stored import check_version, write_whole
-from specdec_jax.decoding.batching import bucket
-from specdec_jax.errors import explained
+from specdec_jax.errors import require
+from specdec_jax.training.batch import Batch
+from specdec_jax.training.config import TrainConfig
+from specdec_jax.training.shards import Sentence, Shard
 
-FORMAT_VERSION = 1
-
-
-@dataclasses.dataclass(frozen=True)
-class Sentence:
-    source: np.ndarray  # [S] ids
-    memory: np.ndarray  # [S, width]: the encoder's output
-    output: np.ndarray  # [N] ids, without the start token
-    states: np.ndarray  # [N, 2 * width]: the decoder's, as it chose each id
-
-
-@flax.struct.dataclass
-class Batch:
-    """B sentences with A blocks from each."""
-
-    memory: np.ndarray  # [B, S, width]
-    lengths: np.ndarray  # [B]
-    cursor: np.ndarray  # [B, A]: output tokens before the block
-    states: np.ndarray  # [B, A, 2 * width]: from when the last of those was chosen
-    tokens: np.ndarray  # [B, A, 2 + k]: the last two of those, then the block; -1 past the end
-
-
-def write_shard(path: Path, sentences: Sequence[Sentence]) -> None:
-    tensors = {
-        field.name: np.concatenate([getattr(sentence, field.name) for sentence in sentences])
-        for field in dataclasses.fields(Sentence)
-    }
-    tensors["lengths"] = np.array([(len(s.source), len(s.output)) for s in sentences], np.int32)
-    write_whole(path, safetensors.numpy.save(tensors, {"format_version": str(FORMAT_VERSION)}))
-
-
-def _open_shard(path: Path) -> safetensors.safe_open:
-    with explained(f"{path} is damaged; delete it to distil it again"):
-        shard = safetensors.safe_open(path, framework="numpy")
-        check_version(int(shard.metadata()["format_version"]), FORMAT_VERSION, path)
-    return shard
+# 16, 24, 32, 48, ...: finer than in decoding, because training pays for padding in full.
+_BUCKETS = np.array([size << shift for shift in range(20) for size in (16, 24)])
+_SHARDS_IN_A_BATCH = 8
+_MOST_HELD_OUT = 256
 
 
 class Corpus:
-    """Maps the shards, and reads states only as batches need them."""
+    def __init__(self, paths: Sequence[Path], vocab_size: int, start_token: int, seed: int):
+        self._paths, self.start_token = paths, start_token
+        self.held_out = self._hold_out(np.random.default_rng(seed))
+        held = {sentence.source.tobytes() for sentence in self.held_out}
+        self._left_out: list[list[int]] = []  # each shard's rows with a held-out source
+        self._tokens = np.zeros((len(paths), len(_BUCKETS)))  # of output, by shard and bucket
+        self._longest = np.zeros(2, int)  # source and output
+        self._written = np.zeros(vocab_size, int)
+        self._copied = np.zeros(vocab_size, int)  # the times that a token was in the source too
+        self.lines = 0
+        for number, shard in enumerate(map(Shard, paths)):
+            sources, outputs = shard.sources(), shard.outputs()
+            self._left_out.append([i for i, ids in enumerate(sources) if ids.tobytes() in held])
+            weights = self._weights(number, shard)
+            np.add.at(self._tokens[number], _buckets(shard), weights)
+            self._longest = np.maximum(self._longest, shard.lengths.max(axis=0))
+            for source, output in itertools.compress(zip(sources, outputs, strict=True), weights):
+                np.add.at(self._written, output, 1)
+                np.add.at(self._copied, output, (output[:, None] == source).any(axis=1))
+                self.lines += 1
+        require(self.lines, "training needs more different lines: all of these are held out")
 
-    def __init__(self, paths: Sequence[Path], start_token: int):
-        self._start_token = start_token
-        self._shards = [_open_shard(path) for path in paths]
-        lengths = [shard.get_tensor("lengths") for shard in self._shards]
-        self._lengths = np.concatenate(lengths)
-        self._ends = np.concatenate([part.cumsum(axis=0) for part in lengths])
-        self._shard_of = np.repeat(np.arange(len(paths)), [len(part) for part in lengths])
-        self._buckets = np.array([bucket(length) for length in self._lengths[:, 0]])
+    def _hold_out(self, random: np.random.Generator) -> list[Sentence]:
+        sizes = [len(Shard(path).lengths) for path in self._paths]
+        count, starts = min(_MOST_HELD_OUT, max(1, sum(sizes) // 20)), np.cumsum([0, *sizes])
+        lines = np.sort(random.choice(sum(sizes), count, replace=False))
+        numbers = np.searchsorted(starts, lines, side="right") - 1
+        rows = lines - starts[numbers]
+        return [Shard(self._paths[number])[row] for number, row in zip(numbers, rows, strict=True)]
 
-    def __len__(self) -> int:
-        return len(self._lengths)
+    def _weights(self, number: int, shard: Shard) -> np.ndarray:
+        weights = shard.lengths[:, 1].copy()
+        weights[self._left_out[number]] = 0
+        return weights
 
-    def __getitem__(self, index: int) -> Sentence:
-        shard, ends = self._shards[self._shard_of[index]], self._ends[index]
-        source, output = map(slice, (ends - self._lengths[index]).tolist(), ends.tolist())
-        spans = {"source": source, "memory": source, "output": output, "states": output}
-        return Sentence(**{name: shard.get_slice(name)[span] for name, span in spans.items()})
+    def first_sentences(self, most: int) -> list[Sentence]:
+        shard = Shard(self._paths[0])
+        return [shard[row] for row in range(min(most, len(shard.lengths)))]
 
-    def frequent_tokens(self, most: int) -> np.ndarray:
-        outputs = np.concatenate([shard.get_tensor("output") for shard in self._shards])
-        ids, counts = np.unique(outputs, return_counts=True)
-        return ids[np.argsort(-counts, kind="stable")[:most]]
+    def shortlist(self, most: int, copying: bool) -> np.ndarray:
+        """The most frequent tokens. For a drafter that can copy, copies count for little."""
+        counts = self._written - 0.95 * copying * self._copied
+        return np.argsort(-counts, kind="stable")[: min(most, np.count_nonzero(counts))]
 
-    def sample(self, random: np.random.Generator, size: int, blocks: int, k: int) -> Batch:
-        """Sentences of one source bucket, drawn so that all output tokens are equally likely."""
-        weights = self._lengths[:, 1]
-        slots = random.choice(self._buckets, p=weights / weights.sum())
-        weights = weights * (self._buckets == slots)
-        rows = []
-        for index in random.choice(len(self), size, p=weights / weights.sum()):
-            sentence = self[index]
-            cursor = np.resize(random.permutation(len(sentence.output)), blocks)
-            tokens = np.concatenate([[self._start_token] * 2, sentence.output, [-1] * k])
-            rows.append(
-                (
-                    np.pad(sentence.memory, ((0, slots - len(sentence.memory)), (0, 0))),
-                    len(sentence.memory),
-                    cursor,
-                    sentence.states[cursor - 1],  # the network ignores it at cursor 0
-                    tokens[cursor[:, None] + np.arange(2 + k)],
-                )
-            )
-        return Batch(*(np.stack(column) for column in zip(*rows, strict=True)))
+    @property
+    def shares(self) -> np.ndarray:
+        """Each token's share of the output, never quite zero."""
+        return ((self._written + 0.5) / self._written.sum()).astype(np.float32)
+
+    def sample(self, random: np.random.Generator, config: TrainConfig) -> Batch:
+        """Sentences of one length bucket, drawn so that all output tokens are equally likely."""
+        bucket = _draw(random, self._tokens.sum(axis=0), 1)[0]
+        source_slots, output_slots = np.minimum(_BUCKETS[bucket], self._longest).tolist()
+        rows = config.batch_size or max(1, config.batch_tokens // max(source_slots, output_slots))
+        numbers = np.resize(_draw(random, self._tokens[:, bucket], _SHARDS_IN_A_BATCH), rows)
+        sentences = []
+        for number, count in collections.Counter(numbers).items():
+            shard = Shard(self._paths[number])
+            weights = self._weights(number, shard) * (_buckets(shard) == bucket)
+            sentences += [shard[row] for row in _draw(random, weights, count)]
+        blocks = config.blocks or -(-output_slots // config.SLOTS_FOR_A_BLOCK)
+        # Evenly spaced from a random start, so that blocks overlap as little as they can.
+        spread = (np.arange(blocks) + random.random((rows, 1))) / blocks
+        cursor = (spread * [[len(sentence.output)] for sentence in sentences]).astype(int)
+        return Batch.of(sentences, cursor, (source_slots, output_slots), self.start_token)
+
+
+def _buckets(shard: Shard) -> np.ndarray:
+    return np.searchsorted(_BUCKETS, shard.lengths.max(axis=1))
+
+
+def _draw(random: np.random.Generator, weights: np.ndarray, count: int) -> np.ndarray:
+    return random.choice(len(weights), count, p=weights / weights.sum())

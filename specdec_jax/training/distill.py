@@ -1,103 +1,112 @@
-"""Decodes the training sources greedily, keeping the verifier's states as it goes."""
+"""From source text to a folder of distilled shards, a window of the input at a time."""
 
+import dataclasses
+import hashlib
+import json
 import shutil
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import IO
 
-import flax.struct
-import jax
-import jax.numpy as jnp
-import numpy as np
-from jax import Array
 from tqdm.auto import tqdm
 
-from specdec_jax.decoding.batching import batch_rows, batches
-from specdec_jax.decoding.engine import Engine, outputs
-from specdec_jax.decoding.loop import Policy
-from specdec_jax.decoding.rules import Rules
-from specdec_jax.drafters.protocol import NO_GUESS, Progress
+from specdec_jax.decoding.batching import batch_rows
+from specdec_jax.decoding.beam import Beam
+from specdec_jax.decoding.pretrained import Pretrained
 from specdec_jax.errors import require
-from specdec_jax.kernels.xla import unit_rms
-from specdec_jax.models.protocol import Source, Verifier
-from specdec_jax.models.transformer import EncoderDecoder
-from specdec_jax.training.corpus import Corpus, Sentence, write_shard
+from specdec_jax.training.config import DistillConfig
+from specdec_jax.training.records import DATA, Manifest, claim, shard_path
+from specdec_jax.training.shards import Shard, write_shard
+from specdec_jax.training.teacher import Teacher
 
-# A shard closes at this many source tokens: about half a minute of work, and 100 MB, for t5-small.
+# A shard closes at this many source tokens: for t5-small, 2,000 sentences and 200 MB.
 # Resuming finds shards by number, so a change here needs a new format version.
-_SHARD_TOKENS = 32_768
+_SHARD_TOKENS = 65_536
 
 
-@flax.struct.dataclass
-class Recording:
-    """Both have unit RMS, so float16 holds them."""
-
-    memory: Array  # [B, S, width]
-    states: Array  # [B, slots, 2 * width]
-
-
-@flax.struct.dataclass
-class Recorder:
-    """Sits in the drafter's seat to see the states; computing them again would double the cost."""
-
-    block_size = max_block_size = 0
-
-    def start(self, verifier: Verifier, source: Source, memory: Array, slots: int) -> Recording:
-        states = jnp.zeros((len(memory), slots, 2 * memory.shape[2]), jnp.float16)
-        return Recording(unit_rms(memory).astype(jnp.float16), states)
-
-    def draft(self, verifier: Verifier, state: Recording, progress: Progress, k: int) -> Array:
-        return jnp.full((len(progress.cursor), k), NO_GUESS)
-
-    def observe(
-        self, state: Recording, states: Array, before: Progress, after: Progress
-    ) -> Recording:
-        places = state.states.at[jnp.arange(len(states)), before.cursor]
-        return Recording(state.memory, places.set(states[:, 0].astype(jnp.float16)))
+@dataclasses.dataclass
+class _Plan:
+    digest: str = ""
+    lines: int = 0
+    shards: int = 0
+    missing: int = 0  # lines
+    missing_vectors: int = 0  # of the model's width
 
 
 def distill(
-    verifier: EncoderDecoder,
-    rules: Rules,
-    sources: Sequence[Sequence[int]],
-    batch_size: int,
-    folder: Path,
-) -> Corpus:
+    config: DistillConfig, model: Pretrained, texts: Iterable[str], folder: Path
+) -> Manifest:
     """Writes the shards that `folder` lacks."""
-    folder.mkdir(exist_ok=True)
-    engine, rows = Engine(verifier, Recorder()), batch_rows(len(sources), batch_size)
-    # In order of length, so that a batch holds sources of one size.
-    shards: dict[Path, list[Sequence[int]]] = {}
+    rules, beam = model.rules(config.decoding), Beam(config.num_beams, config.length_penalty)
+    teacher = Teacher(model.verifier, rules, beam, keep_states=config.kind == "attached")
+    sources = (tuple(source.ids) for source in model.encode(texts, config.decoding))
+    # The whole input is checked before hours go into it, and standard input can be read only once.
+    with tempfile.TemporaryFile("w+") as spool:
+        plan = _plan(sources, folder, rules.max_new_tokens, spool)
+        require(plan.lines >= 2, f"training needs at least 2 different lines, and got {plan.lines}")
+        settings = {name: getattr(config, name) for name in Manifest.SETTINGS}
+        manifest = Manifest(
+            **settings,
+            model=config.model,
+            kind=config.kind,
+            fingerprint=model.verifier.fingerprint(),
+            input=plan.digest,
+            lines=plan.lines,
+            shards=plan.shards,
+        )
+        claim(folder, DATA, vars(manifest), free={"model", "lines", "shards"})
+        _check_room(folder, plan.missing_vectors * teacher.width * 2)
+
+        rows, done = batch_rows(plan.lines, config.distill_batch_size), plan.lines - plan.missing
+        spool.seek(0)
+        with tqdm(desc="distilling", total=plan.lines, initial=done, unit="line") as bar:
+            for number, window in map(json.loads, spool):
+                sentences = {}
+                for index, sentence in teacher.decode(window, rows):
+                    sentences[index] = sentence
+                    bar.update()
+                write_shard(shard_path(folder, number), [sentences[i] for i in range(len(window))])
+    return manifest
+
+
+def _plan(sources: Iterable[tuple[int, ...]], folder: Path, cap: int, spool: IO[str]) -> _Plan:
+    """Counts the input, and spools the windows that have no shard yet."""
+    # Format 1 sorted the whole input by length. Its shards stay, and their lines are passed over.
+    earlier = {
+        tuple(source.tolist())
+        for path in folder.glob("v1-*.safetensors")
+        for source in Shard(path).sources()
+    }
+    plan, digest = _Plan(lines=len(earlier)), hashlib.sha256()
+    for window in _windows(source for source in sources if source not in earlier):
+        digest.update(json.dumps(window).encode())
+        if not shard_path(folder, plan.shards).exists():
+            print(json.dumps([plan.shards, window]), file=spool)
+            plan.missing += len(window)
+            # A guess that an output is as long as its source, up to the cap.
+            plan.missing_vectors += sum(len(ids) + 2 * min(len(ids), cap) for ids in window)
+        plan.lines += len(window)
+        plan.shards += 1
+    plan.digest = digest.hexdigest()[:16]
+    return plan
+
+
+def _windows(sources: Iterable[tuple[int, ...]]) -> Iterator[list[tuple[int, ...]]]:
+    """Runs of sources in input order, each without repeats."""
+    window: dict[tuple[int, ...], None] = {}
     tokens = 0
-    for source in sorted(sources, key=len):
-        shards.setdefault(folder / f"{tokens // _SHARD_TOKENS:05}.safetensors", []).append(source)
+    for source in sources:
+        if tokens >= _SHARD_TOKENS:
+            yield list(window)
+            window, tokens = {}, 0
+        window[source] = None
         tokens += len(source)
-    missing = {path: shard for path, shard in shards.items() if not path.exists()}
-    lengths = [len(source) for shard in missing.values() for source in shard]
-    _check_room(folder, lengths, verifier.config.width, rules.max_new_tokens)
-    done = len(sources) - len(lengths)
-    with tqdm(desc="distilling", total=len(sources), initial=done, unit="line") as bar:
-        for path, shard in missing.items():
-            sentences = []
-            for indices, batch in batches(shard, rows):
-                state = engine.finish(batch, Policy(rules))
-                recording = jax.device_get(state.drafter)
-                for row, (index, decoded) in enumerate(zip(indices, outputs(state), strict=False)):
-                    sentences.append(
-                        Sentence(
-                            source=np.array(shard[index], np.int32),
-                            memory=recording.memory[row, : len(shard[index])].copy(),
-                            output=np.array(decoded.ids, np.int32),
-                            states=recording.states[row, : len(decoded.ids)].copy(),
-                        )
-                    )
-                bar.update(len(indices))
-            write_shard(path, sentences)
-    return Corpus(list(shards), rules.start_token)
+    if window:
+        yield list(window)
 
 
-def _check_room(folder: Path, lengths: list[int], width: int, cap: int) -> None:
-    """Guesses that an output is as long as its source, up to the cap."""
-    needed = sum(length + 2 * min(length, cap) for length in lengths) * width * 2
+def _check_room(folder: Path, needed: int) -> None:
     free = shutil.disk_usage(folder).free
     require(
         needed <= free,

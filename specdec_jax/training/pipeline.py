@@ -1,106 +1,134 @@
-"""From source text to a saved drafter: distil, train, save, measure."""
+"""From source text to a saved drafter: distil, train, keep the best."""
 
 import dataclasses
-import hashlib
-import json
+import functools
 from pathlib import Path
-from typing import Any
 
-import numpy as np
-from tqdm.auto import tqdm
-
-from specdec_jax.data.stored import read_record, write_record
-from specdec_jax.data.text import read_rows
-from specdec_jax.decoding.batching import batch_rows
-from specdec_jax.decoding.engine import Decoded, Engine
-from specdec_jax.decoding.loop import Policy
+from specdec_jax.data.text import open_rows
 from specdec_jax.decoding.pretrained import Pretrained
-from specdec_jax.drafters.storage import Card, holds_drafter, load_drafter, save_drafter
+from specdec_jax.drafters.card import Card, holds_drafter
+from specdec_jax.drafters.storage import (
+    Network,
+    build_drafter,
+    build_network,
+    export_weights,
+    save_drafter,
+)
 from specdec_jax.errors import require
+from specdec_jax.kernels.xla import XlaKernels
+from specdec_jax.models.builder import Builder, random_weights
+from specdec_jax.models.transformer import EncoderDecoder
+from specdec_jax.training import attached, independent, records
+from specdec_jax.training.adapt import adapted_network, check_start
+from specdec_jax.training.checkpoints import has_checkpoint
 from specdec_jax.training.config import TrainConfig
+from specdec_jax.training.corpus import Corpus
 from specdec_jax.training.distill import distill
-from specdec_jax.training.trainer import Spent, fit, new_network
+from specdec_jax.training.records import OWN_DATA, RUN, Manifest
+from specdec_jax.training.replay import Acceptance, replay
+from specdec_jax.training.trainer import fit
+from specdec_jax.training.update import Updater
+from specdec_jax.training.upgrade import upgrade_run
 
-# Covers run.json and the checkpoints beside it.
-RUN_FORMAT_VERSION = 1
-_RUN = "run.json"
-_MOST_HELD_OUT = 256
-# These may differ when a run resumes. The model and the input are compared by their content.
-_FREE = {
-    "output",
+_RECIPES = {"attached": attached, "independent": independent}
+# Paths are not recorded: the model and the input are known by their content.
+_PATHS = ("output", "input", "distilled", "start_from", "field")
+# These may differ when a run resumes. The network's shape follows from the rest.
+_FREE = (
     "model",
-    "input",
-    "field",
+    "network",
     "minutes",
     "steps",
     "learning_rate",
     "distill_batch_size",
-}
+    "evaluations",
+)
 
 
 @dataclasses.dataclass(frozen=True)
 class Report:
     lines: int
     held_out: int
-    spent: Spent
-    tokens_per_step: float
-    kernels: str
+    steps: int
+    seconds: float
+    tokens_per_step: float | None
 
 
 def train(config: TrainConfig) -> Report:
     folder = config.output
+    records.require_ours(folder, RUN.file, f"{OWN_DATA}/{records.DATA.file}")
+    resuming = has_checkpoint(folder)
     require(
-        not folder.exists() or (folder / _RUN).exists() or not any(folder.iterdir()),
-        f"{folder} holds other files; give --output a new or empty folder",
-    )
-    require(
-        not holds_drafter(folder) or any(folder.glob("checkpoints/*/*")),
+        resuming or not holds_drafter(folder),
         f"{folder} holds a finished drafter with no checkpoints to train on from; "
-        "give --output a new folder",
+        "give --output a new folder, and name this one in --start-from",
     )
-    lines = list(dict.fromkeys(filter(None, read_rows(config.input, config.field))))
-    require(len(lines) >= 2, f"training needs at least 2 different lines, and got {len(lines)}")
     model = Pretrained.load(config.model)
-    verifier, rules = model.verifier, model.rules(config.decoding)
-    sources = [encoded.ids for encoded in model.encode(lines, config.decoding)]
-    fingerprint = verifier.fingerprint()
-    settings = {name: value for name, value in vars(config).items() if name not in _FREE}
-    digest = hashlib.sha256(json.dumps(lines).encode()).hexdigest()[:16]
-    _claim(folder, settings | {"model": fingerprint, "input": digest})
+    verifier, fingerprint = model.verifier, model.verifier.fingerprint()
+    settings = {name: value for name, value in vars(config).items() if name not in _PATHS}
+    settings["fingerprint"] = fingerprint
+    records.check(folder, RUN, settings, _FREE)
+    if config.start_from and not resuming:
+        check_start(config.start_from, config, fingerprint)
 
-    sources = [sources[i] for i in np.random.default_rng(config.seed).permutation(len(sources))]
-    count = min(_MOST_HELD_OUT, max(1, len(sources) // 20))
-    held_out, training = sources[:count], sources[count:]
-    corpus = distill(verifier, rules, training, config.distill_batch_size, folder / "distilled")
-    network = new_network(config, verifier, corpus)
-    spent = fit(config, network, verifier, corpus, folder / "checkpoints")
-    save_drafter(folder, Card(config.model, fingerprint, config.prefix, network.config), network)
+    data, manifest = _data(config, model, fingerprint)
+    start_token = model.default_rules.start_token
+    corpus = Corpus(manifest.paths(data), verifier.vocab_size, start_token, config.seed)
+    recipe = _RECIPES[config.kind]
+    if resuming:  # the checkpoint replaces every array
+        shape = records.recorded(folder, RUN)["network"]
+        build = Builder(random_weights(0), XlaKernels())
+        network = build_network(build, config.kind, shape, verifier.config)
+    elif config.start_from:
+        network = adapted_network(config.start_from, verifier, corpus)
+    else:
+        network = recipe.new_network(config, verifier, corpus)
+    shape = dataclasses.asdict(network.config)
+    records.claim(folder, RUN, settings | {"input": manifest.input, "network": shape}, _FREE)
 
-    engine = Engine(verifier, load_drafter(folder, config.model, verifier))
-    speed = _tokens_per_step(engine, held_out, Policy(rules, k=config.block_size))
-    return Report(len(training), count, spent, speed, verifier.kernels.name)
+    card = Card(config.kind, config.model, fingerprint, config.prefix, shape)
+    updater = Updater(config, network, verifier, functools.partial(recipe.loss, config, corpus))
+    judge = functools.partial(_keep_if_best, folder, card, verifier, corpus)
+    state = fit(config, updater, corpus, judge)
+    best = Card.read(folder).tokens_per_step
+    return Report(corpus.lines, len(corpus.held_out), state.steps, state.seconds, best)
 
 
-def _claim(folder: Path, settings: dict[str, Any]) -> None:
-    """Marks the folder as this run's, or checks that it is."""
-    path = folder / _RUN
-    if not path.exists():
-        folder.mkdir(parents=True, exist_ok=True)
-        write_record(path, RUN_FORMAT_VERSION, settings)
-    changes = [
-        f"--{name.replace('_', '-')} was {old!r} and is now {settings.get(name)!r}"
-        for name, old in read_record(path, RUN_FORMAT_VERSION).items()
-        if old != settings.get(name)
-    ]
+def _data(config: TrainConfig, model: Pretrained, fingerprint: str) -> tuple[Path, Manifest]:
+    if config.distilled is None:
+        with open_rows(config.input, config.field) as rows:
+            texts = upgrade_run(config.output, filter(None, rows), model.verifier.config.width)
+            folder = config.output / OWN_DATA
+            return folder, distill(config, model, texts, folder)
+    folder, manifest = config.distilled, Manifest.read(config.distilled)
     require(
-        not changes,
-        f"{folder} holds another run ({'; '.join(changes)}); give --output a new folder",
+        manifest.fingerprint == fingerprint,
+        f"the data in {folder} was distilled from {manifest.model} (weights "
+        f"{manifest.fingerprint}), not from {config.model} (weights {fingerprint})",
     )
+    require(
+        manifest.kind in ("attached", config.kind),
+        f"the data in {folder} lacks the model's states, which an attached drafter reads; "
+        "distil it with --kind attached",
+    )
+    for name in Manifest.SETTINGS:
+        require(
+            getattr(config, name) == getattr(manifest, name),
+            f"--{name.replace('_', '-')} is {getattr(config, name)!r}, "
+            f"but the data in {folder} was distilled with {getattr(manifest, name)!r}",
+        )
+    return folder, manifest
 
 
-def _tokens_per_step(engine: Engine, sources: list[list[int]], policy: Policy) -> float:
-    rows = batch_rows(len(sources), 8)
-    results: list[Decoded] = []
-    for first in tqdm(range(0, len(sources), rows), desc="held-out lines", unit="batch"):
-        results += engine.decode(sources[first : first + rows], policy, rows)
-    return sum(len(result.ids) for result in results) / sum(result.steps for result in results)
+def _keep_if_best(
+    folder: Path, card: Card, verifier: EncoderDecoder, corpus: Corpus, network: Network
+) -> Acceptance:
+    """Measures the drafter as it would be saved, and saves it unless a better one is there."""
+    weights = export_weights(network)
+    drafter = build_drafter(card, weights, verifier)
+    acceptance = replay(drafter, verifier, corpus.held_out, corpus.start_token)
+    best = Card.read(folder).tokens_per_step if holds_drafter(folder) else None
+    if acceptance.tokens_per_step >= (best or 0):
+        card = dataclasses.replace(card, tokens_per_step=acceptance.tokens_per_step)
+        save_drafter(folder, card, weights)
+    return acceptance

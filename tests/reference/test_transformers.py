@@ -10,6 +10,7 @@ import tiny
 from specdec_jax import SpecDec, SpecDecError
 from specdec_jax.models.config import RelativePositions
 from specdec_jax.models.transformer import distance_buckets
+from specdec_jax.training.shards import Shard
 
 pytestmark = pytest.mark.reference
 
@@ -108,6 +109,23 @@ def test_generation_rules(tmp_path, family, settings, rules):
     for text, result in zip(texts, model.generate(texts, block_size=4), strict=True):
         source = torch.tensor([model._generator.model.tokenizer.encode(text, 64).ids])
         assert result.ids == reference.generate(source)[0, 1:].tolist()
+
+
+@pytest.mark.parametrize(("beams", "penalty"), [(2, 1.0), (5, 0.6), (4, 2.0)])
+@pytest.mark.parametrize(("family", "settings"), [("t5", FLAN), ("bart", BART)])
+def test_beam_distillation(cli, tmp_path, family, settings, beams, penalty):
+    import torch
+
+    rules = {"max_length": 14, "min_length": 4, "no_repeat_ngram_size": 2}
+    reference = saved(tmp_path, family, settings, own_head=family == "t5", generation=rules)
+    (tmp_path / "source").write_text("\n".join(tiny.sentences(16)))
+    flags = ["--input", tmp_path / "source", "--num-beams", beams, "--length-penalty", penalty]
+    assert cli("distill", "--model", tmp_path, "--output", tmp_path / "data", *flags)[0] == 0
+    shard = Shard(tmp_path / "data/00000.safetensors")
+    for source, output in zip(shard.sources(), shard.outputs(), strict=True):
+        ids = torch.tensor([source.tolist()])
+        expected = reference.generate(ids, num_beams=beams, length_penalty=penalty)
+        assert output.tolist() == expected[0, 1:].tolist()
 
 
 @pytest.mark.parametrize("flag", ["max_new_tokens", "max_source_tokens"])

@@ -1,0 +1,28 @@
+"""Decode source text once, as data for any number of training runs."""
+
+import sys
+
+from specdec_jax.cli import settings
+from specdec_jax.cli.arguments import parse
+from specdec_jax.data.text import open_rows
+from specdec_jax.training.config import DistillConfig
+from specdec_jax.training.records import DATA, require_ours
+
+
+def main(argv: list[str]) -> None:
+    stored, flags = settings.split_config(argv)
+    # A training config serves here too.
+    values = {name: stored[name] for name in settings.names(DistillConfig) if name in stored}
+    description = f"{__doc__} {settings.CONFIG_HELP}"
+    config = parse(DistillConfig, "distill", description, settings.as_flags(values) + flags)
+    require_ours(config.output, DATA.file)
+    with open_rows(config.input, config.field) as rows:
+        from specdec_jax.decoding.pretrained import Pretrained
+        from specdec_jax.training.distill import distill
+
+        model = Pretrained.load(config.model)
+        manifest = distill(config, model, filter(None, rows), config.output)
+    print(
+        f"{manifest.lines} lines are distilled; train with --distilled {config.output}",
+        file=sys.stderr,
+    )

@@ -1,0 +1,75 @@
+"""Gathers the settings of `train` and `distill` from the places that can give them."""
+
+import argparse
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+from specdec_jax.cli.config_file import read_flags
+from specdec_jax.drafters.card import Card
+from specdec_jax.errors import require
+from specdec_jax.training.config import CONFIGS
+from specdec_jax.training.records import RUN, Manifest, recorded
+
+CONFIG_HELP = "`--config FILE` reads settings from YAML, and flags override them."
+# A later source that gives one of a pair drops the other.
+_EITHER = ({"minutes", "steps"}, {"input", "distilled"}, {"batch_size", "batch_tokens"})
+
+
+def names(config: type) -> list[str]:
+    return [field.name for field in dataclasses.fields(config)]
+
+
+def split_config(argv: list[str]) -> tuple[dict[str, Any], list[str]]:
+    """The settings in the `--config` file that no flag displaces, and the other flags."""
+    found, flags = _peek(argv, "config")
+    if not found:
+        return {}, argv
+    known = sorted({name for config in CONFIGS.values() for name in names(config)})
+    stored = read_flags(Path(found["config"]), known)
+    given = [flag.partition("=")[0][2:].replace("-", "_") for flag in flags if flag[:2] == "--"]
+    return _without_displaced(stored, given), flags
+
+
+def inherited(stored: dict[str, Any], flags: list[str]) -> tuple[str, dict[str, Any]]:
+    """A run's kind, and `stored` over what its folders imply.
+
+    The drafter that it starts from gives a shape, its data a prefix, and its own record the
+    settings that it began with, so that it resumes the same if a default has changed since.
+    """
+    given = stored | _peek(flags, "kind", "output", "distilled", "start_from")[0]
+    run = recorded(Path(given["output"]), RUN) if "output" in given else {}
+    values: dict[str, Any] = {}
+    if "start_from" in given and not run:
+        card = Card.read(Path(given["start_from"]))
+        values |= {"kind": card.kind, "model": card.model, "prefix": card.prefix, **card.network}
+    if "distilled" in given:
+        manifest = Manifest.read(Path(given["distilled"]))
+        values |= {name: getattr(manifest, name) for name in ("model", *Manifest.SETTINGS)}
+    values |= {name: run[name] for name in run.keys() - {"input", "minutes", "steps"}}
+    kind = given.get("kind", values.get("kind", "attached"))
+    require(kind in CONFIGS, f"--kind must be {' or '.join(CONFIGS)}, not {kind!r}")
+    known = names(CONFIGS[kind])
+    for name in stored:
+        require(name in known, f"the config sets {name}, which an {kind} drafter does not have")
+    return kind, {name: values[name] for name in known if values.get(name) is not None} | stored
+
+
+def as_flags(values: dict[str, Any]) -> list[str]:
+    return [f"--{name.replace('_', '-')}={value}" for name, value in values.items()]
+
+
+def _without_displaced(values: dict[str, Any], given: list[str]) -> dict[str, Any]:
+    displaced = {name for pair in _EITHER if pair.intersection(given) for name in pair}
+    return {name: value for name, value in values.items() if name not in displaced}
+
+
+def _peek(argv: list[str], *wanted: str) -> tuple[dict[str, str], list[str]]:
+    """The values of some flags, and the other arguments."""
+    parser = argparse.ArgumentParser(
+        "specdec", add_help=False, allow_abbrev=False, argument_default=argparse.SUPPRESS
+    )
+    for name in wanted:
+        parser.add_argument(*{f"--{name}", f"--{name.replace('_', '-')}"}, dest=name)
+    found, others = parser.parse_known_args(argv)
+    return vars(found), others

@@ -1,0 +1,52 @@
+"""`drafter.json`: what a trained drafter is, and what it is for. Imports no JAX."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+from specdec_jax.data.stored import read_record, write_record
+from specdec_jax.errors import explained, require
+
+FORMAT_VERSION = 2
+KINDS = ("attached", "independent")
+_FILE = "drafter.json"
+_V1_NETWORK = {"head_depth": 0, "copying": "off"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Card:
+    kind: str
+    model: str
+    fingerprint: str
+    prefix: str
+    network: dict[str, Any]  # the fields of its kind's shape
+    tokens_per_step: float | None = None  # on its run's held-out lines
+
+    @classmethod
+    def read(cls, folder: Path) -> "Card":
+        path = folder / _FILE
+        require(
+            holds_drafter(folder),
+            f"{folder} has no {_FILE}: a drafter is auto, none, copy, "
+            "or the output folder of `specdec train`",
+        )
+        record, version = read_record(path, FORMAT_VERSION)
+        kind = record.get("kind")
+        require(kind in KINDS, f"{path} is of the unknown kind {kind!r}; upgrade specdec_jax")
+        with explained(f"{path} is damaged"):
+            record["network"] = (_V1_NETWORK if version == 1 else {}) | record["network"]
+            return cls(**record)
+
+    def write(self, folder: Path) -> None:
+        write_record(folder / _FILE, FORMAT_VERSION, dataclasses.asdict(self))
+
+    def require_model(self, folder: Path, model: str, fingerprint: str) -> None:
+        require(
+            self.fingerprint == fingerprint,
+            f"the drafter in {folder} was trained for {self.model} (weights {self.fingerprint}), "
+            f"not for {model} (weights {fingerprint})",
+        )
+
+
+def holds_drafter(folder: Path) -> bool:
+    return (folder / _FILE).is_file()

@@ -1,0 +1,106 @@
+"""How the attached block drafter starts, and what it is trained to do."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from specdec_jax.drafters.block_network import NEVER, RECENT, BlockNetwork, BlockShape
+from specdec_jax.drafters.parts import shortlist_places
+from specdec_jax.kernels.xla import XlaKernels
+from specdec_jax.models.builder import Builder, random_weights
+from specdec_jax.models.transformer import EncoderDecoder
+from specdec_jax.training.batch import Batch
+from specdec_jax.training.config import AttachedConfig
+from specdec_jax.training.corpus import Corpus
+
+# A draft counts only if all before it passed, so each place weighs this much less than the last.
+_DECAY = 0.8
+_FEWEST_CANDIDATES = 1024
+_SAMPLES = 256
+
+
+def new_network(config: AttachedConfig, verifier: EncoderDecoder, corpus: Corpus) -> BlockNetwork:
+    """Random weights, with the shortlist and the input statistics of this corpus."""
+    shortlist = corpus.shortlist(config.shortlist, config.copying == "on")
+    shape = BlockShape(
+        verifier_width=verifier.config.width,
+        block_size=config.block_size,
+        shortlist=len(shortlist),
+        width=config.width,
+        depth=config.depth,
+        head_depth=config.head_depth,
+        heads=config.heads,
+        mlp_dim=config.mlp_dim,
+        copying=config.copying,
+    )
+    # Only the XLA kernels have gradients.
+    network = BlockNetwork(Builder(random_weights(config.seed, gain=0.5), XlaKernels()), shape)
+    network.shortlist[...] = jnp.asarray(shortlist, jnp.int32)
+    network.output_bias[...] = jnp.log(corpus.shares[shortlist])
+    sentences = corpus.first_sentences(_SAMPLES)
+    network.memory.calibrate(np.concatenate([s.memory[:64] for s in sentences]))
+    network.states.calibrate(np.concatenate([s.states[:64] for s in sentences]))
+    # It reads tokens of the whole vocabulary, and a very short list would hide their spread.
+    tokens = jnp.append(shortlist, np.linspace(0, verifier.vocab_size - 1, _SAMPLES, dtype=int))
+    network.embedding.calibrate(np.asarray(verifier.embedding.rows(tokens)))
+    network.output.calibrate(np.asarray(verifier.output_matrix.rows(tokens)))
+    return network
+
+
+def loss(
+    config: AttachedConfig,
+    corpus: Corpus,
+    network: BlockNetwork,
+    verifier: EncoderDecoder,
+    batch: Batch,
+    key: Array,
+    share: float,
+) -> tuple[Array, Array]:
+    """The weighted sum of the cross-entropy of the verifier's tokens, and the weights' sum."""
+    size, blocks, k = *batch.cursor.shape, network.config.block_size
+    tokens = batch.around(RECENT, k)
+    recent = tokens[:, :, np.arange(k)[:, None] + np.arange(RECENT)].reshape(size, -1, RECENT)
+    targets = tokens[:, :, RECENT:].reshape(size, -1)
+
+    reading = network.read(verifier, batch.source, jnp.asarray(batch.memory, jnp.float32))
+    embedded = network.embed(verifier, tokens[:, :, RECENT - 2 : -1].clip(0).reshape(size, -1))
+    embedded = embedded.reshape(size, blocks, k + 1, -1)
+    states, cursor = jnp.asarray(batch.states, jnp.float32), jnp.asarray(batch.cursor)
+    hidden = network.block(reading, states, embedded[:, :, 1], cursor, k)
+    pairs = jnp.concatenate([embedded[:, :, :-1], embedded[:, :, 1:]], axis=-1)
+    x, _ = network.head(reading, hidden, pairs)
+
+    shortlist, vocab_size = network.shortlist[...], verifier.vocab_size
+    needed = shortlist_places(shortlist, targets, vocab_size)
+    places, log_odds = candidates(key, needed, jnp.asarray(corpus.shares)[shortlist])
+    listed = network.shortlist_scores(x, network.output_rows(verifier, places), places) - log_odds
+    copied = network.source_scores(x, reading, recent)
+
+    # A token is right whether it comes from the shortlist or from any of its places in the source.
+    column = shortlist_places(shortlist[places], targets, vocab_size)[..., None]
+    right_listed = jnp.where(column >= 0, jnp.take_along_axis(listed, column.clip(0), -1), NEVER)
+    right_copied = jnp.where(reading.tokens[:, None] == targets[..., None], copied, NEVER)
+    right = jax.nn.logsumexp(jnp.concatenate([right_listed, right_copied], axis=-1), axis=-1)
+    total = jnp.logaddexp(jax.nn.logsumexp(listed, axis=-1), jax.nn.logsumexp(copied, axis=-1))
+    possible = (right > NEVER / 2).reshape(size, blocks, k)
+    # No draft gets past the end of the output, or past a token that it cannot offer.
+    weights = jnp.cumprod(possible, axis=2) * _DECAY ** jnp.arange(k)
+    return (weights * (total - right).reshape(weights.shape)).sum(), weights.sum()
+
+
+def candidates(key: Array, needed: Array, shares: Array) -> tuple[Array, Array]:
+    """Places of the shortlist to score, since scoring all would cost more than all the layers.
+
+    They are the `needed` ones and others drawn by their `shares`, each with the log of its chance
+    of being here. Taking that from its score makes the softmax estimate the whole list's.
+    """
+    count = max(_FEWEST_CANDIDATES, needed.size // 2)
+    if count >= len(shares):
+        return jnp.arange(len(shares)), jnp.zeros(len(shares))
+    # How long each would take to turn up, in tokens drawn.
+    waits = jax.random.exponential(key, shares.shape) / shares
+    waits = waits.at[jnp.where(needed >= 0, needed, len(shares))].set(0, mode="drop")
+    soonest, places = jax.lax.top_k(-waits, count + 1)
+    draws = (needed >= 0).sum() - soonest[-1]
+    return places[:-1], jnp.log(-jnp.expm1(-shares[places[:-1]] * draws))

@@ -1,0 +1,105 @@
+"""The records that say what a run's folder or a folder of distilled data holds. Imports no JAX."""
+
+import dataclasses
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple
+
+from specdec_jax.data.stored import read_record, write_record
+from specdec_jax.errors import explained, require
+
+
+class Record(NamedTuple):
+    file: str
+    version: int  # covers the files beside it too
+    what: str
+
+
+RUN = Record("run.json", 2, "another run")
+DATA = Record("distilled.json", 2, "other distilled data")
+OWN_DATA = "distilled"  # where a run keeps the data that it distils itself
+V1_SHARDS = "v1-*.safetensors"
+# What every run of format 1 did, before these were settings.
+_V1_SETTINGS = {"kind": "attached", "head_depth": 0, "copying": "off"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Manifest:
+    """How a folder of shards was distilled."""
+
+    SETTINGS: ClassVar = ("prefix", "max_new_tokens", "num_beams", "length_penalty")
+
+    model: str
+    fingerprint: str
+    kind: str
+    prefix: str
+    max_new_tokens: int | None
+    num_beams: int
+    length_penalty: float
+    input: str  # a digest of the sources' ids
+    lines: int
+    shards: int
+
+    @classmethod
+    def read(cls, folder: Path) -> "Manifest":
+        require(
+            (folder / DATA.file).exists(),
+            f"{folder} has no {DATA.file}: --distilled takes the output of `specdec distill`",
+        )
+        with explained(f"{folder / DATA.file} is damaged"):
+            return cls(**recorded(folder, DATA))
+
+    def paths(self, folder: Path) -> list[Path]:
+        paths = [shard_path(folder, number) for number in range(self.shards)]
+        missing = [path.name for path in paths if not path.exists()]
+        require(
+            not missing,
+            f"{folder} lacks {len(missing)} of its {self.shards} shards; "
+            "run its `specdec distill` again",
+        )
+        return sorted(folder.glob(V1_SHARDS)) + paths
+
+
+def shard_path(folder: Path, number: int) -> Path:
+    return folder / f"{number:05}.safetensors"
+
+
+def recorded(folder: Path, record: Record) -> dict[str, Any]:
+    """What the folder's record says; nothing if it has none."""
+    if not (folder / record.file).exists():
+        return {}
+    values, version = read_record(folder / record.file, record.version)
+    if version == 1:
+        values = _V1_SETTINGS | values
+        values["fingerprint"] = values.pop("model", None)
+    return values
+
+
+def require_ours(folder: Path, *marks: str) -> None:
+    """Refuses to write among someone's other files."""
+    require(
+        not folder.exists()
+        or all(path.suffix == ".partial" for path in folder.iterdir())
+        or any((folder / mark).exists() for mark in marks),
+        f"{folder} holds other files; give --output a new or empty folder",
+    )
+
+
+def check(folder: Path, record: Record, values: dict[str, Any], free: Collection[str]) -> None:
+    """Refuses a folder whose record differs from `values`, other than in the `free` names."""
+    flags = {"fingerprint": "model"}
+    changes = [
+        f"--{flags.get(name, name).replace('_', '-')} was {old!r} and is now {values[name]!r}"
+        for name, old in recorded(folder, record).items()
+        if name not in free and old != values.get(name, old)
+    ]
+    require(
+        not changes,
+        f"{folder} holds {record.what} ({'; '.join(changes)}); give --output a new folder",
+    )
+
+
+def claim(folder: Path, record: Record, values: dict[str, Any], free: Collection[str]) -> None:
+    check(folder, record, values, free)
+    folder.mkdir(parents=True, exist_ok=True)
+    write_record(folder / record.file, record.version, values)
