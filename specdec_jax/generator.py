@@ -15,7 +15,7 @@ from specdec_jax.decoding.engine import Engine
 from specdec_jax.decoding.loop import Policy
 from specdec_jax.decoding.pretrained import Pretrained
 from specdec_jax.drafters.bundled import bundled_drafter
-from specdec_jax.drafters.card import Card
+from specdec_jax.drafters.card import Card, locate
 from specdec_jax.drafters.copy import CopyDrafter
 from specdec_jax.drafters.protocol import Drafter
 from specdec_jax.drafters.storage import load_drafter
@@ -61,16 +61,21 @@ class Generator:
     def load(cls, model: str, drafter: str | os.PathLike[str], dtype: str) -> "Generator":
         if isinstance(drafter, str) and drafter in _BUILT_IN:
             return cls(Pretrained.load(model, dtype), _BUILT_IN[drafter], auto=drafter == "auto")
-        card = Card.read(Path(drafter))
+        folder = locate(Path(drafter))
+        require(
+            folder.exists(),
+            f"there is no drafter {drafter}: --drafter takes auto, none, copy, "
+            "or the output folder of `specdec train`",
+        )
+        card = Card.read(folder)
         loaded = Pretrained.load(model, dtype)
-        return cls(loaded, load_drafter(Path(drafter), model, loaded.verifier), card.prefix)
+        return cls(loaded, load_drafter(folder, model, loaded.verifier), card.prefix)
 
     def engine(self, options: DecodeOptions) -> Engine:
         prefix, verifier = options.prefix.strip(), self.model.verifier
         if self._auto and prefix not in self._by_prefix:
             drafter = bundled_drafter(verifier, prefix)
-            if drafter:
-                self._by_prefix[prefix] = Engine(verifier, drafter)
+            self._by_prefix[prefix] = Engine(verifier, drafter) if drafter else self._engine
         return self._by_prefix.get(prefix, self._engine)
 
     def results(self, texts: list[str], options: DecodeOptions) -> Iterator[Result]:

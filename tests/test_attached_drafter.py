@@ -65,12 +65,12 @@ def test_it_learns_to_copy_tokens_that_are_not_on_its_shortlist(
 
     monkeypatch.setattr(distill, "write_shard", write_shard)
     speeds = {}
-    for copying in ("on", "off"):
+    for copying in ("enabled", "disabled"):
         flags = ["--copying", copying, "--shortlist", 1, "--steps", 100]
         assert cli(*command, *flags, "--output", tmp_path / copying)[0] == 0
         speeds[copying] = Card.read(tmp_path / copying).tokens_per_step
-    assert speeds["on"] > 3
-    assert speeds["off"] < 1.2
+    assert speeds["enabled"] > 3
+    assert speeds["disabled"] < 1.2
 
 
 def test_the_candidates_estimate_the_whole_softmax():
@@ -92,7 +92,7 @@ def test_auto_picks_a_bundled_drafter_for_its_model_and_prefix(t5_folder, copy, 
         results = SpecDec.from_pretrained(model, drafter).generate(UNSEEN, batch_size=1, **options)
         return [result.steps for result in results]
 
-    monkeypatch.setattr(bundled, "FOLDER", copy.parent)
+    monkeypatch.setattr(bundled, "BUNDLED", copy.parent)
     assert steps(t5_folder, "auto") == steps(t5_folder, copy) != steps(t5_folder, "copy")
     assert steps(t5_folder, "auto", block_size=9) == steps(t5_folder, copy)
     assert steps(t5_folder, "auto", prefix="w3 ") == steps(t5_folder, "copy", prefix="w3 ")

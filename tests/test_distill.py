@@ -112,9 +112,12 @@ def test_a_training_config_serves(cli, distilling, tmp_path):
     assert Manifest.read(tmp_path / "out").num_beams == 2
 
 
-def test_a_full_disk_is_foreseen(refused, distilling, tmp_path, monkeypatch):
+def test_a_full_disk_is_foreseen_and_the_folder_stays_free(
+    refused, distilling, tmp_path, monkeypatch
+):
     monkeypatch.setattr(shutil, "disk_usage", lambda path: types.SimpleNamespace(free=1000))
     assert "distilling needs about" in refused(*distilling, "--output", tmp_path)
+    assert not any(tmp_path.iterdir())
 
 
 def numbered_shards(folder, count, lines):

@@ -8,6 +8,8 @@ import pytest
 import tiny
 
 from specdec_jax import SpecDec
+from specdec_jax.training import judge
+from specdec_jax.training.replay import Acceptance
 from specdec_jax.training.shards import Shard
 
 VERSIONS = sorted((Path(__file__).parent / "stored").iterdir())
@@ -47,6 +49,20 @@ def test_the_run_goes_on_from_its_config_checkpoint_and_distilled_data(cli, stor
     assert SpecDec.from_pretrained("tiny-t5", "run").generate("w4 w5", prefix="w3 ")[0].ids
 
 
+def test_the_run_distils_again_and_keeps_its_drafter_until_it_has_a_better(
+    cli, stored, monkeypatch
+):
+    def drafted():
+        return SpecDec.from_pretrained("tiny-t5", "run").generate(tiny.sentences(8), prefix="w3 ")
+
+    before, speeds = drafted(), iter([9.0] if stored.joinpath("run/weights").exists() else [])
+    monkeypatch.setattr(judge, "replay", lambda *_: Acceptance(next(speeds, 1.0), []))
+    shutil.rmtree(stored / "run/distilled")
+    flags = ["--config", "config.yaml", "--input", "source.txt", "--output", "run"]
+    assert cli("train", *flags, "--steps", 200)[0] == 0
+    assert drafted() == before
+
+
 def test_the_run_still_refuses_other_input(refused, stored):
     flags = ["--config", "config.yaml", "--input", "config.yaml", "--output", "run"]
     assert "--input was" in refused("train", *flags)
@@ -63,5 +79,14 @@ def test_a_run_that_was_still_distilling_keeps_its_shards(cli, stored):
 
 
 def test_the_drafter_can_be_adapted(cli, stored):
-    flags = ["--start-from", "run", "--input", "source.txt", "--output", "adapted"]
+    flags = [
+        "--config",
+        "config.yaml",
+        "--start-from",
+        "run",
+        "--input",
+        "source.txt",
+        "--output",
+        "adapted",
+    ]
     assert cli("train", *flags, "--steps", 1)[0] == 0

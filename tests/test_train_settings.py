@@ -17,7 +17,8 @@ def test_the_shipped_configs_train(cli, t5_folder, source_file, tmp_path, pytest
     assert paths
     for path in paths:
         flags = ["--model", t5_folder, "--input", source_file, "--output", tmp_path / path.stem]
-        assert cli("train", "--config", path, *flags, "--steps", 1, "--batch-size", 2)[0] == 0
+        flags += ["--steps", 1, "--batch-size", 2, "--max-new-tokens", 16]
+        assert cli("train", "--config", path, *flags)[0] == 0
         card = json.loads((tmp_path / path.stem / "drafter.json").read_text())
         config = yaml.safe_load(path.read_text())
         assert (card["kind"], card["prefix"]) == (config.get("kind", "attached"), config["prefix"])

@@ -11,9 +11,10 @@ import pytest
 import tiny
 from tensorboardX.proto.event_pb2 import Event
 
+from specdec_jax import SpecDec
 from specdec_jax.drafters.card import Card
 from specdec_jax.drafters.storage import read_weights
-from specdec_jax.training import attached, distill, pipeline, trainer
+from specdec_jax.training import attached, distill, judge, trainer
 from specdec_jax.training.corpus import Corpus
 from specdec_jax.training.replay import Acceptance
 
@@ -45,8 +46,8 @@ def test_tensorboard_gets_the_loss_and_the_held_out_figures(trained):
 
 def test_the_best_drafter_is_the_one_kept(cli, command, tmp_path, monkeypatch):
     speeds, seen = iter([2.0, 3.0, 2.5]), []
-    monkeypatch.setattr(pipeline, "replay", lambda *_: Acceptance(next(speeds), []))
-    monkeypatch.setattr(pipeline, "build_drafter", lambda card, weights, _: seen.append(weights))
+    monkeypatch.setattr(judge, "replay", lambda *_: Acceptance(next(speeds), []))
+    monkeypatch.setattr(judge, "build_drafter", lambda card, weights, _: seen.append(weights))
     assert "gives 3.00 tokens per step" in cli(*command, "--output", tmp_path, "--steps", 3)[2]
     jax.tree.map(np.testing.assert_array_equal, read_weights(tmp_path), seen[1])
     assert (seen[1]["masks"] != seen[2]["masks"]).any()
@@ -55,12 +56,11 @@ def test_the_best_drafter_is_the_one_kept(cli, command, tmp_path, monkeypatch):
 def test_the_average_is_the_mean_of_the_last_checkpoints(cli, command, tmp_path, monkeypatch):
     seen = []
 
-    def judge(*args):
-        seen.append(np.array(args[-1].output_bias[...]))
-        return real(*args) if len(seen) == 1 else Acceptance(1.0, [])
+    def consider(self, network):
+        seen.append(np.array(network.output_bias[...]))
+        return Acceptance(1.0, [])
 
-    real = pipeline._keep_if_best
-    monkeypatch.setattr(pipeline, "_keep_if_best", judge)
+    monkeypatch.setattr(judge.Judge, "consider", consider)
     flags = ["--steps", 100, "--evaluations", 100, "--average", 3, "--schedule", "inverse-sqrt"]
     assert cli(*command, "--output", tmp_path, *flags)[0] == 0
     *checkpoints, average = seen
@@ -91,7 +91,7 @@ def test_an_interrupted_run_resumes_to_the_same_weights(cli, command, tmp_path, 
     first_shard = tmp_path / "broken/distilled/00000.safetensors"
     written = first_shard.stat().st_mtime_ns
     assert interrupted(Corpus, "sample", after=5) == 130
-    assert interrupted(Corpus, "sample", after=3) == 0  # only two steps were left
+    assert interrupted(Corpus, "sample", after=4) == 0  # only three steps were left
     assert first_shard.stat().st_mtime_ns == written
     both = [tmp_path / name for name in ("whole", "broken")]
     jax.tree.map(np.testing.assert_array_equal, *map(read_weights, both))
@@ -116,7 +116,7 @@ def test_a_loss_that_is_not_finite_leaves_the_last_good_checkpoint(
         status, _, err = cli(*command, "--output", tmp_path, "--steps", 4)
     assert status == 2
     assert "the loss is nan at step 3" in err
-    assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["2"]
+    assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["1"]
     assert cli(*command, "--output", tmp_path, "--steps", 4, "--learning-rate", 0.001)[0] == 0
     assert all(np.isfinite(array).all() for array in read_weights(tmp_path).values())
 
@@ -153,6 +153,7 @@ def test_a_start_from_a_drafter_begins_at_its_level(cli, trained, source_file, t
     """The model and the shape come from the drafter, which need not be there to resume."""
     start = shutil.copytree(trained, tmp_path / "start")
     flags = ["--start-from", start, "--input", source_file, "--output", tmp_path / "out"]
+    flags += ["--max-new-tokens", 16]
     assert cli("train", *flags, "--steps", 2)[0] == 0
     before, after = Card.read(trained), Card.read(tmp_path / "out")
     assert after.network == before.network
@@ -221,7 +222,26 @@ def test_a_folder_of_other_files_is_refused(refused, command, tmp_path):
     assert "holds other files" in refused(*command, "--output", tmp_path)
 
 
+def test_other_input_is_refused_before_it_is_distilled(refused, command, copy, tmp_path):
+    shutil.rmtree(copy / "distilled")
+    (tmp_path / "other").write_text("w3\nw4\n")
+    assert "--input was" in refused(*command, "--output", copy, "--input", tmp_path / "other")
+    assert not list(copy.glob("distilled/*"))
+
+
+def test_a_run_taught_by_beam_search_is_measured_against_greedy(
+    cli, command, t5_folder, tmp_path, monkeypatch
+):
+    seen = []
+    monkeypatch.setattr(judge, "replay", lambda *args: seen.extend(args[2]) or Acceptance(1.0, []))
+    assert cli(*command, "--output", tmp_path, "--steps", 1, "--num-beams", 3)[0] == 0
+    texts = [" ".join(f"w{token}" for token in sentence.source[:-1]) for sentence in seen]
+    greedy = SpecDec.from_pretrained(t5_folder, "none").generate(texts, max_new_tokens=16)
+    assert seen and [result.ids for result in greedy] == [s.output.tolist() for s in seen]
+
+
 def test_a_resumed_run_keeps_the_settings_that_it_began_with(cli, copy, source_file):
+    assert "for 300 steps" in cli("train", "--input", source_file, "--output", copy)[2]
     assert (
         "for 301 steps" in cli("train", "--input", source_file, "--output", copy, "--steps", 301)[2]
     )

@@ -6,16 +6,15 @@ from specdec_jax.cli import settings
 from specdec_jax.cli.arguments import parse
 from specdec_jax.data.text import open_rows
 from specdec_jax.training.config import DistillConfig
-from specdec_jax.training.records import DATA, require_ours
 
 
 def main(argv: list[str]) -> None:
     stored, flags = settings.split_config(argv)
-    # A training config serves here too.
     values = {name: stored[name] for name in settings.names(DistillConfig) if name in stored}
+    if values != stored:  # a training config serves here too, but its output is the drafter's
+        values.pop("output", None)
     description = f"{__doc__} {settings.CONFIG_HELP}"
     config = parse(DistillConfig, "distill", description, settings.as_flags(values) + flags)
-    require_ours(config.output, DATA.file)
     with open_rows(config.input, config.field) as rows:
         from specdec_jax.decoding.pretrained import Pretrained
         from specdec_jax.training.distill import distill

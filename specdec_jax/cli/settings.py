@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from specdec_jax.cli.config_file import read_flags
-from specdec_jax.drafters.card import Card
+from specdec_jax.drafters.card import Card, locate
 from specdec_jax.errors import require
 from specdec_jax.training.config import CONFIGS
 from specdec_jax.training.records import RUN, Manifest, recorded
@@ -27,8 +27,7 @@ def split_config(argv: list[str]) -> tuple[dict[str, Any], list[str]]:
         return {}, argv
     known = sorted({name for config in CONFIGS.values() for name in names(config)})
     stored = read_flags(Path(found["config"]), known)
-    given = [flag.partition("=")[0][2:].replace("-", "_") for flag in flags if flag[:2] == "--"]
-    return _without_displaced(stored, given), flags
+    return _without_displaced(stored, _flag_names(flags)), flags
 
 
 def inherited(stored: dict[str, Any], flags: list[str]) -> tuple[str, dict[str, Any]]:
@@ -41,12 +40,13 @@ def inherited(stored: dict[str, Any], flags: list[str]) -> tuple[str, dict[str, 
     run = recorded(Path(given["output"]), RUN) if "output" in given else {}
     values: dict[str, Any] = {}
     if "start_from" in given and not run:
-        card = Card.read(Path(given["start_from"]))
+        card = Card.read(locate(Path(given["start_from"])))
         values |= {"kind": card.kind, "model": card.model, "prefix": card.prefix, **card.network}
     if "distilled" in given:
         manifest = Manifest.read(Path(given["distilled"]))
         values |= {name: getattr(manifest, name) for name in ("model", *Manifest.SETTINGS)}
-    values |= {name: run[name] for name in run.keys() - {"input", "minutes", "steps"}}
+    run.pop("input", None)  # a digest there, not a path
+    values = _without_displaced(values | run, [*stored, *_flag_names(flags)])
     kind = given.get("kind", values.get("kind", "attached"))
     require(kind in CONFIGS, f"--kind must be {' or '.join(CONFIGS)}, not {kind!r}")
     known = names(CONFIGS[kind])
@@ -57,6 +57,10 @@ def inherited(stored: dict[str, Any], flags: list[str]) -> tuple[str, dict[str, 
 
 def as_flags(values: dict[str, Any]) -> list[str]:
     return [f"--{name.replace('_', '-')}={value}" for name, value in values.items()]
+
+
+def _flag_names(flags: list[str]) -> list[str]:
+    return [flag.partition("=")[0][2:].replace("-", "_") for flag in flags if flag[:2] == "--"]
 
 
 def _without_displaced(values: dict[str, Any], given: list[str]) -> dict[str, Any]:

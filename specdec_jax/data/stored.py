@@ -30,6 +30,6 @@ def write_record(path: Path, version: int, record: dict[str, Any]) -> None:
 
 def write_whole(path: Path, data: bytes) -> None:
     """Writes so that an interruption leaves the old file or the new one, never a part."""
-    partial = path.with_suffix(".partial")
+    partial = path.with_name(f"{path.name}.partial")
     partial.write_bytes(data)
     partial.replace(path)

@@ -1,1 +1,1 @@
-"""Whatever guesses the next tokens: the protocol, `copy`, and the block drafter."""
+"""Whatever guesses the next tokens: the protocol, `copy`, and the two trained kinds."""

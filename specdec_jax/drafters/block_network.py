@@ -41,7 +41,7 @@ class BlockShape:
     head_depth: int
     heads: int
     mlp_dim: int
-    copying: str  # "on" or "off"
+    copying: str  # "enabled" or "disabled"
 
     @property
     def layer(self) -> LayerConfig:
@@ -103,7 +103,7 @@ class BlockNetwork(nnx.Module):
         self.head_norm = Norm(build / "head_norm", layer)
         self.pointer = (
             Linear(build / "pointer", (width + RECENT, width), (None, "embed"))
-            if config.copying == "on"
+            if config.copying == "enabled"
             else None
         )
 

@@ -9,8 +9,10 @@ from specdec_jax.errors import explained, require
 
 FORMAT_VERSION = 2
 KINDS = ("attached", "independent")
+BUNDLED = Path(__file__).parent.parent / "bundled"
 _FILE = "drafter.json"
-_V1_NETWORK = {"head_depth": 0, "copying": "off"}
+# What every drafter of format 1 was, before these were settings.
+V1_NETWORK = {"head_depth": 0, "copying": "disabled"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,14 +29,13 @@ class Card:
         path = folder / _FILE
         require(
             holds_drafter(folder),
-            f"{folder} has no {_FILE}: a drafter is auto, none, copy, "
-            "or the output folder of `specdec train`",
+            f"{folder} has no {_FILE}, as the output folder of `specdec train` does",
         )
         record, version = read_record(path, FORMAT_VERSION)
         kind = record.get("kind")
         require(kind in KINDS, f"{path} is of the unknown kind {kind!r}; upgrade specdec_jax")
         with explained(f"{path} is damaged"):
-            record["network"] = (_V1_NETWORK if version == 1 else {}) | record["network"]
+            record["network"] = (V1_NETWORK if version == 1 else {}) | record["network"]
             return cls(**record)
 
     def write(self, folder: Path) -> None:
@@ -46,6 +47,11 @@ class Card:
             f"the drafter in {folder} was trained for {self.model} (weights {self.fingerprint}), "
             f"not for {model} (weights {fingerprint})",
         )
+
+
+def locate(folder: Path) -> Path:
+    """The bundled drafter of this name, unless a folder has it."""
+    return BUNDLED / folder if not folder.exists() and holds_drafter(BUNDLED / folder) else folder
 
 
 def holds_drafter(folder: Path) -> bool:

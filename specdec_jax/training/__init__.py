@@ -1,1 +1,1 @@
-"""Distillation, the objective, and the Optax loop that trains a drafter."""
+"""Distillation, the objectives, and the Optax loop that trains a drafter."""

@@ -18,10 +18,10 @@ def check_start(folder: Path, config: TrainConfig, fingerprint: str) -> None:
     card = Card.read(folder)
     card.require_model(folder, config.model, fingerprint)
     for name, value in ({"kind": card.kind} | card.network).items():
+        asked = getattr(config, name, value)
         require(
-            getattr(config, name, value) == value,
-            f"--{name.replace('_', '-')} is {getattr(config, name, None)}, "
-            f"but the drafter in {folder} has {value}",
+            asked >= value if name == "shortlist" else asked == value,  # that one is a limit
+            f"--{name.replace('_', '-')} is {asked}, but the drafter in {folder} has {value}",
         )
 
 
@@ -30,7 +30,7 @@ def adapted_network(folder: Path, verifier: EncoderDecoder, corpus: Corpus) -> N
     card, weights = Card.read(folder), read_weights(folder)
     with explained(f"the weights in {folder} do not fit its card"):
         shortlist = np.array(weights["shortlist"])
-        wanted = corpus.shortlist(len(shortlist), copying=card.network.get("copying") == "on")
+        wanted = corpus.shortlist(len(shortlist), copying=card.network.get("copying") == "enabled")
         newcomers = wanted[~np.isin(wanted, shortlist)]
         places = np.flatnonzero(~np.isin(shortlist, wanted))[::-1][: len(newcomers)]
         shortlist[places] = newcomers

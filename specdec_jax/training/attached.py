@@ -22,7 +22,7 @@ _SAMPLES = 256
 
 def new_network(config: AttachedConfig, verifier: EncoderDecoder, corpus: Corpus) -> BlockNetwork:
     """Random weights, with the shortlist and the input statistics of this corpus."""
-    shortlist = corpus.shortlist(config.shortlist, config.copying == "on")
+    shortlist = corpus.shortlist(config.shortlist, config.copying == "enabled")
     shape = BlockShape(
         verifier_width=verifier.config.width,
         block_size=config.block_size,

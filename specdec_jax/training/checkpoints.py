@@ -27,6 +27,10 @@ class RunState:
     steps: int = 0
     seconds: float = 0.0
 
+    def snapshot(self) -> dict[str, np.ndarray]:
+        """Copies of its arrays by name: the next update reuses their buffers."""
+        return {name: np.array(leaf) for name, leaf in _named(vars(self)).items()}
+
 
 def has_checkpoint(run: Path) -> bool:
     """A save that was cut short leaves a folder whose name is not a bare number."""
@@ -47,20 +51,23 @@ class Checkpoints:
         with ocp.CheckpointManager(run.resolve() / _FOLDER, options=options) as manager:
             yield cls(manager)
 
-    def save(self, state: RunState) -> None:
-        # Copies, because the save is asynchronous and the next step reuses these buffers.
-        arrays = {name: np.array(leaf) for name, leaf in _named(vars(state)).items()}
-        self._manager.save(state.steps, args=ocp.args.StandardSave(arrays))
+    def save(self, arrays: dict[str, np.ndarray]) -> None:
+        self._manager.save(int(arrays["steps"]), args=ocp.args.StandardSave(arrays))
+
+    def latest(self) -> dict[str, Any]:
+        with explained(f"cannot read the checkpoint in {self._manager.directory}"):
+            step = self._manager.latest_step()
+            return self._manager.restore(step, args=ocp.args.StandardRestore())
 
     def resume(self, fresh: RunState) -> RunState:
         """The latest state or, in a new run, `fresh`, which becomes the first checkpoint."""
         step = self._manager.latest_step()
         if step is None:
-            self.save(fresh)
+            self.save(fresh.snapshot())
             self._manager.wait_until_finished()
             return fresh
-        with explained(f"cannot read the checkpoint in {self._manager.directory}"):
-            saved = self._manager.restore(step, args=ocp.args.StandardRestore())
+        saved = self.latest()
+        with explained(f"the checkpoint in {self._manager.directory} does not fit the run"):
             averaged = int(saved.get("averaged", 0))  # format 1 did not average
             trees = {"trained": fresh.trained, "frozen": fresh.frozen, "moments": fresh.moments}
             trees["average"] = fresh.trained if averaged else None

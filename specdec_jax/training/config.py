@@ -52,7 +52,7 @@ class TrainConfig(DistillConfig):
     distilled: Path | None = None
     """Train on this output of `specdec distill`, instead of distilling --input."""
     start_from: Path | None = None
-    """Start from this drafter's weights and shape, to adapt it to other text."""
+    """Start from this drafter, a folder or a bundled one's name, to adapt it to other text."""
     minutes: float | None = None
     """Training time, after distillation. 20 unless --steps is given."""
     steps: int | None = None
@@ -96,7 +96,7 @@ class TrainConfig(DistillConfig):
         check_range(self, "warmup", 1e-6, 0.5, whole=False)
         check_range(self, "block_size", 1, MAX_BLOCK_SIZE)
         check_range(self, "average", 1, 100)
-        check_range(self, "seed", 0, 2**31 - 1)
+        check_range(self, "seed", 0)
         sizes = ("shortlist", "batch_tokens", "batch_size", "blocks", "accumulate")
         for name in ("steps", "evaluations", *sizes):
             check_range(self, name, 1)
@@ -121,7 +121,7 @@ class AttachedConfig(TrainConfig):
     """Attention heads in each layer."""
     mlp_dim: int = 512
     """The hidden width of each layer's MLP."""
-    copying: Literal["on", "off"] = "on"
+    copying: Literal["enabled", "disabled"] = "enabled"
     """Whether it can also draft any token of the source."""
 
     def __post_init__(self) -> None:

@@ -16,7 +16,16 @@ from specdec_jax.decoding.beam import Beam
 from specdec_jax.decoding.pretrained import Pretrained
 from specdec_jax.errors import require
 from specdec_jax.training.config import DistillConfig
-from specdec_jax.training.records import DATA, Manifest, claim, shard_path
+from specdec_jax.training.records import (
+    DATA,
+    RUN,
+    V1_SHARDS,
+    Manifest,
+    check,
+    claim,
+    require_ours,
+    shard_path,
+)
 from specdec_jax.training.shards import Shard, write_shard
 from specdec_jax.training.teacher import Teacher
 
@@ -38,6 +47,7 @@ def distill(
     config: DistillConfig, model: Pretrained, texts: Iterable[str], folder: Path
 ) -> Manifest:
     """Writes the shards that `folder` lacks."""
+    require_ours(folder, DATA.file, V1_SHARDS)
     rules, beam = model.rules(config.decoding), Beam(config.num_beams, config.length_penalty)
     teacher = Teacher(model.verifier, rules, beam, keep_states=config.kind == "attached")
     sources = (tuple(source.ids) for source in model.encode(texts, config.decoding))
@@ -55,8 +65,9 @@ def distill(
             lines=plan.lines,
             shards=plan.shards,
         )
-        claim(folder, DATA, vars(manifest), free={"model", "lines", "shards"})
+        check(config.output, RUN, {"input": plan.digest}, free=())
         _check_room(folder, plan.missing_vectors * teacher.width * 2)
+        claim(folder, DATA, vars(manifest), free={"model", "lines", "shards"})
 
         rows, done = batch_rows(plan.lines, config.distill_batch_size), plan.lines - plan.missing
         spool.seek(0)
@@ -75,13 +86,20 @@ def _plan(sources: Iterable[tuple[int, ...]], folder: Path, cap: int, spool: IO[
     # Format 1 sorted the whole input by length. Its shards stay, and their lines are passed over.
     earlier = {
         tuple(source.tolist())
-        for path in folder.glob("v1-*.safetensors")
+        for path in folder.glob(V1_SHARDS)
         for source in Shard(path).sources()
     }
     plan, digest = _Plan(lines=len(earlier)), hashlib.sha256()
-    for window in _windows(source for source in sources if source not in earlier):
-        digest.update(json.dumps(window).encode())
-        if not shard_path(folder, plan.shards).exists():
+
+    def fresh() -> Iterator[tuple[int, ...]]:
+        for source in sources:
+            digest.update(json.dumps(source).encode())
+            if source not in earlier:
+                yield source
+
+    for window in _windows(fresh()):
+        path = shard_path(folder, plan.shards)
+        if not path.exists() or len(Shard(path).lengths) != len(window):
             print(json.dumps([plan.shards, window]), file=spool)
             plan.missing += len(window)
             # A guess that an output is as long as its source, up to the cap.
@@ -107,6 +125,7 @@ def _windows(sources: Iterable[tuple[int, ...]]) -> Iterator[list[tuple[int, ...
 
 
 def _check_room(folder: Path, needed: int) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
     free = shutil.disk_usage(folder).free
     require(
         needed <= free,

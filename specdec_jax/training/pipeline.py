@@ -6,26 +6,21 @@ from pathlib import Path
 
 from specdec_jax.data.text import open_rows
 from specdec_jax.decoding.pretrained import Pretrained
-from specdec_jax.drafters.card import Card, holds_drafter
+from specdec_jax.drafters.card import Card, holds_drafter, locate
 from specdec_jax.drafters.storage import (
-    Network,
-    build_drafter,
     build_network,
-    export_weights,
-    save_drafter,
 )
 from specdec_jax.errors import require
 from specdec_jax.kernels.xla import XlaKernels
 from specdec_jax.models.builder import Builder, random_weights
-from specdec_jax.models.transformer import EncoderDecoder
 from specdec_jax.training import attached, independent, records
 from specdec_jax.training.adapt import adapted_network, check_start
 from specdec_jax.training.checkpoints import has_checkpoint
 from specdec_jax.training.config import TrainConfig
 from specdec_jax.training.corpus import Corpus
 from specdec_jax.training.distill import distill
+from specdec_jax.training.judge import Judge
 from specdec_jax.training.records import OWN_DATA, RUN, Manifest
-from specdec_jax.training.replay import Acceptance, replay
 from specdec_jax.training.trainer import fit
 from specdec_jax.training.update import Updater
 from specdec_jax.training.upgrade import upgrade_run
@@ -51,12 +46,12 @@ class Report:
     held_out: int
     steps: int
     seconds: float
-    tokens_per_step: float | None
+    tokens_per_step: float
 
 
 def train(config: TrainConfig) -> Report:
     folder = config.output
-    records.require_ours(folder, RUN.file, f"{OWN_DATA}/{records.DATA.file}")
+    records.require_ours(folder, RUN.file, OWN_DATA)
     resuming = has_checkpoint(folder)
     require(
         resuming or not holds_drafter(folder),
@@ -68,8 +63,9 @@ def train(config: TrainConfig) -> Report:
     settings = {name: value for name, value in vars(config).items() if name not in _PATHS}
     settings["fingerprint"] = fingerprint
     records.check(folder, RUN, settings, _FREE)
-    if config.start_from and not resuming:
-        check_start(config.start_from, config, fingerprint)
+    start = locate(config.start_from) if config.start_from and not resuming else None
+    if start:
+        check_start(start, config, fingerprint)
 
     data, manifest = _data(config, model, fingerprint)
     start_token = model.default_rules.start_token
@@ -79,8 +75,8 @@ def train(config: TrainConfig) -> Report:
         shape = records.recorded(folder, RUN)["network"]
         build = Builder(random_weights(0), XlaKernels())
         network = build_network(build, config.kind, shape, verifier.config)
-    elif config.start_from:
-        network = adapted_network(config.start_from, verifier, corpus)
+    elif start:
+        network = adapted_network(start, verifier, corpus)
     else:
         network = recipe.new_network(config, verifier, corpus)
     shape = dataclasses.asdict(network.config)
@@ -88,10 +84,9 @@ def train(config: TrainConfig) -> Report:
 
     card = Card(config.kind, config.model, fingerprint, config.prefix, shape)
     updater = Updater(config, network, verifier, functools.partial(recipe.loss, config, corpus))
-    judge = functools.partial(_keep_if_best, folder, card, verifier, corpus)
-    state = fit(config, updater, corpus, judge)
-    best = Card.read(folder).tokens_per_step
-    return Report(corpus.lines, len(corpus.held_out), state.steps, state.seconds, best)
+    judge = Judge(folder, card, verifier, model.rules(config.decoding), corpus, config.num_beams)
+    state = fit(config, updater, corpus, judge.consider)
+    return Report(corpus.lines, len(corpus.held_out), state.steps, state.seconds, judge.best)
 
 
 def _data(config: TrainConfig, model: Pretrained, fingerprint: str) -> tuple[Path, Manifest]:
@@ -117,18 +112,5 @@ def _data(config: TrainConfig, model: Pretrained, fingerprint: str) -> tuple[Pat
             f"--{name.replace('_', '-')} is {getattr(config, name)!r}, "
             f"but the data in {folder} was distilled with {getattr(manifest, name)!r}",
         )
+    records.check(config.output, RUN, {"input": manifest.input}, free=())
     return folder, manifest
-
-
-def _keep_if_best(
-    folder: Path, card: Card, verifier: EncoderDecoder, corpus: Corpus, network: Network
-) -> Acceptance:
-    """Measures the drafter as it would be saved, and saves it unless a better one is there."""
-    weights = export_weights(network)
-    drafter = build_drafter(card, weights, verifier)
-    acceptance = replay(drafter, verifier, corpus.held_out, corpus.start_token)
-    best = Card.read(folder).tokens_per_step if holds_drafter(folder) else None
-    if acceptance.tokens_per_step >= (best or 0):
-        card = dataclasses.replace(card, tokens_per_step=acceptance.tokens_per_step)
-        save_drafter(folder, card, weights)
-    return acceptance

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
 from specdec_jax.data.stored import read_record, write_record
+from specdec_jax.drafters.card import V1_NETWORK
 from specdec_jax.errors import explained, require
 
 
@@ -19,8 +20,6 @@ RUN = Record("run.json", 2, "another run")
 DATA = Record("distilled.json", 2, "other distilled data")
 OWN_DATA = "distilled"  # where a run keeps the data that it distils itself
 V1_SHARDS = "v1-*.safetensors"
-# What every run of format 1 did, before these were settings.
-_V1_SETTINGS = {"kind": "attached", "head_depth": 0, "copying": "off"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,7 +69,7 @@ def recorded(folder: Path, record: Record) -> dict[str, Any]:
         return {}
     values, version = read_record(folder / record.file, record.version)
     if version == 1:
-        values = _V1_SETTINGS | values
+        values = {"kind": "attached"} | V1_NETWORK | values
         values["fingerprint"] = values.pop("model", None)
     return values
 
@@ -80,7 +79,7 @@ def require_ours(folder: Path, *marks: str) -> None:
     require(
         not folder.exists()
         or all(path.suffix == ".partial" for path in folder.iterdir())
-        or any((folder / mark).exists() for mark in marks),
+        or any(any(folder.glob(mark)) for mark in marks),
         f"{folder} holds other files; give --output a new or empty folder",
     )
 

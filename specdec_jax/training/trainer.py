@@ -55,6 +55,7 @@ def fit(
         began, saved = time.monotonic() - state.seconds, state.seconds
         share, batches = config.spent(state.steps, state.seconds), draw(state.steps)
         bar = stack.enter_context(tqdm(desc="training", total=1, initial=share, bar_format=_BAR))
+        unproven = None  # a checkpoint is written only once its weights have given a finite loss
         while share < 1:
             pending = updater.step(state, batches, share)
             batches = draw(state.steps)  # while the device works
@@ -64,6 +65,9 @@ def fit(
                 f"the loss is {loss} at step {state.steps}; the last good checkpoint is kept, "
                 "so run the command again with a lower --learning-rate",
             )
+            if unproven:
+                checkpoints.save(unproven)
+                unproven = None
             board.add_scalar("train/loss", loss, state.steps)
             board.add_scalar("train/learning_rate", learning_rate(config, share), state.steps)
             state.seconds = time.monotonic() - began
@@ -71,9 +75,10 @@ def fit(
             _average(state, config.average, before, share)
             if share < 1 and _marks(share, config.evaluations) > _marks(before, config.evaluations):
                 evaluate()
-            if share == 1 or state.seconds - saved > _CHECKPOINT_SECONDS:
-                checkpoints.save(state)
-                saved = state.seconds
+            if share == 1:
+                checkpoints.save(state.snapshot())
+            elif state.seconds - saved > _CHECKPOINT_SECONDS:
+                unproven, saved = state.snapshot(), state.seconds
             bar.set_postfix_str(f"step {state.steps}, loss {loss:.2f}", refresh=False)
             bar.update(share - bar.n)
         evaluate()

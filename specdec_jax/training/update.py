@@ -41,7 +41,7 @@ class Updater:
 
     def step(self, state: RunState, batches: Iterable[Batch], share: float) -> Array:
         """Advances `state`. Gives the mean loss, or NaN if any gradient is not finite."""
-        key = jax.random.fold_in(jax.random.key(self._config.seed), state.steps)
+        key = jax.random.fold_in(jax.random.key(self._config.seed % 2**31), state.steps)
         totals = None
         for index, batch in enumerate(batches):
             inputs = self._verifier, batch, jax.random.fold_in(key, index), share

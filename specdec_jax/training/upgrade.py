@@ -5,11 +5,9 @@ import json
 from collections.abc import Iterable
 from pathlib import Path
 
-import numpy as np
-
 from specdec_jax.data.stored import read_record, write_record
+from specdec_jax.training.checkpoints import Checkpoints, has_checkpoint
 from specdec_jax.training.records import OWN_DATA, RUN, V1_SHARDS, check, recorded
-from specdec_jax.training.shards import Shard
 
 _SHAPE = ("block_size", "width", "depth", "heads", "mlp_dim", "head_depth", "copying")
 
@@ -25,11 +23,12 @@ def upgrade_run(folder: Path, texts: Iterable[str], verifier_width: int) -> Iter
     del values["input"]
     for shard in list(data.glob("[0-9]*.safetensors")):
         shard.rename(shard.with_name(V1_SHARDS.replace("*", shard.stem)))
-    if shards := list(data.glob(V1_SHARDS)):
-        tokens = np.unique(np.concatenate([ids for s in shards for ids in Shard(s).outputs()]))
+    if has_checkpoint(folder):
+        with Checkpoints.open(folder) as checkpoints:
+            shortlist = checkpoints.latest()["frozen.shortlist.value"]
         values["network"] = {name: values[name] for name in _SHAPE} | {
             "verifier_width": verifier_width,
-            "shortlist": min(values["shortlist"], len(tokens)),
+            "shortlist": len(shortlist),
         }
     write_record(path, RUN.version, values)
     return lines
