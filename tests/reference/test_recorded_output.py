@@ -71,7 +71,8 @@ def test_a_trained_drafter(cli, refused, tmp_path):
     name, source, folder = "t5-small.en-de", tmp_path / "source.en", tmp_path / "drafter"
     source.write_text("".join(row["source"] + "\n" for row in rows_of(name)), encoding="utf-8")
     flags = ["--prefix", TRANSLATE, "--input", source]
-    assert cli("train", "--model", SETS[name][0], *flags, "--output", folder, "--steps", 80)[0] == 0
+    run = ["--output", folder, "--steps", 80, "--evaluations", 1]  # the last, and not the best
+    assert cli("train", "--model", SETS[name][0], *flags, *run)[0] == 0
     for size in (1, 8):
         assert assert_recorded(name, generate(name, folder, batch_size=size, block_size=7)) > 2
     message = refused("decode", "--model", "google/flan-t5-small", "--drafter", folder, *flags)
