@@ -2,12 +2,16 @@
 
 import dataclasses
 import os
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, Literal
 
-from specdec_jax.errors import require
-from specdec_jax.generator import Generator, Result
-from specdec_jax.options import DecodeOptions
+from jax.sharding import Mesh
+
+from specdec_jax.drafters.protocol import Drafter
+from specdec_jax.errors import nearest, require
+from specdec_jax.generator import Generator
+from specdec_jax.options import DecodeOptions, LoadOptions
+from specdec_jax.result import Result
 
 __all__ = ["Result", "SpecDec"]
 
@@ -22,27 +26,49 @@ class SpecDec:
     def from_pretrained(
         cls,
         model: str | os.PathLike[str],
-        drafter: str | os.PathLike[str] | None = "auto",
+        drafter: str | os.PathLike[str] | Drafter | None = "auto",
         *,
         dtype: str = "float32",
+        quantize: Literal["int8"] | None = None,
+        mesh: str | Mapping[str, int] | Mesh | None = None,
     ) -> "SpecDec":
-        """Loads a T5, Flan-T5 or BART checkpoint by hub id or from a folder.
+        """Loads a checkpoint by hub id or from a folder.
 
-        `drafter` is "auto", "none", "copy", or the output folder of `specdec train`.
+        `drafter` is "auto", "none", "copy", the output folder of `specdec train`, or your own.
         `dtype` is "float32" or "bfloat16".
+        `mesh` is "data=4,model=2", the same as a dictionary, or a JAX mesh with those two axes.
         """
-        return cls(Generator.load(os.fspath(model), "none" if drafter is None else drafter, dtype))
+        given = None
+        if isinstance(mesh, Mesh):
+            require(mesh.axis_names == ("data", "model"), "a mesh's axes must be data and model")
+            given, mesh = Mesh(mesh.devices, mesh.axis_names), None
+        elif isinstance(mesh, Mapping):
+            mesh = ",".join(f"{name}={size}" for name, size in mesh.items())
+        options = LoadOptions(dtype=dtype, quantize=quantize, mesh=mesh)
+        chosen = "none" if drafter is None else drafter
+        return cls(Generator.load(os.fspath(model), chosen, options, given))
 
     def generate(self, texts: str | Iterable[str], **options: Any) -> list[Result]:
-        """One result for each text, in order. The options are `specdec decode`'s, as keywords:
+        """One result for each text, in order.
 
-        prefix, batch_size, block_size, beta, tau, max_new_tokens, min_new_tokens,
-        no_repeat_ngram_size, repetition_penalty and max_source_tokens.
+        The options are the flags of `specdec decode` as keywords, such as prefix, batch_size,
+        block_size, beta, max_new_tokens, num_beams and temperature.
         """
         rows = [texts] if isinstance(texts, str) else list(texts)
         for index, text in enumerate(rows):
             require(isinstance(text, str), f"texts[{index}] is {type(text).__name__}, not text")
-        known = [field.name for field in dataclasses.fields(DecodeOptions)]
-        for name in options:
-            require(name in known, f"there is no option {name!r}; there are {', '.join(known)}")
-        return list(self._generator.results(rows, DecodeOptions(**options)))
+        return list(self._generator.results(rows, _options(options)))
+
+    def stream(self, text: str, **options: Any) -> Iterator[str]:
+        """The output for one text, in pieces as blocks are accepted. Joined, they are its text."""
+        require(isinstance(text, str), f"stream takes one text, not {type(text).__name__}")
+        return self._generator.stream(text, _options(options))
+
+
+def _options(given: dict[str, Any]) -> DecodeOptions:
+    known = [field.name for field in dataclasses.fields(DecodeOptions)]
+    for name in given:
+        require(
+            name in known, f"there is no option {name!r}; the nearest is {nearest(name, known)!r}"
+        )
+    return DecodeOptions(**given)

@@ -1,7 +1,9 @@
 """The one error that users are meant to see."""
 
 import contextlib
-from collections.abc import Iterator
+import difflib
+import re
+from collections.abc import Iterable, Iterator
 
 
 class SpecDecError(ValueError):
@@ -13,6 +15,14 @@ def require(condition: object, message: str) -> None:
         raise SpecDecError(message)
 
 
+def flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+def nearest(name: str, known: Iterable[str]) -> str:
+    return difflib.get_close_matches(name, list(known), n=1, cutoff=0)[0]
+
+
 @contextlib.contextmanager
 def explained(problem: str) -> Iterator[None]:
     """For calls into libraries that report a bad file or network by any kind of exception."""
@@ -21,5 +31,22 @@ def explained(problem: str) -> Iterator[None]:
     except SpecDecError:
         raise
     except Exception as error:
-        cause = str(error).strip().partition("\n")[0][:200] or type(error).__name__
-        raise SpecDecError(f"{problem}: {cause}") from error
+        raise SpecDecError(f"{problem}: {first_line(error)}") from error
+
+
+@contextlib.contextmanager
+def if_out_of_memory(advice: str) -> Iterator[None]:
+    """XLA has no class for this error, and raises it as either of two others."""
+    try:
+        yield
+    except SpecDecError:
+        raise
+    except (MemoryError, RuntimeError, ValueError) as error:
+        said = re.search("RESOURCE_EXHAUSTED|Out of memory", str(error))
+        if said or isinstance(error, MemoryError):
+            raise SpecDecError(f"out of memory; {advice} ({first_line(error)})") from error
+        raise
+
+
+def first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0][:200] or type(error).__name__

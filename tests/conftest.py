@@ -8,6 +8,7 @@ os.environ["TPU_SKIP_MDS_QUERY"] = "1"
 _cache = tempfile.TemporaryDirectory(prefix="specdec-tests-")
 os.environ["SPECDEC_CACHE"] = _cache.name
 
+import local_datasets  # noqa: E402
 import pytest  # noqa: E402
 import tiny  # noqa: E402
 
@@ -71,3 +72,12 @@ def trained(command, tmp_path_factory):
 @pytest.fixture
 def copy(trained, tmp_path):
     return shutil.copytree(trained, tmp_path / "copy")
+
+
+@pytest.fixture(scope="session")
+def datasets(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tfds")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TFDS_DATA_DIR", str(folder))
+        local_datasets.build(folder)
+        yield

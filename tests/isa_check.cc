@@ -20,6 +20,11 @@ inline Vec Load(const uint16_t* from) {
   for (int i = 0; i < 16; ++i) words[i] = uint32_t{from[i]} << 16;
   return (Vec)words;
 }
+inline Vec Load(const int8_t* from) {
+  Vec values;
+  for (int i = 0; i < 16; ++i) values[i] = from[i];
+  return values;
+}
 #include "tiles.h"
 }  // namespace
 const Isa kWide{"wide", RunProduct, RunAttention, RunArgmax};
@@ -35,21 +40,25 @@ std::vector<float> Normal(size_t count) {
   return values;
 }
 
-bool ProductMatches(int rows, int depth, int columns, bool bfloat16) {
+bool ProductMatches(int rows, int depth, int columns, int bytes) {
   const int panels = (columns + kPanel - 1) / kPanel;
   auto x = Normal(rows * depth), w = Normal(panels * depth * kPanel), out = Normal(rows * columns);
   std::vector<uint16_t> halves;
+  std::vector<int8_t> small;
   for (float& value : w) {
+    small.push_back(value * 25);
+    if (bytes == 1) value = small.back();
     uint32_t bits;
     std::memcpy(&bits, &value, 4);
     halves.push_back(bits >> 16);
-    if (bfloat16) bits &= 0xffff0000;
+    if (bytes == 2) bits &= 0xffff0000;
     std::memcpy(&value, &bits, 4);
   }
   std::vector<int64_t> all;
   for (int r = 0; r < rows; ++r) all.push_back(r);
-  const void* weights = bfloat16 ? static_cast<void*>(halves.data()) : w.data();
-  ISA.product({x.data(), weights, bfloat16, out.data(), depth, columns, all.data(), rows, 0, panels});
+  const void* kinds[] = {small.data(), halves.data(), w.data()};
+  const void* weights = kinds[bytes / 2];
+  ISA.product({x.data(), weights, bytes, out.data(), depth, columns, all.data(), rows, 0, panels});
   for (int r = 0; r < rows; ++r)
     for (int c = 0; c < columns; ++c) {
       float sum = 0;
@@ -83,7 +92,8 @@ int main() {
   bool good = true;
   for (int rows = 1; rows <= kPanel; ++rows)
     for (bool flag : {false, true}) {
-      good &= ProductMatches(rows, 131, 149, flag) && ProductMatches(6 * rows, 300, 16, flag);
+      for (int bytes : {1, 2, 4})
+        good &= ProductMatches(rows, 131, 149, bytes) && ProductMatches(6 * rows, 300, 16, bytes);
       good &= AttentionMatches(rows, 45, 20, flag) && AttentionMatches(rows, rows, 32, flag);
       const auto scores = Normal(rows * 97);
       good &= ISA.argmax(scores.data(), scores.size()) ==

@@ -1,5 +1,7 @@
 """A drafter and a verifier that do as a test tells them."""
 
+import dataclasses
+
 import flax.struct
 import jax
 import jax.numpy as jnp
@@ -7,7 +9,7 @@ import numpy as np
 
 from specdec_jax.decoding import loop
 from specdec_jax.decoding.batching import pad_sources
-from specdec_jax.decoding.engine import outputs
+from specdec_jax.decoding.slots import Decoded
 from specdec_jax.kernels import choose_kernels
 from specdec_jax.models.protocol import Scored
 
@@ -61,9 +63,24 @@ class ScriptedVerifier:
         return Scored(logits, logits), cache
 
 
+def prefill(verifier, drafter, source, policy):
+    numbers = jnp.arange(len(source.lengths))
+    start = policy.rules.start_token
+    state, memory = loop.prefill(verifier, source, numbers, start, SLOTS, policy.k)
+    return dataclasses.replace(state, drafter=drafter.start(verifier, source, memory, SLOTS))
+
+
+def outputs(state):
+    rows = jax.device_get((state.progress.tokens, state.progress.cursor, state.history.settled))
+    return [
+        Decoded(tokens[1 : cursor + 1].tolist(), np.count_nonzero(settled))
+        for tokens, cursor, settled in zip(*rows, strict=True)
+    ]
+
+
 @jax.jit
 def _decode(verifier, drafter, source, policy):
-    state = loop.prefill(verifier, drafter, source, policy.rules.start_token, SLOTS)
+    state = prefill(verifier, drafter, source, policy)
     return loop.run(verifier, drafter, state, policy, SLOTS)
 
 

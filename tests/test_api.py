@@ -1,6 +1,7 @@
 import json
 
 import chex
+import flax.struct
 import huggingface_hub
 import jax
 import numpy as np
@@ -33,7 +34,9 @@ def ids(results):
 def test_greedy_is_the_plain_loop(model, greedy):
     loaded = model._generator.model
     sources = [loaded.tokenizer.encode(text, 99).ids for text in TEXTS]
-    assert ids(greedy) == [oracle.greedy(loaded.verifier, s, loaded.default_rules) for s in sources]
+    assert ids(greedy) == [
+        oracle.greedy(loaded.verifier, s, loaded.defaults.rules) for s in sources
+    ]
     assert all(result.steps == len(result.ids) for result in greedy)
 
 
@@ -89,10 +92,10 @@ def test_compiles_once_for_each_bucket(t5_folder, monkeypatch):
         monkeypatch.setattr(loop, name, chex.assert_max_traces(getattr(loop, name), n=3))
     model = SpecDec.from_pretrained(t5_folder)
     texts = [" ".join(["w5"] * length) for length in range(1, 101, 2)]  # buckets 32, 64 and 128
-    model.generate(texts, batch_size=1)
-    compiling = model._generator._engine.clock.compile
-    model.generate(texts, batch_size=1, max_new_tokens=np.int64(9), min_new_tokens=2)
-    assert model._generator._engine.clock.compile == compiling
+    model.generate(texts, batch_size=1, block_size=3)
+    compiling = model._generator._engine.programs.compiling
+    model.generate(texts, batch_size=1, block_size=3, max_new_tokens=np.int64(9), min_new_tokens=2)
+    assert model._generator._engine.programs.compiling == compiling
 
 
 def test_options_override_the_checkpoints_rules(tmp_path):
@@ -119,10 +122,10 @@ def test_the_cap_is_256_where_the_checkpoint_names_none(tmp_path):
 def test_rules_that_are_not_applied_are_named(tmp_path):
     rules = {"bad_words_ids": [[3, 4]], "num_beams": 4, "encoder_repetition_penalty": 1.0}
     rules |= {"a_new_rule": 2, "top_k": 5, "use_cache": True, "pad_token_id": 0}
-    with pytest.warns(
-        UserWarning, match=r": a_new_rule=2, bad_words_ids=\[\[3, 4\]\], num_beams=4$"
-    ):
-        SpecDec.from_pretrained(tiny.write_t5(tmp_path, generation=rules))
+    with pytest.warns(UserWarning, match=r": a_new_rule=2, bad_words_ids=\[\[3, 4\]\]$"):
+        model = SpecDec.from_pretrained(tiny.write_t5(tmp_path, generation=rules))
+    with pytest.warns(UserWarning, match="decoding is greedy, though .* asks for --num-beams 4"):
+        model.generate([])
 
 
 def test_sharded_weights_give_the_same_output(tmp_path, greedy):
@@ -139,15 +142,17 @@ def test_sharded_weights_give_the_same_output(tmp_path, greedy):
 
 
 @pytest.mark.parametrize("path", ["", "xla"])
-def test_bfloat16_is_its_own_greedy_and_the_same_model(t5_folder, model, path, monkeypatch):
+@pytest.mark.parametrize("smaller", [{"dtype": "bfloat16"}, {"quantize": "int8"}], ids=str)
+def test_smaller_weights_are_their_own_greedy_and_the_same_model(
+    t5_folder, model, greedy, smaller, path, monkeypatch
+):
     monkeypatch.setenv("SPECDEC_KERNELS", path)
-    half = SpecDec.from_pretrained(t5_folder, dtype="bfloat16")
-    assert half._generator.model.verifier.embedding.weight.dtype == "bfloat16"
-    assert (
-        half._generator.model.verifier.fingerprint()
-        == model._generator.model.verifier.fingerprint()
-    )
-    assert ids(half.generate(TEXTS, block_size=3)) == ids(half.generate(TEXTS, block_size=0))
+    half = SpecDec.from_pretrained(t5_folder, **smaller)
+    assert half._generator.model.verifier.embedding.weight.dtype in smaller.values()
+    assert half._generator.model.fingerprint == model._generator.model.fingerprint
+    own = ids(half.generate(TEXTS, block_size=0))
+    assert ids(half.generate(TEXTS, block_size=3)) == own
+    assert sum(map(list.__eq__, own, ids(greedy))) > len(TEXTS) / 2
 
 
 @pytest.mark.parametrize("family", ["t5", "bart"])
@@ -164,7 +169,9 @@ def test_every_parameter_names_its_axes(family):
         (["w3 \ud83d"], {}, "half a character"),
         (["w3"], {"block_size": 1.5}, "whole number"),
         (["w3"], {"beta": None}, "--beta"),
-        (["w3"], {"blocksize": 3}, "no option 'blocksize'"),
+        (["w3"], {"blocksize": 3}, "no option 'blocksize'; the nearest is 'block_size'"),
+        (["w3"], {"num_beams": 2, "top_k": 3}, "--num-beams and sampling do not go together"),
+        (["w3"], {"target_lang": "de"}, "no language tokens"),
         (["w3"], {"tau": float("nan")}, "--tau"),
         (["w3"], {"min_new_tokens": 21}, "above the cap of 20"),
     ],
@@ -178,12 +185,26 @@ def test_an_unreachable_hub_is_not_taken_for_a_missing_file(t5_folder, monkeypat
     def download(repository, filename):
         if filename == "generation_config.json":
             raise huggingface_hub.errors.LocalEntryNotFoundError("no network")
+        if not (t5_folder / filename).exists():
+            raise huggingface_hub.errors.EntryNotFoundError("absent")
         return t5_folder / filename
 
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
     monkeypatch.setattr(huggingface_hub, "is_offline_mode", lambda: False)
     with pytest.raises(SpecDecError, match="did not give its generation_config"):
         SpecDec.from_pretrained("tests/tiny")
+
+
+def test_a_drafter_may_have_no_state_but_must_be_a_pytree(t5_folder, greedy):
+    class Plain:
+        block_size, max_block_size = 2, None
+        start = observe = staticmethod(lambda *_: None)
+        draft = staticmethod(lambda _, __, progress, k: np.full((len(progress.cursor), k), 11))
+
+    with pytest.raises(SpecDecError, match="pytree"):
+        SpecDec.from_pretrained(t5_folder, Plain())
+    model = SpecDec.from_pretrained(t5_folder, flax.struct.dataclass(Plain)())
+    assert ids(model.generate(TEXTS, block_size=2)) == ids(greedy)
 
 
 def test_64_bit_mode_changes_nothing(t5_folder, greedy):

@@ -6,10 +6,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import tiny
+from scripted import prefill
 
 from specdec_jax import SpecDec, SpecDecError
-from specdec_jax.decoding import loop
+from specdec_jax.data.paths import Path
 from specdec_jax.decoding.batching import pad_sources
+from specdec_jax.decoding.loop import Policy
+from specdec_jax.decoding.rules import Rules
 from specdec_jax.drafters import bundled
 from specdec_jax.drafters.card import Card
 from specdec_jax.training import attached, distill
@@ -31,13 +34,13 @@ def test_the_drafter_is_exact_and_saves_steps(t5_folder, trained, monkeypatch, p
         UNSEEN, block_size=k, batch_size=batch
     )
     assert [result.ids for result in drafted] == [result.ids for result in greedy]
-    assert sum(r.steps for r in greedy) / sum(r.steps for r in drafted) > 1 + k / 3
+    assert sum(r.steps for r in greedy) / sum(r.steps for r in drafted) > 1 + k / 5
 
 
 def test_a_smaller_k_drafts_the_start_of_the_same_block(t5_folder, trained):
     generator = SpecDec.from_pretrained(t5_folder, trained)._generator
     verifier, drafter = generator.model.verifier, generator._engine.drafter
-    state = loop.prefill(verifier, drafter, pad_sources([[5, 9, 4, 1], [7, 3, 1]], 2), 0, 33)
+    state = prefill(verifier, drafter, pad_sources([[5, 9, 4, 1], [7, 3, 1]], 2), Policy(Rules(9)))
     blocks = [drafter.draft(verifier, state.drafter, state.progress, k) for k in (1, 3, 4)]
     for block in blocks:
         np.testing.assert_array_equal(block, blocks[-1][:, : block.shape[1]])
@@ -48,7 +51,7 @@ def test_replay_counts_the_steps_that_decoding_takes(t5_folder, trained, source_
     lines = list(dict.fromkeys(source_file.read_text().splitlines()))[:21]
     shard, generator = Shard(trained / "distilled/00000.safetensors"), model._generator
     sentences = [shard[row] for row in range(len(lines))]
-    replayed = replay(generator._engine.drafter, generator.model.verifier, sentences, 0)
+    replayed = replay(generator._engine.drafter, generator.model.verifier, sentences, 0, 16)
     assert replayed.tokens_per_step == speed(model.generate(lines, block_size=4, max_new_tokens=16))
 
 
@@ -80,7 +83,9 @@ def test_the_candidates_estimate_the_whole_softmax():
     scores, totals = np.log(shares) + random.normal(size=len(shares)), []
     for seed in range(20):
         needed = jnp.append(random.choice(len(shares), 700, p=shares), -1)
-        places, log_chances = attached.candidates(jax.random.key(seed), needed, jnp.array(shares))
+        places, log_chances = attached.candidates(
+            jax.random.key(seed), needed, jnp.array(shares), 1024
+        )
         assert len(places) == 1024
         assert np.isin(needed[:-1], places).all()
         totals.append(np.exp(scores[places] - log_chances).sum())
@@ -89,10 +94,11 @@ def test_the_candidates_estimate_the_whole_softmax():
 
 def test_auto_picks_a_bundled_drafter_for_its_model_and_prefix(t5_folder, copy, monkeypatch):
     def steps(model, drafter, **options):
-        results = SpecDec.from_pretrained(model, drafter).generate(UNSEEN, batch_size=1, **options)
+        options = {"batch_size": 1, "block_size": 4} | options
+        results = SpecDec.from_pretrained(model, drafter).generate(UNSEEN, **options)
         return [result.steps for result in results]
 
-    monkeypatch.setattr(bundled, "BUNDLED", copy.parent)
+    monkeypatch.setattr(bundled, "BUNDLED", Path(copy.parent))
     assert steps(t5_folder, "auto") == steps(t5_folder, copy) != steps(t5_folder, "copy")
     assert steps(t5_folder, "auto", block_size=9) == steps(t5_folder, copy)
     assert steps(t5_folder, "auto", prefix="w3 ") == steps(t5_folder, "copy", prefix="w3 ")

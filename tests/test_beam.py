@@ -17,8 +17,8 @@ SOURCES = [[5, 9, 4, 8, 1], [7, 3, 1], [12, 1]]
 def search(verifier, sources, rules, beam):
     source = pad_sources(sources, len(sources))
     run = jax.jit(beam_search, static_argnums=5)
-    found = run(verifier, verifier.encode(source), source.lengths, rules, beam, 13)
-    rows = zip(found.tokens[:, 0], found.lengths[:, 0], strict=True)
+    tokens, lengths, _ = run(verifier, verifier.encode(source), source.lengths, rules, beam, 13)
+    rows = zip(tokens, lengths, strict=True)
     return [tokens[1 : length + 1].tolist() for tokens, length in rows]
 
 

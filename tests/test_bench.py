@@ -16,11 +16,13 @@ def command(t5_folder, tmp_path):
 
 
 def test_reports_what_was_decoded(cli, command, t5_folder, tmp_path):
-    status, out, _ = cli(*command, "--limit", 7, "--repeats", 2, "--json", tmp_path / "report")
+    status, out, _ = cli(
+        *command, "--limit", 7, "--block-size", 7, "--repeats", 2, "--json", tmp_path / "report"
+    )
     assert status == 0
     assert "speculative over greedy" in out
     report = json.loads((tmp_path / "report").read_text())
-    results = SpecDec.from_pretrained(t5_folder).generate(tiny.sentences(7), batch_size=1)
+    results = SpecDec.from_pretrained(t5_folder).generate(tiny.sentences(7), block_size=7)
     tokens, steps = sum(len(r.ids) for r in results), sum(r.steps for r in results)
     ours, greedy = report["systems"]["speculative"], report["systems"]["greedy"]
     assert (ours["tokens"], ours["tokens_per_step"]) == (tokens, tokens / steps)
@@ -50,3 +52,16 @@ def test_missing_peers_name_the_extra(refused, command, monkeypatch):
 def test_nothing_to_time(refused, command, tmp_path):
     (tmp_path / "source").write_text("\n")
     assert "no text" in refused(*command)
+
+
+def test_a_shape_is_costed_with_no_weights(cli, t5_folder, tmp_path):
+    (tmp_path / "config.json").write_bytes((t5_folder / "config.json").read_bytes())
+    flags = ["--block-size", 3, "--batch-size", 2, "--repeats", 1, "--json", tmp_path / "report"]
+    status, out, _ = cli("bench", "--shape", tmp_path, *flags)
+    assert (status, "with random weights" in out) == (0, True)
+    report = json.loads((tmp_path / "report").read_text())
+    greedy, drafted = report["rows"]
+    assert (greedy["block_size"], greedy["verify"], drafted["block_size"]) == (0, 1, 3)
+    assert drafted["draft_and_verify"] > 0
+    # The layer's 6 attention matrices of 16 by 16, its MLP and the head, and no more than padding.
+    assert 1 <= report["weight_bytes"] / (4 * 16 * (6 * 16 + 2 * 24 + 23)) < 1.2

@@ -8,7 +8,6 @@ import pytest
 import tiny
 
 from specdec_jax import SpecDec
-from specdec_jax.data.text import read_rows
 from specdec_jax.data.tokenizer import Tokenizer
 
 ROOT = Path(__file__).parent.parent
@@ -62,14 +61,6 @@ def test_a_newline_in_an_output_does_not_make_two_rows(cli, t5_folder, source, m
 
 
 @pytest.mark.parametrize(
-    "data", [b"a\n\nb c\n", b"\xef\xbb\xbfa\r\n\r\nb c\r\n", b" a \n\t\nb c"], ids=repr
-)
-def test_files_as_people_save_them(tmp_path, data):
-    (tmp_path / "file").write_bytes(data)
-    assert read_rows(tmp_path / "file") == ["a", "", "b c"]
-
-
-@pytest.mark.parametrize(
     ("data", "flags", "message"),
     [
         (b"w3\nw4 \xe9\n", [], "line 2 is not UTF-8"),
@@ -116,7 +107,7 @@ def test_the_output_may_not_be_the_input(refused, t5_folder, source):
     assert "input file" in refused(
         "decode", "--model", t5_folder, "--input", source, "--output", source
     )
-    assert read_rows(source) == TEXTS
+    assert source.read_text().splitlines() == TEXTS
 
 
 @pytest.mark.parametrize("argv", [[], ["decod"], ["decode"], ["decode", "--model=m", "--bta=2"]])
@@ -127,7 +118,7 @@ def test_bad_usage(cli, argv):
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        ({"model_type": "gpt2"}, "family 'gpt2'; the supported families are bart and t5"),
+        ({"model_type": "gpt2"}, "family 'gpt2'; the supported families are t5, mt5, bart"),
         ({"model_type": "bart"}, "has no 'encoder_attention_heads'"),
         ({"d_ff": 25}, "but the config implies (25, 16)"),
         ({"num_layers": 2}, "no weights named encoder.block.1"),

@@ -1,5 +1,4 @@
 import shutil
-import tracemalloc
 import types
 
 import jax.numpy as jnp
@@ -9,15 +8,14 @@ import tiny
 
 from specdec_jax import SpecDec
 from specdec_jax.cli.main import main
+from specdec_jax.data.paths import Path
 from specdec_jax.decoding.batching import pad_sources
 from specdec_jax.decoding.pretrained import Pretrained
 from specdec_jax.drafters.card import Card
 from specdec_jax.models.protocol import Span
 from specdec_jax.training import distill
-from specdec_jax.training.config import AttachedConfig
-from specdec_jax.training.corpus import Corpus
 from specdec_jax.training.records import Manifest
-from specdec_jax.training.shards import Sentence, Shard, write_shard
+from specdec_jax.training.shards import Shard
 
 
 @pytest.fixture(scope="module")
@@ -36,6 +34,7 @@ def data(distilling, tmp_path_factory):
 
 
 def outputs(folder):
+    folder = Path(folder)
     return [ids.tolist() for p in Manifest.read(folder).paths(folder) for ids in Shard(p).outputs()]
 
 
@@ -118,42 +117,3 @@ def test_a_full_disk_is_foreseen_and_the_folder_stays_free(
     monkeypatch.setattr(shutil, "disk_usage", lambda path: types.SimpleNamespace(free=1000))
     assert "distilling needs about" in refused(*distilling, "--output", tmp_path)
     assert not any(tmp_path.iterdir())
-
-
-def numbered_shards(folder, count, lines):
-    """Sentences of 2 to 60 tokens, whose sources start with their line's number."""
-    for number in range(count):
-        sentences = []
-        for line in range(number * lines, (number + 1) * lines):
-            ids, vectors = np.full(2 + line % 59, 3, np.int32), np.zeros((2 + line % 59, 2), "f2")
-            sentences.append(Sentence(np.append(np.int32(line), ids[1:]), vectors, ids, vectors))
-        write_shard(folder / f"{number}.safetensors", sentences)
-    return [folder / f"{number}.safetensors" for number in range(count)]
-
-
-def test_batches_fill_the_token_count_from_one_bucket_and_spare_held_out_lines(tmp_path):
-    paths = numbered_shards(tmp_path, 3, 60)
-    corpus = Corpus(paths * 2, vocab_size=4, start_token=0, seed=0)  # each line is there twice
-    config, seen = AttachedConfig(model="", output=tmp_path, batch_tokens=480), set()
-    shortest = {16: 1, 24: 17, 32: 25, 48: 33, 60: 49}
-    for seed in range(400):
-        batch = corpus.sample(np.random.default_rng(seed), config)
-        rows, slots = batch.source.ids.shape
-        assert rows == 480 // slots
-        assert batch.source.lengths.min() >= shortest[slots]
-        assert (batch.cursor < (batch.output >= 0).sum(1, keepdims=True)).all()
-        seen |= set(batch.source.ids[:, 0].tolist())
-    held_out = {int(sentence.source[0]) for sentence in corpus.held_out}
-    assert held_out and not held_out & seen
-    assert len(seen) > 150
-
-
-def test_a_corpus_keeps_nothing_for_each_line(tmp_path):
-    paths, kept = numbered_shards(tmp_path, 10, 5200), []
-    for count in (1, 10):
-        tracemalloc.start()
-        corpus = Corpus(paths[:count], vocab_size=4, start_token=0, seed=0)
-        kept.append(tracemalloc.get_traced_memory()[0])
-        tracemalloc.stop()
-    assert corpus.lines == 52_000 - 256
-    assert kept[1] - kept[0] < corpus.lines

@@ -47,7 +47,7 @@ def test_the_install_built_the_kernels():
     assert instruction_sets()[-1] == "portable"
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "int8"])
 @pytest.mark.parametrize(
     ("length", "depth", "columns"),
     [
@@ -102,6 +102,12 @@ def test_write_replaces_and_drops_what_does_not_fit(kernels):
     np.testing.assert_array_equal(written, expected)
 
 
+def test_reorder_moves_the_filled_slots(cpu):
+    table, rows = normal(4, 3, 2, 9, 5), counts(1, 0, 2, 0)
+    moved = cpu.reorder(jnp.asarray(table), rows, counts(4, 4, 4, 4))
+    np.testing.assert_array_equal(moved[:, :, :, :4], table[np.asarray(rows), :, :, :4])
+
+
 @pytest.mark.parametrize("size", [1, 5, 256, 257, 1000])
 def test_argmax_takes_the_first_of_a_tie(cpu, size):
     scores = normal(4, 9, size).round()
@@ -110,7 +116,7 @@ def test_argmax_takes_the_first_of_a_tie(cpu, size):
 
 
 @pytest.mark.parametrize("family", ["t5", "bart"])
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "int8"])
 def test_a_block_gets_the_very_bits_of_single_steps(family, dtype):
     if not instruction_sets():
         pytest.skip("the kernels are not built")

@@ -8,12 +8,11 @@ import numpy as np
 import oracle
 import pytest
 import tiny
-from scripted import SLOTS, ScriptedDrafter, decode
+from scripted import ScriptedDrafter, decode, outputs, prefill
 
 from specdec_jax.decoding import loop
 from specdec_jax.decoding.accept import Relaxation
 from specdec_jax.decoding.batching import pad_sources
-from specdec_jax.decoding.engine import outputs
 from specdec_jax.decoding.loop import Policy
 from specdec_jax.decoding.rules import Rules
 from specdec_jax.drafters.copy import CopyDrafter
@@ -129,12 +128,10 @@ def test_a_block_may_run_off_the_position_table(path):
 def test_the_loop_resumes_after_any_budget():
     verifier, drafter, sources = model("t5"), CopyDrafter(), [[5, 9, 12, 1], [7, 7, 3, 8, 20, 1]]
     policy = Policy(dataclasses.replace(TRIGRAMS, min_new_tokens=20), k=4)
-    state = jax.jit(loop.prefill, static_argnums=4)(
-        verifier, drafter, pad_sources(sources, 2), 0, SLOTS
-    )
+    state = jax.jit(prefill)(verifier, drafter, pad_sources(sources, 2), policy)
     run = jax.jit(loop.run)
     state = run(verifier, drafter, state, policy, 3)
-    assert state.steps.tolist() == [3, 3]
+    assert [row.steps for row in outputs(state)] == [3, 3]
     while not state.progress.done.all():
         state = run(verifier, drafter, state, policy, 2)
     assert outputs(state) == decode(verifier, drafter, sources, policy)

@@ -78,6 +78,15 @@ def test_a_run_that_was_still_distilling_keeps_its_shards(cli, stored):
     assert lines == len(set((stored / "source.txt").read_text().splitlines()))
 
 
+def test_the_verifier_decodes_as_it_did_and_trains_on(cli, stored):
+    if not (stored / "verifier").exists():
+        pytest.skip("this version had no verifiers")
+    flags = ["--input", "source.txt"]
+    assert cli("decode", "--model", "verifier", *flags)[1] == (stored / "verifier.txt").read_text()
+    flags += ["--target", "source.txt", "--output", "verifier", "--steps", 301]
+    assert "for 301 steps" in cli("train", *flags)[2]
+
+
 def test_the_drafter_can_be_adapted(cli, stored):
     flags = [
         "--config",

@@ -43,9 +43,11 @@ def test_each_kind_has_its_own_flags(cli):
         ("steps: 3\nminutes: 3", "not both"),
         ("minutes: 0", "--minutes"),
         ("blocks: 0", "--blocks"),
+        ("shard_weights: 1", "must be true or false"),
+        ("mesh: 4x2", "takes the form data=4,model=2"),
         ("dtype: float16", "use bfloat16"),
-        ("kind: big", "--kind must be attached or independent"),
-        ("glancing: 0.4", "sets glancing, which an attached drafter does not have"),
+        ("kind: big", "--kind must be one of attached, independent, verifier"),
+        ("glancing: 0.4", "sets glancing, which --kind attached does not have"),
         ("start_from: nowhere", "nowhere has no drafter.json"),
     ],
 )

@@ -2,34 +2,20 @@
 
 import re
 import shutil
-import struct
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 import tiny
-from tensorboardX.proto.event_pb2 import Event
+from runs import scalars
 
 from specdec_jax import SpecDec
 from specdec_jax.drafters.card import Card
 from specdec_jax.drafters.storage import read_weights
-from specdec_jax.training import attached, distill, judge, trainer
-from specdec_jax.training.corpus import Corpus
+from specdec_jax.training import attached, distill, judge
 from specdec_jax.training.replay import Acceptance
-
-
-def scalars(folder):
-    """TensorBoard's `{tag: {step: value}}`. A record is a length, a checksum, data, a checksum."""
-    found = {}
-    for path in sorted((folder / "tensorboard").iterdir()):
-        data = path.read_bytes()
-        while data:
-            (size,) = struct.unpack_from("<Q", data)
-            event, data = Event.FromString(data[12 : 12 + size]), data[16 + size :]
-            for value in event.summary.value:
-                found.setdefault(value.tag, {})[event.step] = value.simple_value
-    return found
+from specdec_jax.training.update import Updater
 
 
 def test_tensorboard_gets_the_loss_and_the_held_out_figures(trained):
@@ -71,8 +57,7 @@ def test_the_average_is_the_mean_of_the_last_checkpoints(cli, command, tmp_path,
 
 def test_an_interrupted_run_resumes_to_the_same_weights(cli, command, tmp_path, monkeypatch):
     monkeypatch.setattr(distill, "_SHARD_TOKENS", 1500)
-    monkeypatch.setattr(trainer, "_CHECKPOINT_SECONDS", 0)
-    command = [*command, "--steps", 6, "--average", 60]
+    command = [*command, "--checkpoint-seconds", 0, "--steps", 6, "--average", 60]
     assert cli(*command, "--output", tmp_path / "whole")[0] == 0
 
     def interrupted(owner, name, after):
@@ -90,8 +75,8 @@ def test_an_interrupted_run_resumes_to_the_same_weights(cli, command, tmp_path, 
     assert interrupted(distill, "write_shard", after=1) == 130
     first_shard = tmp_path / "broken/distilled/00000.safetensors"
     written = first_shard.stat().st_mtime_ns
-    assert interrupted(Corpus, "sample", after=5) == 130
-    assert interrupted(Corpus, "sample", after=4) == 0  # only three steps were left
+    assert interrupted(Updater, "step", after=3) == 130
+    assert interrupted(Updater, "step", after=3) == 0  # only three steps were left
     assert first_shard.stat().st_mtime_ns == written
     both = [tmp_path / name for name in ("whole", "broken")]
     jax.tree.map(np.testing.assert_array_equal, *map(read_weights, both))
@@ -105,12 +90,12 @@ def test_a_loss_that_is_not_finite_leaves_the_last_good_checkpoint(
 ):
     real = attached.loss
 
-    def loss(config, corpus, network, verifier, batch, key, share):
-        total, weight = real(config, corpus, network, verifier, batch, key, share)
+    def loss(config, shares, network, verifier, batch, key, share):
+        total, weight = real(config, shares, network, verifier, batch, key, share)
         zero = network.output_bias[0] * 0 + (share < 0.5)  # the root of zero has no slope
         return total + (jnp.log(zero) if poisoned == "loss" else jnp.sqrt(zero)), weight
 
-    monkeypatch.setattr(trainer, "_CHECKPOINT_SECONDS", 0)
+    command = [*command, "--checkpoint-seconds", 0]
     with monkeypatch.context() as patch:
         patch.setattr(attached, "loss", loss)
         status, _, err = cli(*command, "--output", tmp_path, "--steps", 4)
@@ -122,21 +107,15 @@ def test_a_loss_that_is_not_finite_leaves_the_last_good_checkpoint(
 
 
 def test_accumulated_batches_train_as_one_large_batch(cli, command, tmp_path, monkeypatch):
-    real, halves = Corpus.sample, []
+    real = Updater.step
 
-    def sample(corpus, random, config):
-        if config.accumulate == 1:
-            return real(corpus, random, config)
-        if not halves:
-            whole = real(corpus, random, config)
-            for rows in (slice(3), slice(3, None)):
-                halves.append(jax.tree.map(lambda a, r=rows: a[r] if np.ndim(a) else a, whole))
-        return halves.pop()
+    def in_halves(updater, state, batches, share):
+        halves = [jax.tree.map(lambda a, r=r: a[r], *batches) for r in (slice(3), slice(3, None))]
+        return real(updater, state, halves, share)
 
-    monkeypatch.setattr(Corpus, "sample", sample)
-    for count in (1, 2):
-        flags = ["--steps", 4, "--accumulate", count, "--batch-size", 8]
-        assert cli(*command, "--output", tmp_path / str(count), *flags)[0] == 0
+    for name, step in {"1": real, "2": in_halves}.items():
+        monkeypatch.setattr(Updater, "step", step)
+        assert cli(*command, "--output", tmp_path / name, "--steps", 4, "--batch-size", 8)[0] == 0
     one, two = (scalars(tmp_path / name)["train/loss"] for name in "12")
     assert two == pytest.approx(one, rel=1e-4)
 
@@ -199,7 +178,8 @@ def test_a_finished_run_trains_on_with_a_larger_budget(cli, command, copy):
 
 
 def test_a_finished_drafter_is_never_trained_over_from_nothing(refused, command, copy):
-    shutil.rmtree(copy / "checkpoints/300")
+    for checkpoint in (copy / "checkpoints").iterdir():
+        shutil.rmtree(checkpoint)
     assert "finished drafter" in refused(*command, "--output", copy, "--steps", 300)
 
 

@@ -1,18 +1,20 @@
 """Small random models: as objects, and as a checkpoint folder that needs no download."""
 
+import dataclasses
 import json
 import zlib
 
 import numpy as np
 import safetensors.numpy
-from tokenizers import Tokenizer, models, pre_tokenizers, processors
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
+from specdec_jax.data.tokenizer import Tokenizer as OurTokenizer
 from specdec_jax.kernels import choose_kernels
 from specdec_jax.models.builder import Builder, random_weights
 from specdec_jax.models.config import (
     LayerConfig,
-    LearnedPositions,
     ModelConfig,
+    PositionTable,
     RelativePositions,
     StackConfig,
 )
@@ -33,9 +35,10 @@ def model(family, kernels=None, dtype="float32"):
         positions = RelativePositions(8, 12)
     else:
         layer = LayerConfig(24, 2, 12, 40, "gelu", biases=True, norm_first=False, rms_norm=False)
-        positions = LearnedPositions(POSITIONS)
+        positions = PositionTable(POSITIONS)
     stack = StackConfig(2, layer)
     config = ModelConfig(VOCAB, stack, stack, positions, tied_head=False, embedding_scale=4.0)
+    config = dataclasses.replace(config, embedding_norm=family == "bart")
     return EncoderDecoder(Builder(random_weights(1), kernels or choose_kernels(), dtype), config)
 
 
@@ -44,10 +47,10 @@ def sentences(count, seed=0, longest=12):
     return [" ".join(random.choice(WORDS, random.integers(2, longest))) for _ in range(count)]
 
 
-def write_t5(folder, seed=0, config=None, generation=None):
+def write_t5(folder, seed=0, config=None, generation=None, heads=2):
     """The weights depend on the seed alone, in every NumPy version: stored drafters rely on it."""
     folder.mkdir(exist_ok=True)
-    width, mlp, heads = 16, 24, 2
+    width, mlp = 16, 24
     shapes = {"shared.weight": (VOCAB, width), "lm_head.weight": (VOCAB, width)}
     for stack, kinds in {"encoder": ["Self"], "decoder": ["Self", "EncDec"]}.items():
         shapes[f"{stack}.final_layer_norm.weight"] = (width,)
@@ -81,3 +84,13 @@ def write_t5(folder, seed=0, config=None, generation=None):
     tokenizer.post_processor = processors.TemplateProcessing("$A </s>", None, [("</s>", END)])
     tokenizer.save(str(folder / "tokenizer.json"))
     return folder
+
+
+def byte_tokenizer(folder):
+    """A token for each byte."""
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({byte: index for index, byte in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.save(str(folder / "tokenizer.json"))
+    return OurTokenizer("", lambda name: None, lambda name: folder / name)

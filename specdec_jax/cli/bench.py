@@ -1,12 +1,17 @@
-"""Time speculative decoding against greedy decoding, and against other libraries."""
+"""Time speculative decoding against greedy decoding, and against other libraries.
+
+`specdec bench --shape NAME --help` describes a mode that needs no download.
+"""
 
 import dataclasses
-import json
-from pathlib import Path
+import itertools
 from typing import TYPE_CHECKING
 
-from specdec_jax.cli.arguments import Job, parse
-from specdec_jax.data.text import read_rows
+from specdec_jax.cli import bench_shape
+from specdec_jax.cli.arguments import Job, check_destination, parse, require_extra
+from specdec_jax.cli.settings import flag_names
+from specdec_jax.data.paths import Path
+from specdec_jax.data.stored import write_record
 from specdec_jax.errors import require
 from specdec_jax.options import check_range
 
@@ -23,7 +28,7 @@ class Arguments(Job):
     repeats: int = 3
     """Timed passes over the sources. The spread is their lowest and highest figure."""
     peers: bool = False
-    """Also time CTranslate2 and transformers, in float32. Needs the `peers` extra."""
+    """Also time transformers and CTranslate2, in float32 or --quantize. Needs the `peers` extra."""
     json: Path | None = None
     """Save every measurement to this file."""
 
@@ -31,26 +36,27 @@ class Arguments(Job):
         super().__post_init__()
         check_range(self, "limit", 1)
         check_range(self, "repeats", 1)
+        check_destination(self.json, self.input)
+        require(self.num_beams == 1, "`specdec eval` times beam search; this command does not")
+        require(not (self.peers and self.samples), "the peers are timed on greedy decoding alone")
 
 
 def main(argv: list[str]) -> None:
+    if "shape" in flag_names(argv):
+        return bench_shape.main(argv)
     args = parse(Arguments, "bench", __doc__, argv)
-    args.check_destination(args.json)
-    texts = list(filter(None, read_rows(args.input, args.field)))[: args.limit]
+    texts = list(itertools.islice(filter(None, args.rows), args.limit))
     require(texts, "the input has no text to decode")
+    if args.peers:
+        require_extra("--peers", "peers", "ctranslate2", "torch", "transformers")
 
     from specdec_jax.evaluation.bench import benchmark
-    from specdec_jax.evaluation.peers import check_installed
-    from specdec_jax.generator import Generator
 
-    if args.peers:
-        check_installed()
-    generator = Generator.load(args.model, args.drafter, args.dtype)
-    report = benchmark(generator, texts, args, args.repeats, args.peers)
+    peers = (args.quantize or "float32") if args.peers else None
+    report = benchmark(args.load(), texts, args, args.repeats, peers)
     print(_table(report, args))
     if args.json:
-        record = {"format_version": 1, "settings": vars(args), **dataclasses.asdict(report)}
-        args.json.write_text(json.dumps(record, indent=2, default=str) + "\n", encoding="utf-8")
+        write_record(args.json, 1, {"settings": vars(args), **dataclasses.asdict(report)})
 
 
 def _ratio(spread: "Spread | None") -> str:
@@ -59,8 +65,8 @@ def _ratio(spread: "Spread | None") -> str:
 
 def _table(report: "Report", args: Arguments) -> str:
     lines = [
-        f"{args.model}, drafter {args.drafter}, k={report.block_size}, beta={args.beta}, "
-        f"batch {args.batch_size}, {args.dtype}, {report.machine['kernels']}",
+        f"{args.model}, drafter {args.drafter}, mostly k={report.block_size}, beta={args.beta}, "
+        f"batch {args.batch_size}, {args.quantize or args.dtype}, {report.machine['kernels']}",
         f"{report.sources} sources, median (lowest-highest) of {args.repeats} passes; "
         f"the weights take {report.weight_bytes / 1e6:.0f} MB",
         "",

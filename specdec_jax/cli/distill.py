@@ -3,8 +3,8 @@
 import sys
 
 from specdec_jax.cli import settings
-from specdec_jax.cli.arguments import parse
-from specdec_jax.data.text import open_rows
+from specdec_jax.cli.arguments import join_hosts, parse
+from specdec_jax.cli.config_file import as_flags
 from specdec_jax.training.config import DistillConfig
 
 
@@ -14,14 +14,16 @@ def main(argv: list[str]) -> None:
     if values != stored:  # a training config serves here too, but its output is the drafter's
         values.pop("output", None)
     description = f"{__doc__} {settings.CONFIG_HELP}"
-    config = parse(DistillConfig, "distill", description, settings.as_flags(values) + flags)
-    with open_rows(config.input, config.field) as rows:
-        from specdec_jax.decoding.pretrained import Pretrained
-        from specdec_jax.training.distill import distill
+    config = parse(DistillConfig, "distill", description, as_flags(values) + flags)
+    rows, reports = config.rows, join_hosts(config)
 
-        model = Pretrained.load(config.model)
-        manifest = distill(config, model, filter(None, rows), config.output)
-    print(
-        f"{manifest.lines} lines are distilled; train with --distilled {config.output}",
-        file=sys.stderr,
-    )
+    from specdec_jax.decoding.pretrained import Pretrained
+    from specdec_jax.training.distill import distill
+
+    model = Pretrained.load(config.model, config.loading)
+    manifest = distill(config, model, filter(None, rows), config.output)
+    if reports:
+        print(
+            f"{manifest.lines} lines are distilled; train with --distilled {config.output}",
+            file=sys.stderr,
+        )

@@ -1,18 +1,30 @@
 """Picks the command, and turns a user's mistake into one message and status 2."""
 
 import argparse
+import importlib
 import os
+import signal
 import sys
+import traceback
 import warnings
 from collections.abc import Sequence
 from typing import NoReturn
 
-from tqdm import tqdm
+from specdec_jax.errors import SpecDecError, first_line
 
-from specdec_jax.cli import bench, decode, distill, train
-from specdec_jax.errors import SpecDecError
+_COMMANDS = {
+    "decode": "Decode each line of a file.",
+    "train": "Train a drafter from source text, or a verifier from parallel text.",
+    "distill": "Decode source text once, as data for any number of training runs.",
+    "eval": "Compare greedy, beam, exact and relaxed decoding in quality and speed.",
+    "recipe": "Run a whole study from one config: verifier, distillation, drafter, table.",
+    "bench": "Time speculative decoding against greedy decoding, and against other libraries.",
+    "compile": "Check that a job compiles for a TPU slice and fits it, with no TPU.",
+}
 
-_COMMANDS = {"decode": decode, "train": train, "distill": distill, "bench": bench}
+
+class _Terminated(BaseException):
+    """SIGTERM, as an exception, so that files are closed on the way out."""
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -21,29 +33,53 @@ def main(argv: Sequence[str] | None = None) -> None:
         prog="specdec", description="Fast, exact speculative decoding for encoder-decoder models."
     )
     commands = parser.add_subparsers(dest="command", required=True)
-    for name, module in _COMMANDS.items():
-        commands.add_parser(name, help=module.__doc__)
-    command = _COMMANDS[parser.parse_args(argv[:1]).command]
+    for name, summary in _COMMANDS.items():
+        commands.add_parser(name, help=summary)
+    name = parser.parse_args(argv[:1]).command
+    earlier = signal.signal(signal.SIGTERM, _terminate)
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
-            command.main(argv[1:])
-    except BrokenPipeError:
-        # The reader left. Point stdout at nothing, or Python complains when it flushes at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        sys.exit(141)
+            importlib.import_module(f"specdec_jax.cli.{name}").main(argv[1:])
+    except BrokenPipeError:  # the reader left
+        _exit(128 + signal.SIGPIPE)
     except SpecDecError as error:
         _fail(str(error))
     except OSError as error:
         _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error))
     except KeyboardInterrupt:
-        _fail("interrupted", status=130)
+        _fail("interrupted", 128 + signal.SIGINT)
+    except _Terminated:
+        _fail("terminated", 128 + signal.SIGTERM)
+    except Exception as error:
+        if not _among_hosts():
+            raise
+        traceback.print_exc()
+        _fail(f"this host stops, perhaps because another has: {first_line(error)}", 1)
+    finally:
+        signal.signal(signal.SIGTERM, earlier)
+
+
+def _terminate(*_: object) -> None:
+    raise _Terminated
 
 
 def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
+    from tqdm import tqdm
+
     tqdm.write(f"specdec: warning: {message}", file=sys.stderr)
 
 
+def _among_hosts() -> bool:
+    return "jax" in sys.modules and sys.modules["jax"].distributed.is_initialized()
+
+
 def _fail(message: str, status: int = 2) -> NoReturn:
-    print(f"specdec: error: {message}", file=sys.stderr)
+    print(f"specdec: error: {message}", file=sys.stderr, flush=True)
+    _exit(status)
+
+
+def _exit(status: int) -> NoReturn:
+    if _among_hosts():  # an ordinary exit would wait for hosts that are waiting for this one
+        os._exit(status)
     sys.exit(status)

@@ -2,18 +2,20 @@
 
 import argparse
 import dataclasses
-from pathlib import Path
 from typing import Any
 
-from specdec_jax.cli.config_file import read_flags
+from specdec_jax.cli.config_file import checked, read_yaml
+from specdec_jax.data.paths import Path
 from specdec_jax.drafters.card import Card, locate
 from specdec_jax.errors import require
-from specdec_jax.training.config import CONFIGS
+from specdec_jax.training.kinds import CONFIGS
 from specdec_jax.training.records import RUN, Manifest, recorded
 
 CONFIG_HELP = "`--config FILE` reads settings from YAML, and flags override them."
 # A later source that gives one of a pair drops the other.
 _EITHER = ({"minutes", "steps"}, {"input", "distilled"}, {"batch_size", "batch_tokens"})
+# The defaults of training from scratch would undo a trained model.
+_FINE_TUNING = {"optimizer": "adam", "learning_rate": 5e-5}
 
 
 def names(config: type) -> list[str]:
@@ -25,9 +27,9 @@ def split_config(argv: list[str]) -> tuple[dict[str, Any], list[str]]:
     found, flags = _peek(argv, "config")
     if not found:
         return {}, argv
-    known = sorted({name for config in CONFIGS.values() for name in names(config)})
-    stored = read_flags(Path(found["config"]), known)
-    return _without_displaced(stored, _flag_names(flags)), flags
+    path = Path(found["config"])
+    stored = checked(read_yaml(path), path, *CONFIGS.values())
+    return without_displaced(stored, flag_names(flags)), flags
 
 
 def inherited(stored: dict[str, Any], flags: list[str]) -> tuple[str, dict[str, Any]]:
@@ -36,34 +38,33 @@ def inherited(stored: dict[str, Any], flags: list[str]) -> tuple[str, dict[str, 
     The drafter that it starts from gives a shape, its data a prefix, and its own record the
     settings that it began with, so that it resumes the same if a default has changed since.
     """
-    given = stored | _peek(flags, "kind", "output", "distilled", "start_from")[0]
-    run = recorded(Path(given["output"]), RUN) if "output" in given else {}
+    given = stored | _peek(flags, "kind", "output", "model", "distilled", "start_from")[0]
+    run = recorded(Path(str(given["output"])), RUN) if "output" in given else {}
     values: dict[str, Any] = {}
+    if given.get("kind") == "verifier" and "model" in given:
+        values |= _FINE_TUNING
     if "start_from" in given and not run:
-        card = Card.read(locate(Path(given["start_from"])))
+        card = Card.read(locate(Path(str(given["start_from"]))))
         values |= {"kind": card.kind, "model": card.model, "prefix": card.prefix, **card.network}
-    if "distilled" in given:
-        manifest = Manifest.read(Path(given["distilled"]))
+    # A verifier learns from the data as text, and is not its teacher.
+    if "distilled" in given and given.get("kind", run.get("kind")) != "verifier":
+        manifest = Manifest.read(Path(str(given["distilled"])))
         values |= {name: getattr(manifest, name) for name in ("model", *Manifest.SETTINGS)}
     run.pop("input", None)  # a digest there, not a path
-    values = _without_displaced(values | run, [*stored, *_flag_names(flags)])
+    values = without_displaced(values | run, [*stored, *flag_names(flags)])
     kind = given.get("kind", values.get("kind", "attached"))
-    require(kind in CONFIGS, f"--kind must be {' or '.join(CONFIGS)}, not {kind!r}")
+    require(kind in CONFIGS, f"--kind must be one of {', '.join(CONFIGS)}, not {kind!r}")
     known = names(CONFIGS[kind])
     for name in stored:
-        require(name in known, f"the config sets {name}, which an {kind} drafter does not have")
+        require(name in known, f"the config sets {name}, which --kind {kind} does not have")
     return kind, {name: values[name] for name in known if values.get(name) is not None} | stored
 
 
-def as_flags(values: dict[str, Any]) -> list[str]:
-    return [f"--{name.replace('_', '-')}={value}" for name, value in values.items()]
-
-
-def _flag_names(flags: list[str]) -> list[str]:
+def flag_names(flags: list[str]) -> list[str]:
     return [flag.partition("=")[0][2:].replace("-", "_") for flag in flags if flag[:2] == "--"]
 
 
-def _without_displaced(values: dict[str, Any], given: list[str]) -> dict[str, Any]:
+def without_displaced(values: dict[str, Any], given: list[str]) -> dict[str, Any]:
     displaced = {name for pair in _EITHER if pair.intersection(given) for name in pair}
     return {name: value for name, value in values.items() if name not in displaced}
 

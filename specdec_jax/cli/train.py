@@ -1,26 +1,32 @@
-"""Train a drafter for a model, from source text alone."""
+"""Train a drafter for a model from source text alone, or a verifier from parallel text."""
 
 import sys
 
 from specdec_jax.cli import settings
-from specdec_jax.cli.arguments import parse
-from specdec_jax.training.config import CONFIGS
+from specdec_jax.cli.arguments import join_hosts, parse
+from specdec_jax.cli.config_file import as_flags
+from specdec_jax.training.config import DrafterConfig, TrainConfig
+from specdec_jax.training.kinds import CONFIGS, VerifierConfig
 
 
-def main(argv: list[str]) -> None:
+def read_config(argv: list[str]) -> TrainConfig:
     stored, flags = settings.split_config(argv)
     kind, values = settings.inherited(stored, flags)
     description = f"{__doc__} {settings.CONFIG_HELP} These are the flags of --kind {kind}."
-    config = parse(CONFIGS[kind], "train", description, settings.as_flags(values) + flags)
+    return parse(CONFIGS[kind], "train", description, as_flags(values) + flags)
 
-    from specdec_jax.training.pipeline import train
 
-    report = train(config)
-    print(
-        f"trained on {report.lines} lines for {report.steps} steps "
-        f"({report.seconds / 60:.1f} min); the best drafter gives {report.tokens_per_step:.2f} "
-        f"tokens per step on {report.held_out} held-out lines at k={config.block_size}\n"
-        f"decode with --drafter {config.output}; "
-        "the folders inside it are needed only to train on",
-        file=sys.stderr,
-    )
+def main(argv: list[str]) -> None:
+    config = read_config(argv)
+    reports = join_hosts(config)
+
+    from specdec_jax.training.drafter_run import train_drafter
+    from specdec_jax.training.verifier_run import train_verifier
+
+    if isinstance(config, VerifierConfig):
+        summary = train_verifier(config)
+    else:
+        assert isinstance(config, DrafterConfig)
+        summary = train_drafter(config)
+    if reports:
+        print(summary, file=sys.stderr)

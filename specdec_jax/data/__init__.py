@@ -1,1 +1,1 @@
-"""Text files, JSON Lines and tokenizers."""
+"""Files, datasets and tokenizers."""

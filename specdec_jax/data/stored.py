@@ -1,9 +1,9 @@
 """Small JSON records that carry a format version."""
 
 import json
-from pathlib import Path
 from typing import Any
 
+from specdec_jax.data.paths import Path, write_whole
 from specdec_jax.data.text import read_json
 from specdec_jax.errors import require
 
@@ -25,11 +25,5 @@ def read_record(path: Path, newest: int) -> tuple[dict[str, Any], int]:
 
 
 def write_record(path: Path, version: int, record: dict[str, Any]) -> None:
-    write_whole(path, json.dumps({"format_version": version, **record}, indent=2).encode() + b"\n")
-
-
-def write_whole(path: Path, data: bytes) -> None:
-    """Writes so that an interruption leaves the old file or the new one, never a part."""
-    partial = path.with_name(f"{path.name}.partial")
-    partial.write_bytes(data)
-    partial.replace(path)
+    text = json.dumps({"format_version": version, **record}, indent=2, default=str)
+    write_whole(path, f"{text}\n".encode())

@@ -1,54 +1,35 @@
-"""Reads the user's files."""
+"""Bytes to text and JSON, with a message that says where it went wrong."""
 
-import contextlib
 import json
-import sys
-from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
+from specdec_jax.data.paths import Path
 from specdec_jax.errors import SpecDecError, require
 
 
-def read_rows(path: Path | None, field: str | None = None) -> list[str]:
-    """One text for each line of a file or of stdin; with `field`, that key of each JSON line.
-
-    Only a newline ends a row. Spaces at the ends are dropped, and a blank line stays as "".
-    """
-    with open_rows(path, field) as rows:
-        return list(rows)
-
-
-@contextlib.contextmanager
-def open_rows(path: Path | None, field: str | None = None) -> Iterator[Iterator[str]]:
-    """The rows of `read_rows`, one at a time."""
-    name = path or "standard input"
-    with path.open("rb") if path else contextlib.nullcontext(sys.stdin.buffer) as lines:
-        yield (_row(line, f"{name}, line {n}", field) for n, line in enumerate(lines, 1))
-
-
-def _row(line: bytes, where: str, field: str | None) -> str:
-    text = decode_utf8(line, where).strip()
-    if field is None or not text:
-        return text
-    record = _json_object(text, where)
-    require(field in record, f"{where} has no field {field!r}; it has: {', '.join(record)}")
-    require(isinstance(record[field], str), f"{where}: the field {field!r} is not text")
-    return record[field].strip()
-
-
 def decode_utf8(data: bytes, where: str) -> str:
+    require(
+        data.count(0) * 4 <= len(data),
+        f"{where} is full of zero bytes, as UTF-16 is; save it as UTF-8",
+    )
     try:
         return data.decode("utf-8-sig")
     except UnicodeDecodeError as error:
         raise SpecDecError(f"{where} is not UTF-8 ({error.reason}); save it as UTF-8") from error
 
 
+def check_text(text: str, where: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise SpecDecError(f"{where} holds half a character: {text[:60]!r}") from error
+
+
 def read_json(path: Path) -> dict[str, Any]:
-    return _json_object(decode_utf8(path.read_bytes(), str(path)), str(path))
+    return json_object(decode_utf8(path.read_bytes(), str(path)), str(path))
 
 
-def _json_object(text: str, where: str) -> dict[str, Any]:
+def json_object(text: str, where: str) -> dict[str, Any]:
     try:
         record = json.loads(text)
     except json.JSONDecodeError as error:

@@ -22,11 +22,12 @@ def passes(scores: Array, best: Array, drafts: Array, relaxation: Relaxation | N
     if relaxation is None:
         return drafts == best
     drafts = drafts[:, :, None]
-    score = jnp.take_along_axis(scores, drafts, axis=2)
-    # Counting needs no sort. Ties rank lowest id first, as argmax does.
-    earlier = jnp.arange(scores.shape[2]) < drafts
+    # Only reductions, which work on a sharded vocabulary. Ties rank lowest id first, as in argmax.
+    vocab = jnp.arange(scores.shape[2])
+    score = jnp.where(vocab == drafts, scores, -jnp.inf).max(axis=2, keepdims=True)
+    earlier = vocab < drafts
     rank = jnp.sum((scores > score) | ((scores == score) & earlier), axis=2)
-    gap = (jnp.take_along_axis(scores, best[:, :, None], axis=2) - score)[:, :, 0]
+    gap = scores.max(axis=2) - score[:, :, 0]
     return (rank < relaxation.beta) & (gap <= relaxation.tau) & jnp.isfinite(gap)
 
 

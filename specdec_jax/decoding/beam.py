@@ -1,4 +1,4 @@
-"""Beam search, which ranks and stops as transformers does by default."""
+"""Beam search, which ranks and stops as transformers does."""
 
 import flax.struct
 import jax
@@ -16,6 +16,9 @@ class Beam:
 
     size: int = flax.struct.field(pytree_node=False)
     length_penalty: float = 1.0
+    # transformers' True, False and "never".
+    early_stopping: str = flax.struct.field(pytree_node=False, default="likely")
+    renormalize: bool = flax.struct.field(pytree_node=False, default=False)  # after the rules
 
 
 @flax.struct.dataclass
@@ -33,13 +36,17 @@ class _Search:
     running: Hypotheses
     finished: Hypotheses
     done: Array  # [B]
+    steps: Array  # [B]
     cache: Cache  # of B * n rows
 
 
 def beam_search(
     verifier: EncoderDecoder, memory: Array, lengths: Array, rules: Rules, beam: Beam, slots: int
-) -> Hypotheses:
-    """Each source's finished outputs, best first. `slots` must exceed the cap on new tokens."""
+) -> tuple[Array, Array, Array]:
+    """Each source's best tokens `[B, slots]`, their count, and the steps that it took.
+
+    `slots` must exceed the cap on new tokens.
+    """
     shape = (len(lengths), beam.size)
     empty = Hypotheses(
         jnp.full((*shape, slots), rules.start_token, jnp.int32),
@@ -51,13 +58,15 @@ def beam_search(
         running=Hypotheses(empty.tokens, empty.lengths, empty.scores.at[:, 0].set(0)),
         finished=empty,
         done=lengths == 0,
+        steps=jnp.zeros_like(lengths),
         cache=jax.tree.map(lambda part: part.repeat(beam.size, axis=0), cache),
     )
-    return jax.lax.while_loop(
+    end = jax.lax.while_loop(
         lambda search: ~search.done.all(),
         lambda search: _step(verifier, search, rules, beam),
         start,
-    ).finished
+    )
+    return end.finished.tokens[:, 0], end.finished.lengths[:, 0], end.steps
 
 
 def _step(verifier: EncoderDecoder, search: _Search, rules: Rules, beam: Beam) -> _Search:
@@ -67,6 +76,8 @@ def _step(verifier: EncoderDecoder, search: _Search, rules: Rules, beam: Beam) -
     span = Span(cursor, (~search.done).repeat(size).astype(jnp.int32))
     scored, cache = verifier.score(search.cache, tokens[:, cursor[0], None], span)
     scores = apply_rules(rules, jax.nn.log_softmax(scored.logits), tokens, cursor)
+    if beam.renormalize:
+        scores = jax.nn.log_softmax(scores)
     scores = running.scores[:, :, None] + scores.reshape(batch, size, -1)
 
     # Enough candidates that `size` go on, however many of them end.
@@ -80,7 +91,7 @@ def _step(verifier: EncoderDecoder, search: _Search, rules: Rules, beam: Beam) -
     scores_on, going_on = jax.lax.top_k(jnp.where(ended, -jnp.inf, scores), size)
     kept = candidates.pick(going_on)
     rows = jnp.arange(batch)[:, None] * size + jnp.take_along_axis(parents, going_on, axis=1)
-    own = tuple(table[rows.ravel()] for table in cache.own)
+    own = tuple(verifier.kernels.reorder(table, rows.ravel(), cursor + 1) for table in cache.own)
 
     penalty = length.astype(jnp.float32) ** beam.length_penalty
     entering = ended & (jnp.arange(count) < size) & ~search.done[:, None]
@@ -89,9 +100,14 @@ def _step(verifier: EncoderDecoder, search: _Search, rules: Rules, beam: Beam) -
     )
     pool = jax.tree.map(lambda *parts: jnp.concatenate(parts, axis=1), search.finished, entrants)
     finished = pool.pick(jax.lax.top_k(pool.scores, size)[1])
+    if beam.early_stopping == "never":
+        penalty = jnp.maximum(penalty, jnp.float32(rules.max_new_tokens) ** beam.length_penalty)
+    worst = finished.scores[:, -1]
+    full = jnp.isfinite(worst) & (beam.early_stopping == "full")
     return _Search(
         running=Hypotheses(kept.tokens, kept.lengths, scores_on),
         finished=finished,
-        done=search.done | ~(scores_on[:, 0] / penalty > finished.scores[:, -1]),
+        done=search.done | full | ~(scores_on[:, 0] / penalty > worst),
+        steps=search.steps + ~search.done,
         cache=Cache(own, cache.cross, cache.source_lengths),
     )

@@ -1,104 +1,127 @@
-"""Compiles the loop for each shape, and runs batches of token ids through it."""
+"""Runs sources of token ids through the loop, or through beam search."""
 
-import dataclasses
-import os
-import time
-from collections.abc import Callable, Hashable, Sequence
-from pathlib import Path
+import collections
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
-import numpy as np
-import platformdirs
-from jax.experimental.compilation_cache import compilation_cache
 
-from specdec_jax.decoding import loop
-from specdec_jax.decoding.batching import batches, bucket
-from specdec_jax.decoding.loop import LoopState, Policy
+from specdec_jax import hosts
+from specdec_jax.decoding.batching import Sources, bucket, groups, pad_sources
+from specdec_jax.decoding.beam import Beam, beam_search
+from specdec_jax.decoding.loop import Policy
+from specdec_jax.decoding.pace import ACCELERATOR, CPU_KERNELS, XLA_ON_CPU, Pace
+from specdec_jax.decoding.programs import Programs
+from specdec_jax.decoding.rules import Rules
+from specdec_jax.decoding.slots import Decoded, Shape, Slots, Task
 from specdec_jax.drafters.protocol import Drafter
-from specdec_jax.models.protocol import Source, Verifier
+from specdec_jax.kernels import CpuKernels
+from specdec_jax.models.protocol import Source
+from specdec_jax.models.transformer import EncoderDecoder
+from specdec_jax.sharding import Layout, own_rows
 
-
-def cache_folder() -> Path:
-    return Path(os.environ.get("SPECDEC_CACHE") or platformdirs.user_cache_dir("specdec_jax"))
-
-
-def keep_compiled_code() -> None:
-    """Turns on JAX's cache of compiled programs, unless the user has set it up already."""
-    if jax.config.values["jax_compilation_cache_dir"] is None:
-        compilation_cache.set_cache_dir(str(cache_folder() / "compiled"))
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
-        compilation_cache.reset_cache()
-
-
-@dataclasses.dataclass(frozen=True)
-class Decoded:
-    ids: list[int]
-    steps: int
-
-
-@dataclasses.dataclass
-class Clock:
-    """Seconds spent so far. Compiling includes tracing, and loading from the cache."""
-
-    compile: float = 0.0
-    prefill: float = 0.0
-    loop: float = 0.0
+# Steps between looks at the batch. While sources wait, looks come this often in a row's life.
+_LONGEST_RUN, _SHORTEST_RUN, _LOOKS = 16, 2, 6
 
 
 class Engine:
-    def __init__(self, verifier: Verifier, drafter: Drafter | None):
+    """Takes this host's share of a job. `rows` is always those of one data shard."""
+
+    def __init__(self, verifier: EncoderDecoder, drafter: Drafter | None, layout: Layout):
         self.drafter = drafter
-        self.clock = Clock()
-        # Flattened once, since walking hundreds of modules on each call costs a decoder step.
-        self._weights, self._structure = jax.tree.flatten((verifier, drafter))
-        self._programs: dict[Hashable, jax.stages.Compiled] = {}
+        self.programs = Programs(verifier, jax.device_put(drafter, layout.sharding()), layout)
+        self.steps_by_k: collections.Counter[int] = collections.Counter()
+        self._paces: dict[tuple[int, tuple[int, ...]], Pace] = {}
+        self._device = XLA_ON_CPU if jax.default_backend() == "cpu" else ACCELERATOR
+        if isinstance(verifier.kernels, CpuKernels):
+            self._device = CPU_KERNELS
 
-    def decode(self, sources: Sequence[Sequence[int]], policy: Policy, rows: int) -> list[Decoded]:
-        """Decodes in batches of `rows`, and answers in the order of `sources`."""
-        results: dict[int, Decoded] = {}
-        for indices, source in batches(sources, rows):
-            results.update(zip(indices, outputs(self.finish(source, policy)), strict=False))
-        return [results[index] for index in range(len(sources))]
+    def decode(
+        self, tasks: Sequence[Task], policy: Policy, rows: int, widths: tuple[int, ...]
+    ) -> Iterator[tuple[int, Decoded]]:
+        """Each task's number and output, as they finish. k is chosen among `widths`."""
+        lives: collections.deque[int] = collections.deque(maxlen=64)
 
-    def finish(self, source: Source, policy: Policy) -> LoopState:
-        """Decodes one batch to its end."""
-        cap, start_token = policy.rules.max_new_tokens, policy.rules.start_token
-        slots = bucket(cap) + 1
+        def budget(slots: Slots) -> int:
+            life = sum(lives) / len(lives) if lives else _LONGEST_RUN
+            soon = min(max(_SHORTEST_RUN, int(life / _LOOKS)), _LONGEST_RUN)
+            return soon if slots.queue and batch > 1 else _LONGEST_RUN
 
-        def prefill(weights: list[Any], source: Source) -> LoopState:
-            verifier, drafter = jax.tree.unflatten(self._structure, weights)
-            return loop.prefill(verifier, drafter, source, start_token, slots)
+        batch = rows * self.programs.layout.data
+        for slots in self._runs(tasks, policy, rows, widths, budget):
+            for number, decoded in slots.finished(self.programs.watched):
+                lives.append(decoded.steps)
+                yield number, decoded
 
-        def run(weights: list[Any], state: LoopState, policy: Policy, budget: int) -> LoopState:
-            verifier, drafter = jax.tree.unflatten(self._structure, weights)
-            return loop.run(verifier, drafter, state, policy, budget)
+    def first_guess(self, rows: int, widths: tuple[int, ...]) -> int:
+        """The k that a job starts with, before anything is timed."""
+        return Pace(widths, rows, self._device).k
 
-        shape = (source.ids.shape, slots, start_token)
-        state, seconds = self._call(shape, prefill, (), source)
-        self.clock.prefill += seconds
-        state, seconds = self._call(
-            (shape, jax.tree.structure(policy)), run, (1,), state, policy, cap
-        )
-        self.clock.loop += seconds
-        return state
+    def follow(self, task: Task, policy: Policy, widths: tuple[int, ...]) -> Iterator[list[int]]:
+        """One task's output so far, after each step."""
+        for slots in self._runs([task], policy, 1, widths, lambda slots: 1):
+            yield from slots.so_far()
+            collections.deque(slots.finished(), maxlen=0)
 
-    def _call(
-        self, key: Hashable, function: Callable[..., LoopState], donate: tuple[int, ...], *args: Any
-    ) -> tuple[LoopState, float]:
-        if key not in self._programs:
-            began = time.perf_counter()
-            lowered = jax.jit(function, donate_argnums=donate).lower(self._weights, *args)
-            self._programs[key] = lowered.compile()
-            self.clock.compile += time.perf_counter() - began
-        began = time.perf_counter()
-        state = jax.block_until_ready(self._programs[key](self._weights, *args))
-        return state, time.perf_counter() - began
+    def _runs(
+        self,
+        tasks: Sequence[Task],
+        policy: Policy,
+        rows: int,
+        widths: tuple[int, ...],
+        budget: Callable[[Slots], int],
+    ) -> Iterator[Slots]:
+        programs = self.programs
+        pace = self._paces.setdefault((rows, widths), Pace(widths, rows, self._device))
+        fewest = 2 * rows * len(programs.layout.share.shards) if rows > 1 else 1
+
+        def pick() -> int:
+            return pace.pick(max(programs.compile_seconds["run"], default=0))
+
+        for order, width in groups([task.source for task in tasks], fewest):
+            drafting = bool(hosts.highest(programs.watched or max(pick(), pace.k) > 0))
+            shape = Shape(rows, width, max(widths), drafting)
+            slots = Slots(programs, (tasks[index] for index in order), policy, shape)
+            while slots.refill():
+                # Hosts time their steps apart, so the first one chooses for all.
+                k = pick() if drafting and hosts.is_first() else 0
+                k, negated = hosts.highest([k, -budget(slots)]).tolist()
+                before, steps = programs.seconds["run"], pace.steps[k]
+                settled = slots.advance(k, -negated)
+                pace.observe(k, programs.seconds["run"] - before, settled)
+                self.steps_by_k[k] += pace.steps[k] - steps
+                yield slots
+
+    def search(
+        self, tasks: Sequence[Task], rules: Rules, beam: Beam, rows: int
+    ) -> Iterator[tuple[int, Decoded]]:
+        slots, sources = bucket(rules.max_new_tokens) + 1, [task.source for task in tasks]
+        for index, found in self.in_batches(best_beam, sources, rows, (rules, beam), slots=slots):
+            tokens, length, steps = found
+            yield tasks[index].number, Decoded(tokens[1 : length + 1].tolist(), int(steps))
+
+    def in_batches(
+        self,
+        function: Callable[..., Any],
+        sources: Sources,
+        rows: int,
+        shared: tuple[Any, ...],
+        **static: Any,
+    ) -> Iterator[tuple[int, Any]]:
+        """Each source's index, and its row of what a function for `Programs.call` makes of it."""
+        layout = self.programs.layout
+        size = rows * len(layout.share.shards)
+        for order, width in groups(sources, size):
+            for first in range(0, int(hosts.highest(len(order))), size):
+                indices = order[first : first + size]
+                source = layout.spread(pad_sources([sources[i] for i in indices], size, width))
+                result = self.programs.call(function, (source,), shared, **static)
+                result = jax.tree.map(own_rows, result)
+                for row, index in enumerate(indices):
+                    yield index, jax.tree.map(lambda part, r=row: part[r], result)
 
 
-def outputs(state: LoopState) -> list[Decoded]:
-    rows = map(np.asarray, (state.progress.tokens, state.progress.cursor, state.steps))
-    return [
-        Decoded(tokens[1 : cursor + 1].tolist(), int(steps))
-        for tokens, cursor, steps in zip(*rows, strict=True)
-    ]
+def best_beam(
+    verifier: EncoderDecoder, _: Any, source: Source, rules: Rules, beam: Beam, slots: int
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    return beam_search(verifier, verifier.encode(source), source.lengths, rules, beam, slots)

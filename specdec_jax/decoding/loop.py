@@ -1,5 +1,6 @@
 """The speculative loop. Greedy decoding is this loop with k = 0."""
 
+import dataclasses
 from typing import Any
 
 import chex
@@ -10,7 +11,8 @@ from jax import Array
 
 from specdec_jax.decoding.accept import Relaxation, passes, settle
 from specdec_jax.decoding.rules import Rules, apply_rules
-from specdec_jax.drafters.protocol import Drafter, Progress
+from specdec_jax.decoding.sampling import Sampling, perturb
+from specdec_jax.drafters.protocol import NO_GUESS, Drafter, Progress
 from specdec_jax.models.protocol import Source, Span, Verifier
 
 
@@ -21,29 +23,44 @@ class Policy:
     rules: Rules
     relaxation: Relaxation | None = None  # None is exact mode
     k: int = flax.struct.field(pytree_node=False, default=0)
+    sampling: Sampling | None = None
+
+
+@flax.struct.dataclass
+class History:
+    """Each step of each row, kept at the cursor from which it began."""
+
+    settled: Array  # [B, slots]: how many tokens it settled; 0 where no step began
+    drafts: Array  # [B, slots, widest k], padded with NO_GUESS
 
 
 @flax.struct.dataclass
 class LoopState:
+    """The first axis of every array in it is the row."""
+
     progress: Progress
-    steps: Array  # [B]: the verifier passes that each row took part in
+    numbers: Array  # [B]: each row's place in the input
+    history: History
     cache: Any
-    drafter: Any
+    drafter: Any = None
 
 
 def prefill(
-    verifier: Verifier, drafter: Drafter | None, source: Source, start_token: int, slots: int
-) -> LoopState:
-    """Encodes the sources. `slots` must exceed the cap on new tokens."""
-    memory = verifier.encode(source)
-    zeros = jnp.zeros_like(source.lengths)
-    tokens = jnp.full((len(zeros), slots), start_token, jnp.int32)
-    return LoopState(
-        progress=Progress(tokens, cursor=zeros, done=source.lengths == 0),
-        steps=zeros,
+    verifier: Verifier, source: Source, numbers: Array, start_token: int, slots: int, widest: int
+) -> tuple[LoopState, Array]:
+    """A state with no drafter yet, and the encoder's output for starting one.
+
+    `slots` must exceed the cap on new tokens, and no k may exceed `widest`.
+    """
+    memory, shape = verifier.encode(source), (len(numbers), slots)
+    tokens = jnp.full(shape, start_token, jnp.int32)
+    state = LoopState(
+        progress=Progress(tokens, jnp.zeros_like(source.lengths), done=source.lengths == 0),
+        numbers=numbers,
+        history=History(jnp.zeros(shape, jnp.int32), jnp.zeros((*shape, widest), jnp.int32)),
         cache=verifier.new_cache(memory, source.lengths, slots),
-        drafter=None if drafter is None else drafter.start(verifier, source, memory, slots),
     )
+    return state, memory
 
 
 def run(
@@ -84,23 +101,21 @@ def step(
         span = Span(before.cursor, jnp.minimum(1 + offered.sum(1, dtype=jnp.int32), room))
         scored, cache = verifier.score(state.cache, jnp.concatenate([last, drafts], axis=1), span)
         scores = apply_rules(rules, scored.logits, _append(before, drafts), before.cursor)
+        if policy.sampling is not None:
+            scores = perturb(policy.sampling, scores, state.numbers, before.cursor)
         best = verifier.kernels.argmax(scores)
 
     with jax.named_scope("accept"):
         passed = offered & passes(scores[:, :k], best[:, :k], drafts, policy.relaxation)
         block, count, ended = settle(drafts, passed, best, room, rules.end_tokens)
         after = Progress(_append(before, block), before.cursor + count, ended | (count == room))
+        history = _record(state.history, before, count, jnp.where(offered, drafts, NO_GUESS))
 
-    return LoopState(
-        progress=after,
-        steps=state.steps + ~before.done,
-        cache=cache,
-        drafter=(
-            None
-            if drafter is None
-            else drafter.observe(state.drafter, scored.states, before, after)
-        ),
-    )
+    state = dataclasses.replace(state, progress=after, history=history, cache=cache)
+    if drafter is None:
+        return state
+    observed = drafter.observe(state.drafter, scored.states, before, after)
+    return dataclasses.replace(state, drafter=observed)
 
 
 def _append(progress: Progress, block: Array) -> Array:
@@ -109,3 +124,13 @@ def _append(progress: Progress, block: Array) -> Array:
     hits = places[:, :, None] == jnp.arange(progress.tokens.shape[1])
     spread = jnp.where(hits, block[:, :, None], 0).sum(1, dtype=jnp.int32)
     return jnp.where(hits.any(1), spread, progress.tokens)
+
+
+def _record(history: History, before: Progress, count: Array, drafts: Array) -> History:
+    _, slots, widest = history.drafts.shape
+    here = before.cursor[:, None] == jnp.arange(slots)
+    drafts = jnp.pad(drafts, ((0, 0), (0, widest - drafts.shape[1])), constant_values=NO_GUESS)
+    return History(
+        jnp.where(here, count[:, None].astype(jnp.int32), history.settled),
+        jnp.where(here[:, :, None], drafts[:, None], history.drafts),
+    )

@@ -2,62 +2,120 @@
 
 import dataclasses
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import jax.numpy as jnp
+from jax.sharding import Mesh
 
 from specdec_jax.data.tokenizer import Encoded, Tokenizer
-from specdec_jax.decoding.engine import keep_compiled_code
-from specdec_jax.decoding.generation_config import read_rules, with_options
+from specdec_jax.decoding.generation_config import Defaults, read_defaults, with_options
+from specdec_jax.decoding.programs import keep_compiled_code
 from specdec_jax.decoding.rules import Rules
-from specdec_jax.errors import require
+from specdec_jax.errors import if_out_of_memory, require
 from specdec_jax.kernels import choose_kernels
+from specdec_jax.models.builder import Builder
 from specdec_jax.models.checkpoint import Checkpoint
-from specdec_jax.models.families import family_of, load_model
+from specdec_jax.models.config import ModelConfig
+from specdec_jax.models.families import build_model, import_model, load_tokenizer
 from specdec_jax.models.transformer import EncoderDecoder
-from specdec_jax.options import DecodeOptions, check_dtype
+from specdec_jax.options import DecodeOptions, LoadOptions
+from specdec_jax.sharding import Layout, make_mesh
 
 # For models with relative positions, which have no limit of their own.
 DEFAULT_MAX_SOURCE_TOKENS = 1024
+SMALLER_MODEL = "use --dtype bfloat16 or --quantize int8, or split the model with --mesh model=N"
+
+
+def source_limit(model: ModelConfig, options: DecodeOptions) -> int:
+    positions = model.max_positions
+    limit = options.max_source_tokens or positions or DEFAULT_MAX_SOURCE_TOKENS
+    require(
+        limit <= (positions or limit),
+        f"--max-source-tokens is {limit}, but this model has only {positions} positions",
+    )
+    return limit
 
 
 @dataclasses.dataclass(frozen=True)
-class Pretrained:
-    name: str
-    verifier: EncoderDecoder
-    tokenizer: Tokenizer
-    default_rules: Rules
+class Conventions:
+    """All that a checkpoint says, but for its weights."""
 
-    @classmethod
-    def load(cls, name: str, dtype: str = "float32") -> "Pretrained":
-        check_dtype(dtype)
-        kernels = choose_kernels()
-        checkpoint = Checkpoint(name)
-        family_of(checkpoint)
-        tokenizer, rules = Tokenizer(checkpoint.file("tokenizer.json")), read_rules(checkpoint)
-        keep_compiled_code()
-        return cls(name, load_model(checkpoint, kernels, dtype), tokenizer, rules)
+    name: str
+    config: ModelConfig
+    tokenizer: Tokenizer
+    defaults: Defaults
 
     def rules(self, options: DecodeOptions) -> Rules:
-        return with_options(self.default_rules, options, self.verifier.config.max_positions)
+        rules, languages = self.defaults.rules, self.tokenizer.languages
+        if options.target_lang and languages:
+            token = self.tokenizer.language(options.target_lang, "target_lang")
+            changes: dict[str, Any] = {"start_token": token, "forced_first": (token,)}
+            rules = dataclasses.replace(
+                rules,
+                **{name: value for name, value in changes.items() if name == languages.target},
+            )
+        return with_options(rules, options, self.config.max_positions)
 
-    def source_limit(self, options: DecodeOptions) -> int:
-        positions = self.verifier.config.max_positions
-        limit = options.max_source_tokens or positions or DEFAULT_MAX_SOURCE_TOKENS
-        require(
-            limit <= (positions or limit),
-            f"--max-source-tokens is {limit}, but this model has only {positions} positions",
-        )
-        return limit
+    def encoder(self, options: DecodeOptions) -> Callable[[str], Encoded]:
+        """Checks the options at once, and tokenizes a text after the prefix."""
+        limit, frame = source_limit(self.config, options), self.tokenizer.frame(options)
+        size, languages = self.config.source_vocab_size, self.tokenizer.languages
+        rules = self.rules(options)
+        named: dict[str, Any] = {
+            "forced_first": rules.forced_first,
+            "start_token": [rules.start_token],
+        }
+        if (
+            languages
+            and languages.target in named
+            and not any(map(self.tokenizer.is_language, named[languages.target]))
+        ):
+            warnings.warn(f"{self.name} writes many languages; give --target-lang", stacklevel=3)
 
-    def encode(self, texts: Iterable[str], options: DecodeOptions) -> Iterator[Encoded]:
-        """Tokenizes each text after the prefix, and at the end warns of those that it cut."""
-        limit, count, cut = self.source_limit(options), 0, 0
-        for text in texts:
-            source = self.tokenizer.encode(options.prefix + text, limit)
+        def encode(text: str) -> Encoded:
+            source = self.tokenizer.encode(options.prefix + text, limit, frame)
             require(
-                max(source.ids, default=0) < self.verifier.vocab_size,
+                max(source.ids, default=0) < (size or self.config.vocab_size),
                 f"the tokenizer of {self.name} gives a token that the model lacks: {text[:60]!r}",
             )
+            return source
+
+        return encode
+
+    def encode(self, texts: Iterable[str], options: DecodeOptions) -> Iterator[Encoded]:
+        """Tokenizes each text, and at the end warns of those that it cut."""
+        count = cut = 0
+        for source in map(self.encoder(options), texts):
             count, cut = count + 1, cut + source.truncated
             yield source
+        self.warn_of_cuts(cut, count, options)
+
+    def warn_of_cuts(self, cut: int, count: int, options: DecodeOptions) -> None:
         if cut:
-            warnings.warn(f"{cut} of {count} sources were cut to {limit} tokens", stacklevel=2)
+            limit = source_limit(self.config, options)
+            warnings.warn(f"{cut} of {count} sources were cut to {limit} tokens", stacklevel=3)
+
+
+@dataclasses.dataclass(frozen=True)
+class Pretrained(Conventions):
+    verifier: EncoderDecoder
+    fingerprint: str
+    layout: Layout
+
+    @classmethod
+    def load(
+        cls, name: str, options: LoadOptions | None = None, mesh: Mesh | None = None
+    ) -> "Pretrained":
+        """`mesh` stands in for the one that the options name."""
+        options = options or LoadOptions()
+        layout = Layout(make_mesh(options.mesh) if mesh is None else mesh)
+        kernels = choose_kernels(options.dtype, split=layout.model > 1)
+        checkpoint = Checkpoint(name)
+        tokenizer, defaults = load_tokenizer(checkpoint), read_defaults(checkpoint)
+        keep_compiled_code()
+        config, fetch = import_model(checkpoint)
+        dtype = jnp.dtype(options.quantize or options.dtype)
+        with if_out_of_memory(SMALLER_MODEL):
+            model = build_model(Builder(fetch, kernels, dtype, layout, layout.model), config)
+        return cls(name, config, tokenizer, defaults, *model, layout)

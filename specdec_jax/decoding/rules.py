@@ -35,29 +35,30 @@ def apply_rules(rules: Rules, logits: Array, tokens: Array, cursor: Array) -> Ar
     batch, length, vocab_size = logits.shape
     written = (cursor[:, None] + jnp.arange(length))[:, :, None]  # [B, T, 1] output tokens so far
     seen = jnp.arange(tokens.shape[1]) <= written  # [B, T, slots]
-    vocab = jnp.arange(vocab_size)
+    vocab = np.arange(vocab_size)
     rows, places = jnp.arange(batch)[:, None, None], jnp.arange(length)[:, None]
 
-    def overwrite(scores: Array, chosen: Array, values: Array | float) -> Array:
-        """Sets the scores of the tokens in the `chosen[B, T, slots]`."""
+    # Scores change only element by element, so a sharded vocabulary is never gathered.
+    def marked(chosen: Array) -> Array:
+        """`[B, T, V]`: the tokens in the `chosen[B, T, slots]`."""
         ids = jnp.where(chosen, tokens[:, None], vocab_size)
-        return scores.at[rows, places, ids].set(values, mode="drop")
+        return jnp.zeros(logits.shape, bool).at[rows, places, ids].set(True, mode="drop")
 
     def ban(scores: Array, when: Array | bool, ids: tuple[int, ...]) -> Array:
-        if not ids:
-            return scores
-        columns = np.array(ids)
-        return scores.at[:, :, columns].min(jnp.where(when, -jnp.inf, jnp.inf), mode="drop")
+        return jnp.where(when & np.isin(vocab, ids), -jnp.inf, scores) if ids else scores
 
     def force(scores: Array, when: Array, ids: tuple[int, ...]) -> Array:
-        return jnp.where(when, jnp.where(among(vocab, ids), 0, -jnp.inf), scores) if ids else scores
+        return (
+            jnp.where(when, jnp.where(np.isin(vocab, ids), 0, -jnp.inf), scores) if ids else scores
+        )
 
     scores = logits
     if (penalty := rules.repetition_penalty) != 1:
-        used = logits[rows, places, tokens[:, None]]
-        scores = overwrite(scores, seen, jnp.where(used < 0, used * penalty, used / penalty))
+        lowered = jnp.where(logits < 0, logits * penalty, logits / penalty)
+        scores = jnp.where(marked(seen), lowered, scores)
     if size := rules.no_repeat_ngram_size:
-        scores = overwrite(scores, seen & _follows_suffix(tokens, written, size - 1), -jnp.inf)
+        repeats = marked(seen & _follows_suffix(tokens, written, size - 1))
+        scores = jnp.where(repeats, -jnp.inf, scores)
     scores = ban(scores, written < rules.min_new_tokens, rules.end_tokens)
     scores = force(scores, written == 0, rules.forced_first)
     scores = force(scores, written == rules.max_new_tokens - 1, rules.forced_last)

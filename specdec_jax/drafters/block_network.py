@@ -18,7 +18,7 @@ from flax import nnx
 from jax import Array
 
 from specdec_jax.drafters.copy import match_lengths, real_tokens
-from specdec_jax.drafters.parts import Context, Frozen, all_live, waves
+from specdec_jax.drafters.parts import Context, all_live, waves
 from specdec_jax.kernels.xla import unit_rms
 from specdec_jax.models.builder import Builder
 from specdec_jax.models.config import LayerConfig
@@ -62,8 +62,8 @@ class Adapter(nnx.Module):
     """Projects the verifier's vectors, standardised: a few of their dimensions dwarf the rest."""
 
     def __init__(self, build: Builder, size: int, width: int):
-        self.mean = Frozen(jnp.asarray(build.value("mean", (size,), "zeros")))
-        self.deviation = Frozen(jnp.asarray(build.value("deviation", (size,), "ones")))
+        self.mean = build.frozen("mean", (size,), "zeros")
+        self.deviation = build.frozen("deviation", (size,), "ones")
         self.linear = Linear(build / "linear", (width, size), ("embed", None))
 
     def calibrate(self, samples: np.ndarray) -> None:
@@ -82,8 +82,7 @@ class BlockNetwork(nnx.Module):
         self.config = config
         self.kernels = build.kernels
         outer, width, layer = config.verifier_width, config.width, config.layer
-        shortlist = build.value("shortlist", (config.shortlist,), "zeros")
-        self.shortlist = Frozen(jnp.asarray(shortlist, jnp.int32))
+        self.shortlist = build.frozen("shortlist", (config.shortlist,), "zeros", jnp.int32)
         self.memory = Adapter(build / "memory", outer, width)
         self.states = Adapter(build / "states", 2 * outer, width)
         self.embedding = Adapter(build / "embedding", outer, width)

@@ -1,9 +1,9 @@
 """`drafter.json`: what a trained drafter is, and what it is for. Imports no JAX."""
 
 import dataclasses
-from pathlib import Path
 from typing import Any
 
+from specdec_jax.data.paths import Path
 from specdec_jax.data.stored import read_record, write_record
 from specdec_jax.errors import explained, require
 
@@ -55,4 +55,4 @@ def locate(folder: Path) -> Path:
 
 
 def holds_drafter(folder: Path) -> bool:
-    return (folder / _FILE).is_file()
+    return (folder / _FILE).exists()

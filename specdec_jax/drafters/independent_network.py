@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from specdec_jax.drafters.parts import Context, Frozen, all_live
+from specdec_jax.drafters.parts import Context, all_live
 from specdec_jax.kernels.xla import unit_rms
 from specdec_jax.models.builder import Builder
 from specdec_jax.models.config import LayerConfig, ModelConfig, StackConfig
@@ -48,8 +48,7 @@ class IndependentNetwork(nnx.Module):
         self.kernels = build.kernels
         outer, width = model.encoder.layer, model.width
         layer = LayerConfig(width, outer.heads, outer.head_dim, outer.mlp_dim, activation="gelu")
-        shortlist = build.value("shortlist", (config.shortlist,), "zeros")
-        self.shortlist = Frozen(jnp.asarray(shortlist, jnp.int32))
+        self.shortlist = build.frozen("shortlist", (config.shortlist,), "zeros", jnp.int32)
         self.embedding = Linear(build / "embedding", (model.vocab_size, width), ("vocab", "embed"))
         self.encoder = Stack(
             build / "encoder",

@@ -5,14 +5,9 @@ from collections.abc import Iterable
 import flax.struct
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 from jax import Array
 
 from specdec_jax.models.layers import DecoderLayer
-
-
-class Frozen(nnx.Variable):
-    """Set once from the training data, and not trained."""
 
 
 @flax.struct.dataclass

@@ -20,7 +20,7 @@ class Progress:
 
 
 class Drafter(Protocol):
-    """A pytree with pure methods. Its state is any pytree of arrays of fixed shapes.
+    """A pytree with pure methods. Its state is a pytree of arrays whose first axis is the row.
 
     It is handed the verifier so that it can share its weights. Nothing that a drafter returns can
     change the output in exact mode, only the speed.
@@ -28,11 +28,11 @@ class Drafter(Protocol):
 
     @property
     def block_size(self) -> int:
-        """The k to use when the user names none."""
+        """The k of relaxed mode, when the user names none."""
 
     @property
     def max_block_size(self) -> int | None:
-        """The largest k that it can draft, if there is one."""
+        """The largest k that it can draft, if there is one. With 0, it only watches the steps."""
 
     def start(self, verifier: Any, source: Source, memory: Array, slots: int) -> Any:
         """The first state. `memory[B, S, width]` is the output of the verifier's encoder."""

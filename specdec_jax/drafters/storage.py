@@ -1,14 +1,12 @@
 """A trained drafter's folder, of either kind: its card, and its weights as named arrays."""
 
-import shutil
-from pathlib import Path
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 import safetensors.numpy
 
-from specdec_jax.data.stored import write_whole
+from specdec_jax.data.paths import Path, local_copy, write_whole
 from specdec_jax.drafters.block import BlockDrafter
 from specdec_jax.drafters.block_network import BlockNetwork, BlockShape
 from specdec_jax.drafters.card import Card
@@ -16,9 +14,10 @@ from specdec_jax.drafters.independent import IndependentDrafter
 from specdec_jax.drafters.independent_network import IndependentNetwork, IndependentShape
 from specdec_jax.drafters.protocol import Drafter
 from specdec_jax.errors import explained
-from specdec_jax.models.builder import Builder, named_weights
+from specdec_jax.models.builder import Builder, given_weights, named_weights
 from specdec_jax.models.config import ModelConfig
 from specdec_jax.models.transformer import EncoderDecoder
+from specdec_jax.sharding import whole
 
 Network = BlockNetwork | IndependentNetwork
 Weights = dict[str, np.ndarray]
@@ -28,20 +27,20 @@ _FILE, _V1_FOLDER = "weights.safetensors", "weights"
 
 def export_weights(network: Network) -> Weights:
     """Matrices become bfloat16, which halves what a draft reads and cannot change the output."""
-    arrays = {name: np.asarray(array) for name, array in named_weights(network).items()}
+    arrays = {name: whole(array) for name, array in named_weights(network).items()}
     return {name: a.astype(jnp.bfloat16) if a.ndim == 2 else a for name, a in arrays.items()}
 
 
 def save_drafter(folder: Path, card: Card, weights: Weights) -> None:
     write_whole(folder / _FILE, safetensors.numpy.save(weights))
     card.write(folder)
-    shutil.rmtree(folder / _V1_FOLDER, ignore_errors=True)
+    (folder / _V1_FOLDER).rmtree(missing_ok=True)
 
 
 def read_weights(folder: Path) -> Weights:
     with explained(f"cannot read the weights in {folder}"):
         if (folder / _FILE).exists() or not (folder / _V1_FOLDER).exists():
-            return safetensors.numpy.load_file(folder / _FILE)
+            return safetensors.numpy.load_file(local_copy(folder / _FILE))
         import orbax.checkpoint as ocp  # slow to import, and decoding needs it for nothing else
 
         with ocp.StandardCheckpointer() as checkpointer:
@@ -56,15 +55,16 @@ def build_network(build: Builder, kind: str, shape: dict[str, Any], model: Model
 
 def build_drafter(card: Card, weights: Weights, verifier: EncoderDecoder) -> Drafter:
     dtype = next(array.dtype for array in weights.values() if array.ndim == 2)
-    build = Builder(lambda name, shape, fill: np.asarray(weights[name]), verifier.kernels, dtype)
-    network = build_network(build, card.kind, card.network, verifier.config)
+    build = Builder(given_weights(weights), verifier.kernels, dtype)
+    return as_drafter(build_network(build, card.kind, card.network, verifier.config), verifier)
+
+
+def as_drafter(network: Network, verifier: EncoderDecoder) -> Drafter:
     if isinstance(network, BlockNetwork):
         return BlockDrafter.of(network, verifier)
     return IndependentDrafter.of(network)
 
 
-def load_drafter(folder: Path, model: str, verifier: EncoderDecoder) -> Drafter:
-    card = Card.read(folder)
-    card.require_model(folder, model, verifier.fingerprint())
+def load_drafter(folder: Path, card: Card, verifier: EncoderDecoder) -> Drafter:
     with explained(f"the weights in {folder} do not fit its card"):
         return build_drafter(card, read_weights(folder), verifier)

@@ -7,10 +7,11 @@ are its own.
 import concurrent.futures
 import contextlib
 import dataclasses
-import importlib.util
+import functools
 import json
 import multiprocessing
 import os
+import statistics
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -18,7 +19,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from specdec_jax.data.tokenizer import Tokenizer
-from specdec_jax.errors import explained, require
+from specdec_jax.data.vocabulary import Frame
+from specdec_jax.errors import explained
 from specdec_jax.evaluation.system import Run, System, peak_resident_bytes
 from specdec_jax.options import DecodeOptions
 
@@ -33,20 +35,26 @@ class Task:
     model: str
     tokenizer: Tokenizer
     prefix: str
+    frame: Frame
     source_limit: int
     batch_size: int
     rules: dict[str, Any]  # the fields of Rules
+    compute_type: str  # CTranslate2's
 
     @classmethod
-    def of(cls, model: "Pretrained", options: DecodeOptions) -> "Task":
-        limit, rules = model.source_limit(options), vars(model.rules(options))
-        return cls(model.name, model.tokenizer, options.prefix, limit, options.batch_size, rules)
+    def of(cls, model: "Pretrained", options: DecodeOptions, compute_type: str) -> "Task":
+        from specdec_jax.decoding.pretrained import source_limit
 
-
-def check_installed() -> None:
-    names = ("ctranslate2", "torch", "transformers")
-    missing = [name for name in names if importlib.util.find_spec(name) is None]
-    require(not missing, f"--peers needs {', '.join(missing)}: pip install '.[peers]'")
+        return cls(
+            model=model.name,
+            tokenizer=model.tokenizer,
+            prefix=options.prefix,
+            frame=model.tokenizer.frame(options),
+            source_limit=source_limit(model.config, options),
+            batch_size=options.batch_size or 1,
+            rules=vars(model.rules(options)),
+            compute_type=compute_type,
+        )
 
 
 @contextlib.contextmanager
@@ -58,6 +66,12 @@ def start_peers(task: Task) -> Iterator[dict[str, System]]:
         with explained(f"transformers cannot load {task.model}"):
             second.submit(_load, _transformers, task).result()
         yield {"ctranslate2": _Peer(first), "transformers": _Peer(second)}
+
+
+def random_step_seconds(config: dict[str, Any], source: int, steps: int, repeats: int) -> float:
+    """transformers' greedy step at batch 1, for a model of this config with random weights."""
+    with explained("transformers failed"), _process() as process:
+        return process.submit(_random_step_seconds, config, source, steps, repeats).result()
 
 
 def _process() -> concurrent.futures.Executor:
@@ -92,7 +106,8 @@ def _load(peer: Callable[..., Decode], task: Task, *args: str) -> None:
 def _run(texts: list[str]) -> Run:
     task, decode = _loaded
     began, outputs = time.perf_counter(), []
-    sources = [task.tokenizer.encode(task.prefix + text, task.source_limit).ids for text in texts]
+    encode = functools.partial(task.tokenizer.encode, limit=task.source_limit, frame=task.frame)
+    sources = [encode(task.prefix + text).ids for text in texts]
     for first in range(0, len(sources), task.batch_size):
         outputs += [
             _until_end(row, task) for row in decode(sources[first : first + task.batch_size])
@@ -121,7 +136,9 @@ def _ctranslate2(task: Task, folder: str) -> Decode:
     import ctranslate2
 
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    translator = ctranslate2.Translator(folder, "auto", compute_type="float32", intra_threads=cores)
+    translator = ctranslate2.Translator(
+        folder, "auto", compute_type=task.compute_type, intra_threads=cores
+    )
     pieces = json.loads(Path(folder, "shared_vocabulary.json").read_bytes())
     ids = {piece: index for index, piece in enumerate(pieces)}
     rules = task.rules
@@ -155,6 +172,8 @@ def _transformers(task: Task) -> Decode:
     model = loader.from_pretrained(task.model, dtype=torch.float32).to(device)
     names = ("max_new_tokens", "min_new_tokens", "no_repeat_ngram_size", "repetition_penalty")
     settings = {name: task.rules[name] for name in names} | {"num_beams": 1, "do_sample": False}
+    settings["decoder_start_token_id"] = task.rules["start_token"]
+    settings["forced_bos_token_id"] = next(iter(task.rules["forced_first"]), None)
 
     @torch.inference_mode()
     def decode(sources: list[list[int]]) -> list[list[int]]:
@@ -164,6 +183,23 @@ def _transformers(task: Task) -> Decode:
         return outputs[:, 1:].tolist()
 
     return decode
+
+
+def _random_step_seconds(config: dict[str, Any], source: int, steps: int, repeats: int) -> float:
+    import torch
+
+    transformers, device = _quiet_transformers(), "cuda" if torch.cuda.is_available() else "cpu"
+    shape = transformers.AutoConfig.for_model(**config)
+    model = transformers.AutoModelForSeq2SeqLM.from_config(shape).to(device).eval()
+    ids = torch.randint(2, shape.vocab_size, (1, source), device=device)
+
+    def seconds(count: int) -> float:
+        began = time.perf_counter()
+        model.generate(ids, num_beams=1, min_new_tokens=count, max_new_tokens=count).tolist()
+        return time.perf_counter() - began
+
+    seconds(1)
+    return statistics.median((seconds(steps + 1) - seconds(1)) / steps for _ in range(repeats))
 
 
 def _until_end(row: list[int], task: Task) -> list[int]:

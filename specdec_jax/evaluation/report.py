@@ -45,7 +45,8 @@ class Ratio:
 class Report:
     machine: dict[str, str | int | None]
     sources: int
-    block_size: int
+    block_size: int  # the most used
+    steps_by_block_size: dict[int, int]
     weight_bytes: int
     systems: dict[str, Figures]
     ratios: list[Ratio]

@@ -3,6 +3,7 @@
 import dataclasses
 import resource
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Protocol
 
@@ -15,6 +16,7 @@ class Run:
     steps: int
     seconds: float
     decoder_seconds: float | None  # None if the system does not tell
+    accepted: Sequence[int] = ()  # the drafts accepted in each step
 
 
 class System(Protocol):

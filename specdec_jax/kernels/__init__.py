@@ -10,9 +10,12 @@ from specdec_jax.kernels.protocol import Kernels
 from specdec_jax.kernels.xla import XlaKernels
 
 
-def choose_kernels() -> Kernels:
-    """The fastest path for the default device, or the one that `SPECDEC_KERNELS` names."""
+def choose_kernels(dtype: str = "float32", split: bool = False) -> Kernels:
+    """The fastest path for the default device, or the one that `SPECDEC_KERNELS` names.
+
+    Only XLA's own operations can be `split` over the mesh's `model` axis.
+    """
     paths = [*(instruction_sets() if jax.default_backend() == "cpu" else ()), "xla"]
     path = os.environ.get("SPECDEC_KERNELS") or paths[0]
     require(path in paths, f"SPECDEC_KERNELS is {path!r}, but this machine has: {', '.join(paths)}")
-    return XlaKernels() if path == "xla" else CpuKernels(path)
+    return XlaKernels(dtype) if split or path == "xla" else CpuKernels(path)

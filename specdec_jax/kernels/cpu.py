@@ -14,7 +14,8 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
-from specdec_jax.kernels.protocol import Axes, Matrix
+from specdec_jax.kernels.protocol import Matrix
+from specdec_jax.sharding import Axes
 
 PANEL = 16  # kPanel in csrc/jobs.h
 
@@ -33,7 +34,7 @@ def instruction_sets() -> tuple[str, ...]:
     except OSError as error:
         warnings.warn(f"the CPU kernels do not load, so XLA does the work: {error}", stacklevel=2)
         return ()
-    for operation in ("linear", "normalize", "attend", "write", "argmax"):
+    for operation in ("linear", "normalize", "attend", "write", "reorder", "argmax"):
         name = f"specdec_{operation}"
         jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(library[name]), platform="cpu")
     library.specdec_isa.restype = ctypes.c_char_p
@@ -43,7 +44,7 @@ def instruction_sets() -> tuple[str, ...]:
 
 @dataclasses.dataclass(frozen=True)
 class CpuKernels:
-    """Weights are `[panels, in, PANEL]`, float32 or bfloat16; all arithmetic is float32."""
+    """Weights are `[panels, in, PANEL]`, float32, bfloat16 or int8; arithmetic is float32."""
 
     isa: str
 
@@ -66,7 +67,7 @@ class CpuKernels:
     def linear(self, x: Array, weights: Array, columns: int, live: Array) -> Array:
         batch, length, depth = x.shape
         chex.assert_shape([weights, live], [(-(-columns // PANEL), depth, PANEL), (batch,)])
-        assert weights.dtype in (jnp.float32, jnp.bfloat16)
+        assert weights.dtype in (jnp.float32, jnp.bfloat16, jnp.int8)
         out = jax.ShapeDtypeStruct((batch, length, columns), jnp.float32)
         return jax.ffi.ffi_call("specdec_linear", out)(x, weights, live, isa=self._index)
 
@@ -85,6 +86,12 @@ class CpuKernels:
         out = jax.ShapeDtypeStruct(table.shape, table.dtype)
         call = jax.ffi.ffi_call("specdec_write", out, input_output_aliases={0: 0})
         return call(table, entries, start)
+
+    def reorder(self, table: Array, rows: Array, filled: Array) -> Array:
+        chex.assert_shape([rows, filled], table.shape[:1])
+        out = jax.ShapeDtypeStruct(table.shape, table.dtype)
+        call = jax.ffi.ffi_call("specdec_reorder", out, input_output_aliases={0: 0})
+        return call(table, rows.astype(jnp.int32), filled)
 
     def attend(
         self,

@@ -12,8 +12,10 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
+from specdec_jax.sharding import Axes
+
 Matrix = TypeVar("Matrix", np.ndarray, Array)
-Axes = tuple[str | None, ...]
+TABLE_AXES = ("batch", "heads", None, None, None)
 
 
 class Kernels(Protocol):
@@ -41,6 +43,9 @@ class Kernels(Protocol):
 
         Entries that fall past the last slot are dropped.
         """
+
+    def reorder(self, table: Array, rows: Array, filled: Array) -> Array:
+        """`table[rows]`, of which only each row's first `filled[B]` slots matter."""
 
     def attend(
         self,

@@ -1,12 +1,19 @@
-"""Imports BART."""
+"""Imports BART, and the families that name their weights alike: mBART, Marian and M2M100."""
 
 import numpy as np
 
 from specdec_jax.models.builder import Fetch, Fill, Shape
 from specdec_jax.models.checkpoint import Checkpoint
-from specdec_jax.models.config import LayerConfig, LearnedPositions, ModelConfig, StackConfig
+from specdec_jax.models.config import (
+    LayerConfig,
+    ModelConfig,
+    PositionTable,
+    StackConfig,
+    sinusoids,
+    standard_positions,
+)
 
-_POSITION_OFFSET = 2  # rows of the position table that BART never uses
+_POSITION_OFFSET = 2  # rows of the position table that all but Marian pass over
 _SUBLAYERS = {
     "attention": "self_attn",
     "attention_norm": "self_attn_layer_norm",
@@ -18,7 +25,9 @@ _SUBLAYERS = {
 
 def convert(checkpoint: Checkpoint) -> tuple[ModelConfig, Fetch]:
     hf = checkpoint.config
-    width = hf["d_model"]
+    family, width = hf["model_type"], hf["d_model"]
+    norm_first, learned = family in ("mbart", "m2m_100"), family in ("bart", "mbart")
+    is_m2m = family == "m2m_100"
 
     def stack_config(stack: str) -> StackConfig:
         heads = hf[f"{stack}_attention_heads"]
@@ -27,9 +36,9 @@ def convert(checkpoint: Checkpoint) -> tuple[ModelConfig, Fetch]:
             heads=heads,
             head_dim=width // heads,
             mlp_dim=hf[f"{stack}_ffn_dim"],
-            activation=hf.get("activation_function", "gelu"),
+            activation=hf.get("activation_function", "relu" if is_m2m else "gelu"),
             biases=True,
-            norm_first=False,
+            norm_first=norm_first,
             rms_norm=False,
             epsilon=1e-5,
         )
@@ -38,21 +47,25 @@ def convert(checkpoint: Checkpoint) -> tuple[ModelConfig, Fetch]:
     encoder, decoder = stack_config("encoder"), stack_config("decoder")
     root = "model." if any(name.startswith("model.") for name in checkpoint.tensor_files) else ""
     target, source = f"{root}decoder.embed_tokens.weight", f"{root}encoder.embed_tokens.weight"
-    shared = checkpoint.first(target, f"{root}shared.weight", source, "lm_head.weight")
+    apart = not hf.get("share_encoder_decoder_embeddings", True)
+    sources = () if apart else (source,)
+    shared = checkpoint.first(target, f"{root}shared.weight", *sources, "lm_head.weight")
     tables = {
         "embedding.weight": shared,
         "source_embedding.weight": checkpoint.first(source, shared),
         "head.weight": checkpoint.first("lm_head.weight", shared),
     }
     config = ModelConfig(
-        vocab_size=hf["vocab_size"],
+        vocab_size=(apart and hf.get("decoder_vocab_size")) or hf["vocab_size"],
+        source_vocab_size=hf["vocab_size"] if apart else None,
         encoder=encoder,
         decoder=decoder,
-        positions=LearnedPositions(hf["max_position_embeddings"]),
+        positions=PositionTable(hf["max_position_embeddings"], trained=learned),
+        embedding_norm=learned,
         tied_head=not checkpoint.differ(tables["head.weight"], shared),
-        tied_embeddings=not checkpoint.differ(tables["source_embedding.weight"], shared),
+        tied_embeddings=not (apart or checkpoint.differ(tables["source_embedding.weight"], shared)),
         head_bias="final_logits_bias" in checkpoint.tensor_files,
-        embedding_scale=width**0.5 if hf.get("scale_embedding") else 1.0,
+        embedding_scale=width**0.5 if hf.get("scale_embedding", is_m2m) else 1.0,
     )
 
     def in_layer(base: str, path: list[str], heads: int) -> np.ndarray:
@@ -72,11 +85,18 @@ def convert(checkpoint: Checkpoint) -> tuple[ModelConfig, Fetch]:
             case [stack, "layers", index, *path]:
                 heads = hf[f"{stack}_attention_heads"]
                 return in_layer(f"{root}{stack}.layers.{index}", path, heads)
-            case [stack, "norm", kind]:
+            case [stack, "norm", kind] if norm_first:
+                return checkpoint.tensor(f"{root}{stack}.layer_norm.{kind}")
+            case [stack, "norm" | "first_norm", kind]:
                 return checkpoint.tensor(f"{root}{stack}.layernorm_embedding.{kind}")
-            case [stack, "positions"]:
+            case [stack, "positions"] if learned:
                 table = checkpoint.tensor(f"{root}{stack}.embed_positions.weight")
                 return table[_POSITION_OFFSET:]
+            case [_, "positions"] if is_m2m:
+                places = np.arange(shape[0]) + _POSITION_OFFSET
+                return sinusoids(places, np.geomspace(1, 1e-4, width // 2))
+            case [_, "positions"]:
+                return standard_positions(*shape)
             case ["head_bias"]:
                 return checkpoint.tensor("final_logits_bias")[0]
         return checkpoint.tensor(tables[name])

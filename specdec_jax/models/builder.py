@@ -1,13 +1,13 @@
 """How modules get their parameters.
 
 A module asks a Builder for each one by name. The value comes from a checkpoint or a random
-generator, and goes to the device at once in its final type and layout, so no second copy of
-the model ever exists.
+generator, and goes to the devices at once in its final type, layout and shards, so a host never
+holds the whole model.
 """
 
 import dataclasses
-from collections.abc import Callable
-from typing import Literal
+from collections.abc import Callable, Mapping
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -16,12 +16,17 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from specdec_jax.errors import require
-from specdec_jax.kernels.protocol import Axes, Kernels
+from specdec_jax.kernels.protocol import Kernels
+from specdec_jax.sharding import Axes, Layout
 
 Fill = Literal["normal", "zeros", "ones"]
 Shape = tuple[int, ...]
 # (dotted name, expected shape, how a fresh one is filled) -> value
 Fetch = Callable[[str, Shape, Fill], np.ndarray]
+
+
+class Frozen(nnx.Variable):
+    """Set once, and not trained."""
 
 
 def random_weights(seed: int, gain: float = 1.0) -> Fetch:
@@ -33,6 +38,15 @@ def random_weights(seed: int, gain: float = 1.0) -> Fetch:
         return np.full(shape, fill == "ones", np.float32)
 
     return fetch
+
+
+def given_weights(weights: Mapping[str, np.ndarray]) -> Fetch:
+    return lambda name, shape, fill: np.asarray(weights[name])
+
+
+def no_weights(name: str, shape: Shape, fill: Fill) -> Any:
+    """For building under `nnx.eval_shape`, where nothing is allocated."""
+    return jnp.zeros(shape, jnp.float32)
 
 
 def weight_name(path: jax.tree_util.KeyPath) -> str:
@@ -55,7 +69,9 @@ def named_weights(module: nnx.Module) -> dict[str, jax.Array]:
 class Builder:
     fetch: Fetch
     kernels: Kernels
-    dtype: DTypeLike = jnp.float32
+    dtype: DTypeLike = jnp.float32  # of matrices
+    layout: Layout | None = None  # without one, arrays go to the default device
+    vocab_multiple: int = 1  # a vocabulary's rows are padded to this, so that a mesh divides them
     prefix: str = ""
 
     def __truediv__(self, name: str | int) -> "Builder":
@@ -70,13 +86,29 @@ class Builder:
         )
         return value
 
-    def matrix(self, name: str, shape: Shape, axes: Axes) -> nnx.Param:
-        """`[out, in]` weights, in the model's type and the kernels' layout."""
-        value = self.value(name, shape, "normal").astype(self.dtype, copy=False)
-        value, axes = self.kernels.lay_out(value, axes)
-        return nnx.Param(jax.device_put(value), logical_axes=axes)
+    def matrix(self, name: str, shape: Shape, axes: Axes) -> tuple[nnx.Param, nnx.Param | None]:
+        """`[out, in]` weights in the model's type and the kernels' layout, and int8's scales."""
+        value, scale = self.value(name, shape, "normal"), None
+        xp = value.__array_namespace__()
+        if self.dtype == jnp.int8:
+            value = value.astype(np.float32)
+            steps = xp.maximum(abs(value).max(axis=1) / 127, np.finfo(np.float32).tiny)
+            value, scale = xp.round(value / steps[:, None]), self._placed(steps, axes[:1])
+        if axes[0] == "vocab" and (spare := -len(value) % self.vocab_multiple):
+            value = xp.pad(value, ((0, spare), (0, 0)))
+        return self._placed(
+            *self.kernels.lay_out(value.astype(self.dtype, copy=False), axes)
+        ), scale
 
     def param(self, name: str, shape: Shape, axes: Axes, fill: Fill) -> nnx.Param:
         """A small parameter, which stays in float32."""
-        value = self.value(name, shape, fill).astype(np.float32)
-        return nnx.Param(jax.device_put(value), logical_axes=axes)
+        return self._placed(self.value(name, shape, fill).astype(np.float32), axes)
+
+    def frozen(self, name: str, shape: Shape, fill: Fill, dtype: DTypeLike = jnp.float32) -> Frozen:
+        return Frozen(self._array(self.value(name, shape, fill).astype(dtype), ()))
+
+    def _placed(self, value: np.ndarray, axes: Axes) -> nnx.Param:
+        return nnx.Param(self._array(value, axes), logical_axes=axes)
+
+    def _array(self, value: np.ndarray, axes: Axes) -> jax.Array:
+        return self.layout.place(value, axes) if self.layout else jax.device_put(value)

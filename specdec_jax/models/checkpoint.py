@@ -2,8 +2,8 @@
 
 import contextlib
 import functools
+import shlex
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import huggingface_hub
@@ -11,8 +11,14 @@ import numpy as np
 import safetensors
 from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, LocalEntryNotFoundError
 
+from specdec_jax.data.paths import Path, local_copy
 from specdec_jax.data.text import read_json
 from specdec_jax.errors import SpecDecError, explained, require
+
+_CONVERT = (
+    "import sys, transformers as t; [kind.from_pretrained(sys.argv[1]).save_pretrained(sys.argv[2])"
+    " for kind in (t.AutoModelForSeq2SeqLM, t.AutoTokenizer)]"
+)
 
 
 class Checkpoint:
@@ -20,20 +26,34 @@ class Checkpoint:
 
     def __init__(self, name: str):
         self.name = name
+        self._folder = Path(name) if Path(name).is_dir() else None
+        self._found: dict[str, Path | None] = {}
         self.config = read_json(self.file("config.json"))
 
     def find(self, filename: str) -> Path | None:
-        if Path(self.name).is_dir():
-            path = Path(self.name, filename)
-            return path if path.is_file() else None
-        with explained(f"{self.name} is not a folder, and the hub did not give its {filename}"):
-            return _download(self.name, filename)
+        if self._folder:
+            path = self._folder / filename
+            return path if path.exists() else None
+        if filename not in self._found:
+            with explained(f"{self.name} is not a folder, and the hub did not give its {filename}"):
+                self._found[filename] = _download(self.name, filename)
+        return self._found[filename]
 
     def file(self, filename: str) -> Path:
         path = self.find(filename)
         if path is None:
-            raise SpecDecError(f"{self.name} has no {filename}")
+            raise self._lacks(filename)
         return path
+
+    def _lacks(self, filename: str) -> SpecDecError:
+        problem = f"{self.name} has no {filename}"
+        if filename in ("model.safetensors", "tokenizer.json"):
+            command = shlex.join(["python", "-c", _CONVERT, self.name, "converted"])
+            problem += (
+                "; if it is in an older format, such as pytorch_model.bin, install the peers "
+                f"extra, run this, and use --model converted: {command}"
+            )
+        return SpecDecError(problem)
 
     def generation_config(self) -> dict[str, Any] | None:
         path = self.find("generation_config.json")
@@ -41,15 +61,15 @@ class Checkpoint:
 
     @functools.cached_property
     def tensor_files(self) -> dict[str, Path]:
-        """The file that holds each tensor."""
+        """The local file that holds each tensor."""
         if single := self.find("model.safetensors"):
             paths = [single]
         elif index := self.find("model.safetensors.index.json"):
             paths = [self.file(name) for name in set(read_json(index)["weight_map"].values())]
         else:
-            raise SpecDecError(f"{self.name} has no model.safetensors, whole or in shards")
+            raise self._lacks("model.safetensors")
         files: dict[str, Path] = {}
-        for path in paths:
+        for path in (Path(local_copy(path)) for path in paths):
             with _opened(path) as tensors:
                 files |= dict.fromkeys(tensors.keys(), path)
         return files

@@ -5,6 +5,7 @@ import functools
 from collections.abc import Callable
 
 import jax
+import numpy as np
 from jax import Array
 
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
@@ -47,8 +48,21 @@ class RelativePositions:
 
 
 @dataclasses.dataclass(frozen=True)
-class LearnedPositions:
+class PositionTable:
+    """A vector for each position, added to the embeddings."""
+
     count: int
+    trained: bool = True
+
+
+def sinusoids(positions: np.ndarray, rates: np.ndarray) -> np.ndarray:
+    angles = positions[:, None] * rates
+    return np.concatenate([np.sin(angles), np.cos(angles)], axis=1).astype(np.float32)
+
+
+def standard_positions(count: int, width: int) -> np.ndarray:
+    """The original Transformer's, with all the sines before the cosines."""
+    return sinusoids(np.arange(count), 1e4 ** -(np.arange(0, width, 2) / width))[:, :width]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,9 +70,11 @@ class ModelConfig:
     vocab_size: int
     encoder: StackConfig
     decoder: StackConfig
-    positions: RelativePositions | LearnedPositions
+    positions: RelativePositions | PositionTable
     tied_head: bool = True
     tied_embeddings: bool = True  # the encoder's and the decoder's
+    source_vocab_size: int | None = None  # where the encoder has another vocabulary
+    embedding_norm: bool = False
     head_bias: bool = False
     embedding_scale: float = 1.0
     output_scale: float = 1.0
@@ -68,5 +84,12 @@ class ModelConfig:
         return self.decoder.layer.width
 
     @property
+    def split_sizes(self) -> dict[str, int]:
+        """What the mesh's `model` axis must divide."""
+        encoder, decoder = self.encoder.layer, self.decoder.layer
+        heads = {"attention heads": decoder.heads, "encoder heads": encoder.heads}
+        return heads | {"MLP units": decoder.mlp_dim, "encoder MLP units": encoder.mlp_dim}
+
+    @property
     def max_positions(self) -> int | None:
-        return self.positions.count if isinstance(self.positions, LearnedPositions) else None
+        return self.positions.count if isinstance(self.positions, PositionTable) else None

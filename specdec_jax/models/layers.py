@@ -9,10 +9,11 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from specdec_jax.kernels.protocol import Axes, Kernels
+from specdec_jax.kernels.protocol import Kernels
 from specdec_jax.models.builder import Builder
 from specdec_jax.models.config import ACTIVATIONS, LayerConfig
 from specdec_jax.models.protocol import Span
+from specdec_jax.sharding import Axes
 
 # Applied to what each sublayer adds. Only training passes one that drops anything.
 Dropout = Callable[[Array], Array]
@@ -27,16 +28,21 @@ class Linear(nnx.Module):
         """`shape` and `axes` are `[out, in]`."""
         self.kernels = build.kernels
         self.columns = shape[0]
-        self.weight = build.matrix("weight", shape, axes)
+        self.weight, self.scale = build.matrix("weight", shape, axes)
         self.bias = build.param("bias", shape[:1], axes[:1], "zeros") if bias else None
 
     def __call__(self, x: Array, live: Array) -> Array:
         y = self.kernels.linear(x, self.weight[...], self.columns, live)
+        if self.scale is not None:
+            y *= self.scale[...]
         return y if self.bias is None else y + self.bias[...]
 
     def rows(self, ids: Array) -> Array:
         """Uses the weights as an embedding table."""
-        return self.kernels.rows(self.weight[...], ids)
+        rows = self.kernels.rows(self.weight[...], ids)
+        return (
+            rows if self.scale is None else rows * self.scale[...].take(ids, mode="clip")[..., None]
+        )
 
 
 class Norm(nnx.Module):

@@ -1,4 +1,4 @@
-"""Imports T5, T5 v1.1 and Flan-T5."""
+"""Imports T5, T5 v1.1, Flan-T5 and mT5."""
 
 import numpy as np
 
@@ -9,7 +9,8 @@ from specdec_jax.models.config import LayerConfig, ModelConfig, RelativePosition
 
 def convert(checkpoint: Checkpoint) -> tuple[ModelConfig, Fetch]:
     hf = checkpoint.config
-    projection = hf.get("feed_forward_proj", "relu")
+    multilingual = hf["model_type"] == "mt5"
+    projection = hf.get("feed_forward_proj", "gated-gelu" if multilingual else "relu")
     activation = "gelu_new" if projection == "gated-gelu" else projection.removeprefix("gated-")
     layer = LayerConfig(
         width=hf["d_model"],
@@ -40,7 +41,7 @@ def convert(checkpoint: Checkpoint) -> tuple[ModelConfig, Fetch]:
             hf.get("relative_attention_max_distance", 128),
         ),
         tied_head=not checkpoint.differ(head, shared),
-        output_scale=layer.width**-0.5 if scaled else 1.0,
+        output_scale=layer.width**-0.5 if scaled and not multilingual else 1.0,
     )
     mlp = {"gate": "wi_0", "up": "wi_1" if layer.gated else "wi", "down": "wo"}
 

@@ -1,6 +1,5 @@
 """The encoder-decoder that verifies drafts."""
 
-import hashlib
 from typing import Generic, TypeVar
 
 import chex
@@ -53,12 +52,21 @@ class Stack(nnx.Module, Generic[Layer]):
         self.layers = nnx.List(
             [kind(build / "layers" / i, config.layer) for i in range(config.depth)]
         )
-        self.norm = Norm(build / "norm", config.layer)
+        # `norm` follows layers that normalise first, and otherwise the embeddings. mBART has both.
+        norms = self.norm_first + model.embedding_norm
+        self.norm = Norm(build / "norm", config.layer) if norms else None
+        self.first_norm = Norm(build / "first_norm", config.layer) if norms == 2 else None
+        self.positions: nnx.Variable
         if isinstance(model.positions, RelativePositions):
-            shape, axes = (model.positions.buckets, config.layer.heads), (None, "heads")
+            shape = model.positions.buckets, config.layer.heads
+            self.positions = build.param("positions", shape, (None, "heads"), "normal")
+        elif model.positions.trained:
+            shape = model.positions.count, model.width
+            self.positions = build.param("positions", shape, (None, "embed"), "normal")
         else:
-            shape, axes = (model.positions.count, model.width), (None, "embed")
-        self.positions = build.param("positions", shape, axes, "normal")
+            self.positions = build.frozen(
+                "positions", (model.positions.count, model.width), "zeros"
+            )
 
     def enter(self, embedded: Array, span: Span) -> tuple[Array, Array | None]:
         """The first layer's input, and the attention bias."""
@@ -69,10 +77,11 @@ class Stack(nnx.Module, Generic[Layer]):
             # A block may run off the table. Those positions are past the cap and never kept.
             places = span.start[:, None] + jnp.arange(x.shape[1])
             x += self.positions[...].at[places].get(mode="clip")
-        return x if self.norm_first else self.norm(x), bias
+        norm = self.first_norm if self.norm_first else self.norm
+        return norm(x) if norm else x, bias
 
     def leave(self, x: Array) -> Array:
-        return self.norm(x) if self.norm_first else x
+        return self.norm(x) if self.norm and self.norm_first else x
 
     def encode(self, embedded: Array, lengths: Array, drop: Dropout = keep_all) -> Array:
         span = Span.leading(lengths)
@@ -91,11 +100,14 @@ class EncoderDecoder(nnx.Module):
         self.config = config
         self.kernels = build.kernels
 
-        def table(name: str) -> Linear:
-            return Linear(build / name, (config.vocab_size, config.width), ("vocab", "embed"))
+        def table(name: str, size: int | None = None) -> Linear:
+            shape = size or config.vocab_size, config.width
+            return Linear(build / name, shape, ("vocab", "embed"))
 
         self.embedding = table("embedding")
-        self.source_embedding = None if config.tied_embeddings else table("source_embedding")
+        self.source_embedding = (
+            None if config.tied_embeddings else table("source_embedding", config.source_vocab_size)
+        )
         self.head = None if config.tied_head else table("head")
         self.head_bias = (
             build.param("head_bias", (config.vocab_size,), ("vocab",), "zeros")
@@ -114,10 +126,10 @@ class EncoderDecoder(nnx.Module):
         return self.head or self.embedding
 
     @jax.named_scope("encode")
-    def encode(self, source: Source) -> Array:
+    def encode(self, source: Source, drop: Dropout = keep_all) -> Array:
         chex.assert_shape(source.ids, (len(source.lengths), None))
         embedded = (self.source_embedding or self.embedding).rows(source.ids)
-        return self.encoder.encode(embedded, source.lengths)
+        return self.encoder.encode(embedded, source.lengths, drop)
 
     def new_cache(self, memory: Array, lengths: Array, slots: int) -> Cache:
         layers = self.decoder.layers
@@ -127,14 +139,17 @@ class EncoderDecoder(nnx.Module):
             source_lengths=lengths,
         )
 
-    def score(self, cache: Cache, tokens: Array, span: Span) -> tuple[Scored, Cache]:
+    def score(
+        self, cache: Cache, tokens: Array, span: Span, drop: Dropout = keep_all
+    ) -> tuple[Scored, Cache]:
+        """A cache with no slots serves a whole output that is scored at once, as in training."""
         chex.assert_shape([span.start, span.live], tokens.shape[:1])
         x, bias = self.decoder.enter(self.embedding.rows(tokens), span)
-        tables, outputs = [], []
+        x, tables, outputs = drop(x), [], []
         for layer, own, cross in zip(self.decoder.layers, cache.own, cache.cross, strict=True):
-            x, own = layer.attend_self(x, span, own, True, bias)
-            x = layer.attend_source(x, span, cross, cache.source_lengths)
-            x = layer.feed_forward(x, span)
+            x, own = layer.attend_self(x, span, own if own.size else None, True, bias, drop)
+            x = layer.attend_source(x, span, cross, cache.source_lengths, drop)
+            x = layer.feed_forward(x, span, drop)
             tables.append(own)
             outputs.append(x)
         x = self.decoder.leave(x)
@@ -144,14 +159,3 @@ class EncoderDecoder(nnx.Module):
         middle = outputs[(len(outputs) - 1) // 2]
         states = jnp.concatenate([unit_rms(middle), unit_rms(x)], axis=-1)
         return Scored(logits, states), Cache(tuple(tables), cache.cross, cache.source_lengths)
-
-    def fingerprint(self) -> str:
-        """Tells models apart by a sample of their weights, whatever their name, type or layout.
-
-        Saved drafters hold this value, so its definition must never change.
-        """
-        layers = [*self.encoder.layers, *self.decoder.layers]
-        matrices = [self.embedding, *(layer.mlp.down for layer in layers)]
-        sample = jax.jit(lambda ms: jnp.concatenate([m.rows(jnp.arange(4)).ravel() for m in ms]))
-        rounded = np.asarray(sample(matrices)).astype(jnp.bfloat16)
-        return hashlib.sha256(rounded.astype("<f4").tobytes()).hexdigest()[:16]

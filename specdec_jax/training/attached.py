@@ -9,24 +9,25 @@ from specdec_jax.drafters.block_network import NEVER, RECENT, BlockNetwork, Bloc
 from specdec_jax.drafters.parts import shortlist_places
 from specdec_jax.kernels.xla import XlaKernels
 from specdec_jax.models.builder import Builder, random_weights
+from specdec_jax.models.config import ModelConfig
 from specdec_jax.models.transformer import EncoderDecoder
+from specdec_jax.sharding import whole
 from specdec_jax.training.batch import Batch
-from specdec_jax.training.config import AttachedConfig
 from specdec_jax.training.corpus import Corpus
+from specdec_jax.training.kinds import AttachedConfig
 
 # A draft counts only if all before it passed, so each place weighs this much less than the last.
 _DECAY = 0.8
-_FEWEST_CANDIDATES = 1024
+# A batch with more targets than this needs much of the shortlist anyway, and scores all of it.
+_MOST_TARGETS, _FEWEST_CANDIDATES = 4096, 1024
 _SAMPLES = 256
 
 
-def new_network(config: AttachedConfig, verifier: EncoderDecoder, corpus: Corpus) -> BlockNetwork:
-    """Random weights, with the shortlist and the input statistics of this corpus."""
-    shortlist = corpus.shortlist(config.shortlist, config.copying == "enabled")
-    shape = BlockShape(
-        verifier_width=verifier.config.width,
+def shape_of(config: AttachedConfig, model: ModelConfig, shortlist: int) -> BlockShape:
+    return BlockShape(
+        verifier_width=model.width,
         block_size=config.block_size,
-        shortlist=len(shortlist),
+        shortlist=shortlist,
         width=config.width,
         depth=config.depth,
         head_depth=config.head_depth,
@@ -34,6 +35,12 @@ def new_network(config: AttachedConfig, verifier: EncoderDecoder, corpus: Corpus
         mlp_dim=config.mlp_dim,
         copying=config.copying,
     )
+
+
+def new_network(config: AttachedConfig, verifier: EncoderDecoder, corpus: Corpus) -> BlockNetwork:
+    """Random weights, with the shortlist and the input statistics of this corpus."""
+    shortlist = corpus.shortlist(config.shortlist, config.copying == "enabled")
+    shape = shape_of(config, verifier.config, len(shortlist))
     # Only the XLA kernels have gradients.
     network = BlockNetwork(Builder(random_weights(config.seed, gain=0.5), XlaKernels()), shape)
     network.shortlist[...] = jnp.asarray(shortlist, jnp.int32)
@@ -43,14 +50,14 @@ def new_network(config: AttachedConfig, verifier: EncoderDecoder, corpus: Corpus
     network.states.calibrate(np.concatenate([s.states[:64] for s in sentences]))
     # It reads tokens of the whole vocabulary, and a very short list would hide their spread.
     tokens = jnp.append(shortlist, np.linspace(0, verifier.vocab_size - 1, _SAMPLES, dtype=int))
-    network.embedding.calibrate(np.asarray(verifier.embedding.rows(tokens)))
-    network.output.calibrate(np.asarray(verifier.output_matrix.rows(tokens)))
+    network.embedding.calibrate(whole(verifier.embedding.rows(tokens)))
+    network.output.calibrate(whole(verifier.output_matrix.rows(tokens)))
     return network
 
 
 def loss(
     config: AttachedConfig,
-    corpus: Corpus,
+    shares: np.ndarray,
     network: BlockNetwork,
     verifier: EncoderDecoder,
     batch: Batch,
@@ -58,7 +65,7 @@ def loss(
     share: float,
 ) -> tuple[Array, Array]:
     """The weighted sum of the cross-entropy of the verifier's tokens, and the weights' sum."""
-    size, blocks, k = *batch.cursor.shape, network.config.block_size
+    (size, blocks), k = batch.cursor.shape, network.config.block_size
     tokens = batch.around(RECENT, k)
     recent = tokens[:, :, np.arange(k)[:, None] + np.arange(RECENT)].reshape(size, -1, RECENT)
     targets = tokens[:, :, RECENT:].reshape(size, -1)
@@ -73,7 +80,9 @@ def loss(
 
     shortlist, vocab_size = network.shortlist[...], verifier.vocab_size
     needed = shortlist_places(shortlist, targets, vocab_size)
-    places, log_odds = candidates(key, needed, jnp.asarray(corpus.shares)[shortlist])
+    wanted = batch.frame.sentences * blocks * k
+    count = max(_FEWEST_CANDIDATES, wanted // 2) if wanted <= _MOST_TARGETS else len(shortlist)
+    places, log_odds = candidates(key, needed, jnp.asarray(shares)[shortlist], count)
     listed = network.shortlist_scores(x, network.output_rows(verifier, places), places) - log_odds
     copied = network.source_scores(x, reading, recent)
 
@@ -89,13 +98,12 @@ def loss(
     return (weights * (total - right).reshape(weights.shape)).sum(), weights.sum()
 
 
-def candidates(key: Array, needed: Array, shares: Array) -> tuple[Array, Array]:
-    """Places of the shortlist to score, since scoring all would cost more than all the layers.
+def candidates(key: Array, needed: Array, shares: Array, count: int) -> tuple[Array, Array]:
+    """`count` places of the shortlist, since scoring all would cost more than all the layers.
 
     They are the `needed` ones and others drawn by their `shares`, each with the log of its chance
     of being here. Taking that from its score makes the softmax estimate the whole list's.
     """
-    count = max(_FEWEST_CANDIDATES, needed.size // 2)
     if count >= len(shares):
         return jnp.arange(len(shares)), jnp.zeros(len(shares))
     # How long each would take to turn up, in tokens drawn.

@@ -2,36 +2,37 @@
 
 import dataclasses
 import hashlib
+import itertools
 import json
 import shutil
 import tempfile
-from collections.abc import Iterable, Iterator
-from pathlib import Path
-from typing import IO
+from collections.abc import Callable, Iterable, Iterator
+from typing import IO, NamedTuple
 
 from tqdm.auto import tqdm
 
-from specdec_jax.decoding.batching import batch_rows
-from specdec_jax.decoding.beam import Beam
+from specdec_jax import hosts
+from specdec_jax.data.paths import Path, is_remote, local_copy, matching
+from specdec_jax.decoding.batching import shard_rows
 from specdec_jax.decoding.pretrained import Pretrained
 from specdec_jax.errors import require
+from specdec_jax.sharding import Share
+from specdec_jax.training import records
 from specdec_jax.training.config import DistillConfig
-from specdec_jax.training.records import (
-    DATA,
-    RUN,
-    V1_SHARDS,
-    Manifest,
-    check,
-    claim,
-    require_ours,
-    shard_path,
-)
+from specdec_jax.training.records import DATA, RUN, V1_SHARDS, Manifest, shard_path
 from specdec_jax.training.shards import Shard, write_shard
 from specdec_jax.training.teacher import Teacher
 
+_ROWS_OF_A_SHARD = 32
 # A shard closes at this many source tokens: for t5-small, 2,000 sentences and 200 MB.
 # Resuming finds shards by number, so a change here needs a new format version.
 _SHARD_TOKENS = 65_536
+
+
+class _Window(NamedTuple):
+    number: int
+    missing: bool  # whether it has no shard yet
+    sources: list[list[int]]
 
 
 @dataclasses.dataclass
@@ -47,47 +48,74 @@ def distill(
     config: DistillConfig, model: Pretrained, texts: Iterable[str], folder: Path
 ) -> Manifest:
     """Writes the shards that `folder` lacks."""
-    require_ours(folder, DATA.file, V1_SHARDS)
-    rules, beam = model.rules(config.decoding), Beam(config.num_beams, config.length_penalty)
-    teacher = Teacher(model.verifier, rules, beam, keep_states=config.kind == "attached")
-    sources = (tuple(source.ids) for source in model.encode(texts, config.decoding))
+    records.require_ours(folder, DATA.file, V1_SHARDS)
+    options, layout = config.decoding, model.layout
+    width = config.recorded_width(model.config.width)
+    sources = (tuple(source.ids) for source in model.encode(texts, options))
     # The whole input is checked before hours go into it, and standard input can be read only once.
     with tempfile.TemporaryFile("w+") as spool:
-        plan = _plan(sources, folder, rules.max_new_tokens, spool)
+        plan = _plan(sources, folder, model.rules(options).max_new_tokens, spool)
         require(plan.lines >= 2, f"training needs at least 2 different lines, and got {plan.lines}")
-        settings = {name: getattr(config, name) for name in Manifest.SETTINGS}
+        require(len({*hosts.pooled([plan.digest])}) == 1, "the input differs between the hosts")
         manifest = Manifest(
-            **settings,
+            **{name: getattr(config, name) for name in Manifest.SETTINGS},
             model=config.model,
             kind=config.kind,
-            fingerprint=model.verifier.fingerprint(),
+            fingerprint=model.fingerprint,
             input=plan.digest,
             lines=plan.lines,
             shards=plan.shards,
         )
-        check(config.output, RUN, {"input": plan.digest}, free=())
-        _check_room(folder, plan.missing_vectors * teacher.width * 2)
-        claim(folder, DATA, vars(manifest), free={"model", "lines", "shards"})
+        records.check(config.output, RUN, {"input": plan.digest})
+        records.check(folder, DATA, vars(manifest))
+        _check_room(folder, plan.missing_vectors * width * 2)
+        hosts.once(lambda: records.write(folder, DATA, vars(manifest)))
 
-        rows, done = batch_rows(plan.lines, config.distill_batch_size), plan.lines - plan.missing
+        size = config.distill_batch_size or _ROWS_OF_A_SHARD * layout.data
+        teacher, rows = Teacher(model, options, width), shard_rows(size, layout.data, plan.lines)
         spool.seek(0)
-        with tqdm(desc="distilling", total=plan.lines, initial=done, unit="line") as bar:
-            for number, window in map(json.loads, spool):
-                sentences = {}
-                for index, sentence in teacher.decode(window, rows):
-                    sentences[index] = sentence
-                    bar.update()
-                write_shard(shard_path(folder, number), [sentences[i] for i in range(len(window))])
+        count = layout.share.count
+        done, quiet = plan.lines - plan.missing, not hosts.is_first()
+        with tqdm(None, "distilling", plan.lines, initial=done, unit="line", disable=quiet) as bar:
+            while windows := [
+                _Window(*json.loads(line)) for line in itertools.islice(spool, count)
+            ]:
+                if any(window.missing for window in windows):
+                    _distill_round(teacher, rows, windows, layout.share, folder, bar.update)
+    hosts.wait()
     return manifest
 
 
+def _distill_round(
+    teacher: Teacher,
+    rows: int,
+    windows: list[_Window],
+    share: Share,
+    folder: Path,
+    count: Callable[[int], object],
+) -> None:
+    """Each host takes a window, if one is left for it.
+
+    Hosts agree on their buckets, so a round is decoded whole even if some of its shards exist:
+    that gives the others the bits that they would have had.
+    """
+    own = windows[share.index] if share.index < len(windows) else _Window(-1, False, [])
+    sentences = {}
+    for index, sentence in teacher.decode(own.sources, rows):
+        sentences[index] = sentence
+        count(own.missing)
+    if own.missing and share.leads:
+        write_shard(shard_path(folder, own.number), [sentences[i] for i in sorted(sentences)])
+    count(sum(len(other.sources) for other in windows if other.missing and other is not own))
+
+
 def _plan(sources: Iterable[tuple[int, ...]], folder: Path, cap: int, spool: IO[str]) -> _Plan:
-    """Counts the input, and spools the windows that have no shard yet."""
+    """Counts the input, and spools its windows."""
     # Format 1 sorted the whole input by length. Its shards stay, and their lines are passed over.
     earlier = {
         tuple(source.tolist())
-        for path in folder.glob(V1_SHARDS)
-        for source in Shard(path).sources()
+        for path in matching(folder, V1_SHARDS)
+        for source in Shard(Path(local_copy(path))).sources()
     }
     plan, digest = _Plan(lines=len(earlier)), hashlib.sha256()
 
@@ -99,8 +127,10 @@ def _plan(sources: Iterable[tuple[int, ...]], folder: Path, cap: int, spool: IO[
 
     for window in _windows(fresh()):
         path = shard_path(folder, plan.shards)
-        if not path.exists() or len(Shard(path).lengths) != len(window):
-            print(json.dumps([plan.shards, window]), file=spool)
+        # A bucket's shard is taken on trust, since looking would download it.
+        there = path.exists() and (is_remote(path) or len(Shard(path).lengths) == len(window))
+        print(json.dumps([plan.shards, not there, window]), file=spool)
+        if not there:
             plan.missing += len(window)
             # A guess that an output is as long as its source, up to the cap.
             plan.missing_vectors += sum(len(ids) + 2 * min(len(ids), cap) for ids in window)
@@ -125,6 +155,8 @@ def _windows(sources: Iterable[tuple[int, ...]]) -> Iterator[list[tuple[int, ...
 
 
 def _check_room(folder: Path, needed: int) -> None:
+    if is_remote(folder):
+        return
     folder.mkdir(parents=True, exist_ok=True)
     free = shutil.disk_usage(folder).free
     require(

@@ -1,12 +1,10 @@
 """How the independent Spec-Drafter starts, and what it is trained to do."""
 
 import functools
-import itertools
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from jax import Array
 
 from specdec_jax.drafters.independent_network import (
@@ -16,20 +14,40 @@ from specdec_jax.drafters.independent_network import (
     IndependentShape,
 )
 from specdec_jax.drafters.parts import shortlist_places, waves
+from specdec_jax.errors import require
 from specdec_jax.kernels.xla import XlaKernels
 from specdec_jax.models.builder import Builder, Fill, Shape, random_weights
+from specdec_jax.models.config import ModelConfig
 from specdec_jax.models.layers import Dropout, Linear, keep_all
 from specdec_jax.models.protocol import Span
 from specdec_jax.models.transformer import EncoderDecoder
+from specdec_jax.sharding import whole
 from specdec_jax.training.batch import Batch
-from specdec_jax.training.config import IndependentConfig
 from specdec_jax.training.corpus import Corpus
+from specdec_jax.training.kinds import IndependentConfig
+from specdec_jax.training.noise import dropout, smoothed_cross_entropy
+
+
+def shape_of(
+    config: IndependentConfig, model: ModelConfig, shortlist: int, scale: float = 1.0
+) -> IndependentShape:
+    return IndependentShape(
+        block_size=config.block_size,
+        shortlist=shortlist,
+        encoder_depth=config.encoder_depth,
+        depth=config.depth,
+        embedding_scale=scale * model.embedding_scale,
+    )
 
 
 def new_network(
     config: IndependentConfig, verifier: EncoderDecoder, corpus: Corpus
 ) -> IndependentNetwork:
     """The verifier's embeddings and encoder, under a random decoder."""
+    require(
+        verifier.config.source_vocab_size is None,
+        "an independent drafter needs one vocabulary for both languages; use --kind attached",
+    )
     shortlist = corpus.shortlist(config.shortlist, copying=False)
     table, width = _plain(verifier.source_embedding or verifier.embedding), verifier.config.width
     # T5's embeddings are hundreds of times the size that this learning rate can move.
@@ -47,18 +65,12 @@ def new_network(
             return _from_encoder(verifier, name, shape, config.encoder_depth)
         return given[name] if name in given else random(name, shape, fill)
 
-    shape = IndependentShape(
-        block_size=config.block_size,
-        shortlist=len(shortlist),
-        encoder_depth=config.encoder_depth,
-        depth=config.depth,
-        embedding_scale=scale * verifier.config.embedding_scale,
-    )
+    shape = shape_of(config, verifier.config, len(shortlist), scale)
     return IndependentNetwork(Builder(fetch, XlaKernels()), shape, verifier.config)
 
 
 def _plain(linear: Linear) -> np.ndarray:
-    return np.asarray(linear.rows(jnp.arange(linear.columns)))
+    return whole(linear.rows(jnp.arange(linear.columns)))
 
 
 def _from_encoder(verifier: EncoderDecoder, name: str, shape: Shape, depth: int) -> np.ndarray:
@@ -83,12 +95,12 @@ def _from_encoder(verifier: EncoderDecoder, name: str, shape: Shape, depth: int)
     module = functools.reduce(getattr, path, owner)
     if isinstance(module, Linear) and leaf == "weight":
         return _plain(module)
-    return np.asarray(getattr(module, leaf)[...])
+    return whole(getattr(module, leaf)[...])
 
 
 def loss(
     config: IndependentConfig,
-    corpus: Corpus,
+    shares: np.ndarray,
     network: IndependentNetwork,
     verifier: EncoderDecoder,
     batch: Batch,
@@ -115,10 +127,7 @@ def loss(
         ratio = config.glancing + (config.glancing_end - config.glancing) * share
         revealed = glance(glance_key, wrong, scored, ratio)
         inputs, scored = jnp.where(revealed, tokens, MASK), scored & ~revealed
-    labels = jax.nn.one_hot(targets, network.config.shortlist)
-    losses = optax.softmax_cross_entropy(
-        logits(inputs, drop), optax.smooth_labels(labels, config.label_smoothing)
-    )
+    losses = smoothed_cross_entropy(logits(inputs, drop), targets, config.label_smoothing)
     return (losses * scored).sum(), scored.sum(dtype=jnp.float32)
 
 
@@ -127,13 +136,3 @@ def glance(key: Array, wrong: Array, scored: Array, ratio: float) -> Array:
     count = jnp.floor((wrong & scored).sum(-1, keepdims=True) * ratio)
     order = jnp.where(scored, jax.random.uniform(key, scored.shape), 2)
     return order.argsort(-1).argsort(-1) < count
-
-
-def dropout(key: Array, rate: float) -> Dropout:
-    calls = itertools.count()
-
-    def drop(x: Array) -> Array:
-        dropped = jax.random.bernoulli(jax.random.fold_in(key, next(calls)), rate, x.shape)
-        return jnp.where(dropped, 0, x / (1 - rate))
-
-    return drop if rate else keep_all

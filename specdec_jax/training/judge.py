@@ -1,10 +1,9 @@
 """Measures a run's candidates on its held-out lines, and keeps the best as its drafter."""
 
 import dataclasses
-from pathlib import Path
 
-from specdec_jax.decoding.beam import Beam
-from specdec_jax.decoding.rules import Rules
+from specdec_jax import hosts
+from specdec_jax.decoding.pretrained import Pretrained
 from specdec_jax.drafters.card import Card, holds_drafter
 from specdec_jax.drafters.storage import (
     Network,
@@ -14,7 +13,7 @@ from specdec_jax.drafters.storage import (
     read_weights,
     save_drafter,
 )
-from specdec_jax.models.transformer import EncoderDecoder
+from specdec_jax.training.config import DrafterConfig
 from specdec_jax.training.corpus import Corpus
 from specdec_jax.training.replay import Acceptance, replay
 from specdec_jax.training.teacher import Teacher
@@ -22,35 +21,30 @@ from specdec_jax.training.teacher import Teacher
 
 class Judge:
     def __init__(
-        self,
-        folder: Path,
-        card: Card,
-        verifier: EncoderDecoder,
-        rules: Rules,
-        corpus: Corpus,
-        num_beams: int,
+        self, config: DrafterConfig, card: Card, model: Pretrained, corpus: Corpus, width: int
     ):
-        self._folder, self._card, self._verifier = folder, card, verifier
-        self._sentences, self._start_token = corpus.held_out, corpus.start_token
-        if num_beams > 1:  # exact mode holds drafts to greedy's output, whatever taught them
-            teacher = Teacher(verifier, rules, Beam(1), keep_states=card.kind == "attached")
+        """`width` is that of the states that the drafter reads."""
+        self._folder, self._card, self._verifier = config.output, card, model.verifier
+        self._sentences, self._start_token, self._width = corpus.held_out, corpus.start_token, width
+        if config.num_beams > 1:  # exact mode holds drafts to greedy's output, whatever taught them
+            teacher = Teacher(model, dataclasses.replace(config.decoding, num_beams=1), width)
             decoded = teacher.decode([sentence.source.tolist() for sentence in corpus.held_out], 16)
             self._sentences = [sentence for _, sentence in decoded]
         self.best = 0.0
-        if holds_drafter(folder):
-            recorded = Card.read(folder).tokens_per_step  # format 1 has none
-            self.best = recorded or self._measure(read_weights(folder)).tokens_per_step
+        if holds_drafter(self._folder):
+            recorded = Card.read(self._folder).tokens_per_step  # format 1 has none
+            self.best = recorded or self._measure(read_weights(self._folder)).tokens_per_step
 
     def consider(self, network: Network) -> Acceptance:
         """Measures the drafter as it would be saved, and saves it unless a better one is there."""
         weights = export_weights(network)
         acceptance = self._measure(weights)
-        if acceptance.tokens_per_step >= self.best:
+        if hosts.highest(acceptance.tokens_per_step >= self.best):
             self.best = acceptance.tokens_per_step
             card = dataclasses.replace(self._card, tokens_per_step=self.best)
-            save_drafter(self._folder, card, weights)
+            hosts.once(lambda: save_drafter(self._folder, card, weights))
         return acceptance
 
     def _measure(self, weights: Weights) -> Acceptance:
         drafter = build_drafter(self._card, weights, self._verifier)
-        return replay(drafter, self._verifier, self._sentences, self._start_token)
+        return replay(drafter, self._verifier, self._sentences, self._start_token, self._width)

@@ -1,23 +1,24 @@
 """The records that say what a run's folder or a folder of distilled data holds. Imports no JAX."""
 
 import dataclasses
-from collections.abc import Collection
-from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
+from specdec_jax.data.paths import Path, matching
 from specdec_jax.data.stored import read_record, write_record
 from specdec_jax.drafters.card import V1_NETWORK
-from specdec_jax.errors import explained, require
+from specdec_jax.errors import explained, flag, require
 
 
 class Record(NamedTuple):
     file: str
     version: int  # covers the files beside it too
     what: str
+    free: tuple[str, ...]  # the names that may differ when a job resumes
 
 
-RUN = Record("run.json", 2, "another run")
-DATA = Record("distilled.json", 2, "other distilled data")
+_PACING = "minutes", "steps", "learning_rate", "evaluations", "checkpoint_seconds"
+RUN = Record("run.json", 2, "another run", ("model", "distill_batch_size", *_PACING))
+DATA = Record("distilled.json", 2, "other distilled data", ("model", "lines", "shards"))
 OWN_DATA = "distilled"  # where a run keeps the data that it distils itself
 V1_SHARDS = "v1-*.safetensors"
 
@@ -26,7 +27,14 @@ V1_SHARDS = "v1-*.safetensors"
 class Manifest:
     """How a folder of shards was distilled."""
 
-    SETTINGS: ClassVar = ("prefix", "max_new_tokens", "num_beams", "length_penalty")
+    SETTINGS: ClassVar = (
+        "prefix",
+        "max_new_tokens",
+        "num_beams",
+        "length_penalty",
+        "source_lang",
+        "target_lang",
+    )
 
     model: str
     fingerprint: str
@@ -38,6 +46,8 @@ class Manifest:
     input: str  # a digest of the sources' ids
     lines: int
     shards: int
+    source_lang: str | None = None
+    target_lang: str | None = None
 
     @classmethod
     def read(cls, folder: Path) -> "Manifest":
@@ -56,7 +66,7 @@ class Manifest:
             f"{folder} lacks {len(missing)} of its {self.shards} shards; "
             "run its `specdec distill` again",
         )
-        return sorted(folder.glob(V1_SHARDS)) + paths
+        return matching(folder, V1_SHARDS) + paths
 
 
 def shard_path(folder: Path, number: int) -> Path:
@@ -79,18 +89,18 @@ def require_ours(folder: Path, *marks: str) -> None:
     require(
         not folder.exists()
         or all(path.suffix == ".partial" for path in folder.iterdir())
-        or any(any(folder.glob(mark)) for mark in marks),
+        or any(matching(folder, mark) for mark in marks),
         f"{folder} holds other files; give --output a new or empty folder",
     )
 
 
-def check(folder: Path, record: Record, values: dict[str, Any], free: Collection[str]) -> None:
-    """Refuses a folder whose record differs from `values`, other than in the `free` names."""
+def check(folder: Path, record: Record, values: dict[str, Any]) -> None:
+    """Refuses a folder whose record differs from `values`, other than in its free names."""
     flags = {"fingerprint": "model"}
     changes = [
-        f"--{flags.get(name, name).replace('_', '-')} was {old!r} and is now {values[name]!r}"
+        f"{flag(flags.get(name, name))} was {old!r} and is now {values[name]!r}"
         for name, old in recorded(folder, record).items()
-        if name not in free and old != values.get(name, old)
+        if name not in record.free and old != values.get(name, old)
     ]
     require(
         not changes,
@@ -98,7 +108,6 @@ def check(folder: Path, record: Record, values: dict[str, Any], free: Collection
     )
 
 
-def claim(folder: Path, record: Record, values: dict[str, Any], free: Collection[str]) -> None:
-    check(folder, record, values, free)
+def write(folder: Path, record: Record, values: dict[str, Any]) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     write_record(folder / record.file, record.version, values)

@@ -15,7 +15,7 @@ from jax import Array
 
 from specdec_jax.drafters.protocol import Drafter, Progress
 from specdec_jax.models.protocol import Verifier
-from specdec_jax.training.batch import NOTHING, Batch
+from specdec_jax.training.batch import NOTHING, Batch, in_order
 from specdec_jax.training.shards import Sentence
 
 _ROWS = 16
@@ -27,33 +27,41 @@ class Acceptance:
     by_position: list[float]
     """The share of steps in which the first 1, 2, ... k drafts all passed."""
 
+    def scalars(self) -> dict[str, float]:
+        shares = {f"accepted_{n:02}": share for n, share in enumerate(self.by_position, 1)}
+        return {"tokens_per_step": self.tokens_per_step} | shares
+
+    def __str__(self) -> str:
+        shares = " ".join(f"{share:.0%}" for share in self.by_position)
+        return f"{self.tokens_per_step:.2f} tokens per step; accepted by position: {shares}"
+
 
 def replay(
-    drafter: Drafter, verifier: Verifier, sentences: Sequence[Sentence], start_token: int
+    drafter: Drafter,
+    verifier: Verifier,
+    sentences: Sequence[Sentence],
+    start_token: int,
+    width: int,
 ) -> Acceptance:
-    sentences = sorted(sentences, key=lambda sentence: len(sentence.output))
-    slots = max(len(s.source) for s in sentences), len(sentences[-1].output)
-    blank = Sentence(*(part[:1] for part in vars(sentences[0]).values()))
-    cursor = np.tile(np.arange(1, slots[1] + 1), (_ROWS, 1))  # takes the states of every token
-    reached = np.zeros(drafter.block_size + 1, int)
-    for first in range(0, len(sentences), _ROWS):
-        rows = sentences[first : first + _ROWS]
-        batch = Batch.of(rows + [blank] * (_ROWS - len(rows)), cursor, slots, start_token)
-        reached += _count(drafter, verifier, batch, len(rows), drafter.block_size)
+    """`width` is that of the states that the drafter reads."""
+    batches, k = in_order(sentences, _ROWS, width, start_token), drafter.block_size
+    reached = np.sum([np.asarray(_count(drafter, verifier, batch, k)) for batch in batches], axis=0)
     steps, tokens = int(reached[0]), sum(len(sentence.output) for sentence in sentences)
     return Acceptance(tokens / steps, (reached[1:] / steps).tolist())
 
 
 @functools.partial(jax.jit, static_argnames="k")
-def _count(drafter: Drafter, verifier: Verifier, batch: Batch, rows: int, k: int) -> Array:
-    """The steps of the first `rows` rows in which at least 0, 1, ... k drafts passed."""
+def _count(drafter: Drafter, verifier: Verifier, batch: Batch, k: int) -> Array:
+    """The steps in which at least 0, 1, ... k drafts passed."""
     output = jnp.asarray(batch.output)
-    lengths = (output != NOTHING).sum(axis=1, dtype=jnp.int32) * (jnp.arange(len(output)) < rows)
-    tokens = jnp.pad(output, ((0, 0), (1, 0)), constant_values=batch.start_token)
+    lengths = (output != NOTHING).sum(axis=1, dtype=jnp.int32)
+    tokens = jnp.pad(output, ((0, 0), (1, 0)), constant_values=batch.frame.start_token)
 
     def settled(cursor: Array) -> Progress:
         known = jnp.arange(tokens.shape[1]) <= cursor[:, None]
-        return Progress(jnp.where(known, tokens, batch.start_token), cursor, cursor == lengths)
+        return Progress(
+            jnp.where(known, tokens, batch.frame.start_token), cursor, cursor == lengths
+        )
 
     def step(carry: tuple[Progress, Any, Array]) -> tuple[Progress, Any, Array]:
         before, state, reached = carry

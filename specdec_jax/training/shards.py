@@ -1,14 +1,14 @@
-"""One file of distilled sentences."""
+"""One file of training sentences."""
 
 import dataclasses
 from collections.abc import Sequence
-from pathlib import Path
 
 import numpy as np
 import safetensors
 import safetensors.numpy
 
-from specdec_jax.data.stored import check_version, write_whole
+from specdec_jax.data.paths import Path, write_whole
+from specdec_jax.data.stored import check_version
 from specdec_jax.errors import explained
 
 FORMAT_VERSION = 1
@@ -16,12 +16,17 @@ FORMAT_VERSION = 1
 
 @dataclasses.dataclass(frozen=True)
 class Sentence:
-    """The width is 0 in data that was distilled for an independent drafter."""
+    """The width is 0 in data for an independent drafter or a verifier."""
 
     source: np.ndarray  # [S] ids
     memory: np.ndarray  # [S, width]: the encoder's output
     output: np.ndarray  # [N] ids, without the start token
     states: np.ndarray  # [N, 2 * width]: the decoder's, as it chose each id
+
+    @classmethod
+    def of_ids(cls, source: np.ndarray, output: np.ndarray) -> "Sentence":
+        memory, states = (np.zeros((len(ids), 0), np.float16) for ids in (source, output))
+        return cls(source, memory, output, states)
 
 
 def write_shard(path: Path, sentences: Sequence[Sentence]) -> None:
@@ -34,7 +39,7 @@ def write_shard(path: Path, sentences: Sequence[Sentence]) -> None:
 
 
 class Shard:
-    """Maps the file, and reads states only as they are asked for.
+    """Maps a local file, and reads states only as they are asked for.
 
     Pages that were read count as the process's memory until the shard is dropped.
     """

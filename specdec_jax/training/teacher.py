@@ -1,23 +1,26 @@
 """Decodes training sources with the verifier, keeping its states."""
 
-import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from typing import Any
 
 import flax.struct
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from specdec_jax.decoding.batching import batches, bucket
+from specdec_jax.decoding.batching import Sources, bucket
 from specdec_jax.decoding.beam import Beam, beam_search
 from specdec_jax.decoding.engine import Engine
 from specdec_jax.decoding.loop import Policy
+from specdec_jax.decoding.pretrained import Pretrained
 from specdec_jax.decoding.rules import Rules
+from specdec_jax.decoding.slots import Task
 from specdec_jax.drafters.protocol import NO_GUESS, Progress
+from specdec_jax.errors import if_out_of_memory
 from specdec_jax.kernels.xla import unit_rms
 from specdec_jax.models.protocol import Source, Span, Verifier
 from specdec_jax.models.transformer import EncoderDecoder
+from specdec_jax.options import DecodeOptions
 from specdec_jax.training.shards import Sentence
 
 
@@ -55,40 +58,43 @@ class Recorder:
 
 
 class Teacher:
-    def __init__(self, verifier: EncoderDecoder, rules: Rules, beam: Beam, keep_states: bool):
-        self._verifier, self._rules, self._beam = verifier, rules, beam
-        self.width = verifier.config.width * keep_states
-        self._engine = Engine(verifier, Recorder(self.width))
+    def __init__(self, model: Pretrained, options: DecodeOptions, width: int):
+        """It keeps states if `width` is the model's, and none if it is 0."""
+        self._rules, self._beam = model.rules(options), model.defaults.beam(options)
+        self._engine = Engine(model.verifier, Recorder(width), model.layout)
 
-    def decode(self, sources: Sequence[Sequence[int]], rows: int) -> Iterator[tuple[int, Sentence]]:
-        """Each source's index and sentence, as they finish."""
-        for indices, batch in batches(sources, rows):
-            tokens, lengths, recording = jax.device_get(self._finish(batch))
-            for row, index in enumerate(indices):
-                source, length = np.array(sources[index], np.int32), lengths[row]
-                parts = (
-                    recording.memory[row, : len(source)],
-                    tokens[row, 1 : length + 1],
-                    recording.states[row, :length],
-                )
-                yield index, Sentence(source, *map(np.array, parts))  # copies free the batch
+    def decode(self, sources: Sources, rows: int) -> Iterator[tuple[int, Sentence]]:
+        """The index and the sentence of each of this host's sources, as they finish."""
+        with if_out_of_memory("lower --distill-batch-size, or split the model with --mesh model=N"):
+            for index, ids, recording in self._outputs(sources, rows):
+                source, output = np.array(sources[index], np.int32), np.array(ids, np.int32)
+                memory, states = recording.memory[: len(source)], recording.states[: len(output)]
+                # The copies let go of the batch.
+                yield index, Sentence(source, np.array(memory), output, np.array(states))
 
-    def _finish(self, source: Source) -> tuple[Array, Array, Recording]:
-        if self._beam.size > 1:
-            slots = bucket(self._rules.max_new_tokens) + 1
-            return _search(self._verifier, source, self._rules, self._beam, slots, self.width)
-        state = self._engine.finish(source, Policy(self._rules))
-        return state.progress.tokens, state.progress.cursor, state.drafter
+    def _outputs(self, sources: Sources, rows: int) -> Iterator[tuple[int, Any, Recording]]:
+        if self._beam.size == 1:
+            tasks = [Task(*pair) for pair in enumerate(sources)]
+            for index, output in self._engine.decode(tasks, Policy(self._rules), rows, (0,)):
+                yield index, output.ids, output.seen
+            return
+        shared, slots = (self._rules, self._beam), bucket(self._rules.max_new_tokens) + 1
+        for index, found in self._engine.in_batches(search, sources, rows, shared, slots=slots):
+            tokens, length, recording = found
+            yield index, tokens[1 : length + 1], recording
 
 
-@functools.partial(jax.jit, static_argnames=("slots", "width"))
-def _search(
-    verifier: EncoderDecoder, source: Source, rules: Rules, beam: Beam, slots: int, width: int
+def search(
+    verifier: EncoderDecoder,
+    recorder: Recorder,
+    source: Source,
+    rules: Rules,
+    beam: Beam,
+    slots: int,
 ) -> tuple[Array, Array, Recording]:
     """Which hypothesis wins is known only at the end, so its states take one more pass."""
     memory = verifier.encode(source)
-    found = beam_search(verifier, memory, source.lengths, rules, beam, slots)
-    tokens, lengths = found.tokens[:, 0], found.lengths[:, 0]
-    cache = verifier.new_cache(memory, source.lengths, slots)
+    tokens, lengths, _ = beam_search(verifier, memory, source.lengths, rules, beam, slots)
+    cache = verifier.new_cache(memory, source.lengths, 0)
     scored, _ = verifier.score(cache, tokens, Span.leading(lengths))
-    return tokens, lengths, Recording.of(memory, scored.states, width)
+    return tokens, lengths, Recording.of(memory, scored.states, recorder.width)

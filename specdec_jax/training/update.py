@@ -1,23 +1,24 @@
 """One update of a network's weights, from one batch or several."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from flax import nnx
 from jax import Array
 
-from specdec_jax.drafters.storage import Network
 from specdec_jax.models.builder import is_matrix, weight_name
-from specdec_jax.models.transformer import EncoderDecoder
+from specdec_jax.sharding import Layout
 from specdec_jax.training.batch import Batch
 from specdec_jax.training.checkpoints import RunState
 from specdec_jax.training.config import TrainConfig
 from specdec_jax.training.optimizer import learning_rate, new_optimizer
 
-# (network, verifier, batch, random key, share of the budget) -> a weighted sum, and the weight
-Loss = Callable[[Network, EncoderDecoder, Batch, Array, float], tuple[Array, Array]]
+# (network, fixed weights, batch, random key, share of the budget) -> a weighted sum, and the weight
+Loss = Callable[[Any, Any, Batch, Array, float], tuple[Array, Array]]
 # That sum and weight, and the sum's gradients.
 _Totals = tuple[tuple[Array, Array], nnx.State]
 
@@ -25,49 +26,67 @@ _Totals = tuple[tuple[Array, Array], nnx.State]
 class Updater:
     """Gradients compile for each length bucket, and the optimiser once."""
 
-    def __init__(self, config: TrainConfig, network: Network, verifier: EncoderDecoder, loss: Loss):
-        self._config, self._network, self._verifier, self._loss = config, network, verifier, loss
-        self._graph, self._optimizer = nnx.graphdef(network), new_optimizer(config)
-        self._gradients = jax.jit(jax.value_and_grad(self._summed_loss, has_aux=True))
+    def __init__(
+        self, config: TrainConfig, layout: Layout, network: nnx.Module, loss: Loss, fixed: Any
+    ):
+        """`fixed` is what the loss reads and does not train: a drafter's verifier."""
+        self._config, self._layout, self._loss, self.fixed = config, layout, loss, fixed
+        self._graph, *self._first = nnx.split(network, nnx.Param, ...)
+        self.optimizer, whole = new_optimizer(config), layout.sharding()
+        weights = layout.shardings(self._first[0])
+        self._moments = layout.shardings(jax.eval_shape(self.optimizer.init, self._first[0]))
+        self.gradients = jax.jit(self._gradients, out_shardings=(whole, weights))
         self._add = jax.jit(optax.tree.add, donate_argnums=0)
-        self._apply = jax.jit(self._applied, donate_argnums=(0, 1))
+        self.apply = jax.jit(
+            self._applied, donate_argnums=(0, 1), out_shardings=(weights, self._moments, whole)
+        )
 
     def first_state(self) -> RunState:
-        _, trained, frozen = nnx.split(self._network, nnx.Param, ...)  # type: ignore[misc]
-        return RunState(trained, frozen, jax.jit(self._optimizer.init)(trained))
+        trained, frozen = jax.device_put(self._first, self._layout.shardings(self._first))
+        moments = jax.jit(self.optimizer.init, out_shardings=self._moments)(trained)
+        key = jax.random.key_data(jax.random.key(self._config.seed % 2**31))
+        return RunState(trained, frozen, moments, np.asarray(key))
 
-    def network(self, trained: nnx.State, frozen: nnx.State) -> Network:
+    def network(self, trained: nnx.State, frozen: nnx.State) -> Any:
         return nnx.merge(self._graph, trained, frozen)
 
-    def step(self, state: RunState, batches: Iterable[Batch], share: float) -> Array:
+    def step(self, state: RunState, batches: Sequence[Batch], share: float) -> Array:
         """Advances `state`. Gives the mean loss, or NaN if any gradient is not finite."""
-        key = jax.random.fold_in(jax.random.key(self._config.seed % 2**31), state.steps)
         totals = None
         for index, batch in enumerate(batches):
-            inputs = self._verifier, batch, jax.random.fold_in(key, index), share
-            part = self._gradients(state.trained, state.frozen, *inputs)
+            inputs = self.fixed, batch, state.key, (state.steps, index), float(share)
+            part = self.gradients(state.trained, state.frozen, *inputs)
             totals = part if totals is None else self._add(totals, part)
         rate = learning_rate(self._config, share)
-        state.trained, state.moments, loss = self._apply(state.trained, state.moments, totals, rate)
-        state.steps += 1
+        state.trained, state.moments, loss = self.apply(state.trained, state.moments, totals, rate)
+        state.steps, state.position = state.steps + 1, state.position + len(batches)
         return loss
 
-    def _summed_loss(
+    def _gradients(
         self,
         trained: nnx.State,
         frozen: nnx.State,
-        verifier: EncoderDecoder,
+        fixed: Any,
         batch: Batch,
-        key: Array,
+        key_data: Array,
+        counts: tuple[int, int],
         share: float,
-    ) -> tuple[Array, Array]:
+    ) -> _Totals:
+        key = jax.random.wrap_key_data(key_data)
+        key = jax.random.fold_in(jax.random.fold_in(key, counts[0]), counts[1])
+
         # The kernels multiply in a matrix's type. The weights that are updated stay float32.
         def cast(path: jax.tree_util.KeyPath, array: Array) -> Array:
             matrix = is_matrix(weight_name(path), array.shape)
             return array.astype(self._config.dtype) if matrix else array
 
-        network = self.network(jax.tree.map_with_path(cast, trained), frozen)
-        return self._loss(network, verifier, batch, key, share)
+        def loss(trained: nnx.State) -> tuple[Array, Array]:
+            used = jax.tree.map_with_path(cast, trained)
+            # Weights that are split over `data` are gathered, so that rows need not be.
+            used = jax.lax.with_sharding_constraint(used, Layout(self._layout.mesh).shardings(used))
+            return self._loss(self.network(used, frozen), fixed, batch, key, share)
+
+        return jax.value_and_grad(loss, has_aux=True)(trained)
 
     def _applied(
         self, trained: nnx.State, moments: optax.OptState, totals: _Totals, rate: float
@@ -76,5 +95,5 @@ class Updater:
         scale = 1 / weight.clip(1e-6)
         gradients = optax.tree.scale(scale, gradients)
         loss = jnp.where(jnp.isfinite(optax.tree.norm(gradients)), loss * scale, jnp.nan)
-        changes, moments = self._optimizer.update(gradients, moments, trained)
+        changes, moments = self.optimizer.update(gradients, moments, trained)
         return optax.apply_updates(trained, optax.tree.scale(rate, changes)), moments, loss

@@ -3,11 +3,12 @@
 import hashlib
 import json
 from collections.abc import Iterable
-from pathlib import Path
 
-from specdec_jax.data.stored import read_record, write_record
+from specdec_jax import hosts
+from specdec_jax.data.paths import Path, matching
+from specdec_jax.data.stored import read_record
 from specdec_jax.training.checkpoints import Checkpoints, has_checkpoint
-from specdec_jax.training.records import OWN_DATA, RUN, V1_SHARDS, check, recorded
+from specdec_jax.training.records import OWN_DATA, RUN, V1_SHARDS, check, recorded, write
 
 _SHAPE = ("block_size", "width", "depth", "heads", "mlp_dim", "head_depth", "copying")
 
@@ -19,16 +20,20 @@ def upgrade_run(folder: Path, texts: Iterable[str], verifier_width: int) -> Iter
         return texts
     lines, values = list(dict.fromkeys(texts)), recorded(folder, RUN)
     digest = hashlib.sha256(json.dumps(lines).encode()).hexdigest()[:16]
-    check(folder, RUN, {"input": digest}, free=())
+    check(folder, RUN, {"input": digest})
     del values["input"]
-    for shard in list(data.glob("[0-9]*.safetensors")):
-        shard.rename(shard.with_name(V1_SHARDS.replace("*", shard.stem)))
     if has_checkpoint(folder):
         with Checkpoints.open(folder) as checkpoints:
-            shortlist = checkpoints.latest()["frozen.shortlist.value"]
+            shortlist = checkpoints.shapes()["frozen.shortlist.value"]
         values["network"] = {name: values[name] for name in _SHAPE} | {
             "verifier_width": verifier_width,
-            "shortlist": len(shortlist),
+            "shortlist": shortlist.shape[0],
         }
-    write_record(path, RUN.version, values)
+
+    def rewrite() -> None:
+        for shard in matching(data, "[0-9]*.safetensors"):
+            shard.rename(shard.with_name(V1_SHARDS.replace("*", shard.stem)))
+        write(folder, RUN, values)
+
+    hosts.once(rewrite)
     return lines

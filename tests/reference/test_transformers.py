@@ -128,6 +128,18 @@ def test_beam_distillation(cli, tmp_path, family, settings, beams, penalty):
         assert output.tolist() == expected[0, 1:].tolist()
 
 
+@pytest.mark.parametrize("stopping", [True, False, "never"])
+def test_early_stopping(tmp_path, stopping):
+    import torch
+
+    rules = {"max_length": 16, "num_beams": 3, "early_stopping": stopping, "length_penalty": 1.5}
+    reference = saved(tmp_path, "bart", BART, generation=rules | {"eos_token_id": [1, 4, 9]})
+    model, texts = SpecDec.from_pretrained(tmp_path), tiny.sentences(16)
+    for text, result in zip(texts, model.generate(texts, num_beams=3), strict=True):
+        source = torch.tensor([model._generator.model.tokenizer.encode(text, 64).ids])
+        assert result.ids == reference.generate(source, num_beams=3)[0, 1:].tolist()
+
+
 @pytest.mark.parametrize("flag", ["max_new_tokens", "max_source_tokens"])
 def test_more_tokens_than_positions_are_refused(tmp_path, flag):
     saved(tmp_path, "bart", BART)

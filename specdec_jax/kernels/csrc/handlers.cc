@@ -56,6 +56,7 @@ ffi::Error Linear(ffi::ThreadPool pool, Floats x, ffi::AnyBuffer weights, Counts
 
   const int64_t count = rows.size(), panels = weights.dimensions()[0];
   const int64_t blocks = CeilDiv(count, kRowBlock);
+  const int bytes = ffi::ByteWidth(weights.element_type());
   // Several runs of panels for each thread, so that one that starts late still helps.
   const int64_t groups = CeilDiv(panels, kStreams);
   const int64_t runs = std::clamp<int64_t>(4 * pool.num_threads(), 1, groups);
@@ -63,7 +64,7 @@ ffi::Error Linear(ffi::ThreadPool pool, Floats x, ffi::AnyBuffer weights, Counts
     const int64_t block = task / runs, run = task % runs;
     const int64_t first = count * block / blocks, end = count * (block + 1) / blocks;
     Choose(isa).product({x.typed_data(), weights.untyped_data(),
-                         weights.element_type() == ffi::BF16, out->typed_data(), x.dimensions()[2],
+                         bytes, out->typed_data(), x.dimensions()[2],
                          out->dimensions()[2], rows.data() + first, static_cast<int>(end - first),
                          groups * run / runs * kStreams,
                          std::min(panels, groups * (run + 1) / runs * kStreams)});
@@ -143,6 +144,27 @@ ffi::Error Write(Floats, Floats entries, Counts start, ffi::Result<Floats> table
   return ffi::Error::Success();
 }
 
+// Makes row b of table[batch, heads, 2, slots, dim] its row rows[b], as far as filled[b].
+// The result is the table's own buffer.
+ffi::Error Reorder(Floats, Counts rows, Counts filled, ffi::Result<Floats> table) {
+  const auto shape = table->dimensions();
+  const int64_t batch = shape[0], planes = shape[1] * 2, size = shape[3] * shape[4];
+  const int32_t* from = rows.typed_data();
+  const auto count = [&](int64_t b) {
+    return from[b] == b ? 0 : LiveCount(filled, b, shape[3]) * shape[4];
+  };
+  std::vector<float> moved;
+  for (int64_t plane = 0; plane < planes; ++plane) {
+    const auto row = [&](int64_t b) { return table->typed_data() + (b * planes + plane) * size; };
+    moved.clear();
+    for (int64_t b = 0; b < batch; ++b)
+      moved.insert(moved.end(), row(from[b]), row(from[b]) + count(b));
+    for (int64_t b = 0, first = 0; b < batch; first += count(b++))
+      std::copy_n(moved.data() + first, count(b), row(b));
+  }
+  return ffi::Error::Success();
+}
+
 // scores[..., count] -> [...]
 ffi::Error Argmax(Floats scores, ffi::Result<Counts> out, int32_t isa) {
   const int64_t count = scores.dimensions().back();
@@ -171,6 +193,8 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(specdec_attend, Attend, ffi::Ffi::Bind()
     .Attr<bool>("causal").Attr<int32_t>("isa"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(specdec_write, Write, ffi::Ffi::Bind()
     .Arg<Floats>().Arg<Floats>().Arg<Counts>().Ret<Floats>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(specdec_reorder, Reorder, ffi::Ffi::Bind()
+    .Arg<Floats>().Arg<Counts>().Arg<Counts>().Ret<Floats>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(specdec_argmax, Argmax, ffi::Ffi::Bind()
     .Arg<Floats>().Ret<Counts>().Attr<int32_t>("isa"));
 // clang-format on

@@ -13,6 +13,9 @@ inline Vec Load(const uint16_t* from) {
   typedef uint32_t Words __attribute__((vector_size(16)));
   return (Vec)(Words{from[0], from[1], from[2], from[3]} << 16);
 }
+inline Vec Load(const int8_t* from) {
+  return Vec{float(from[0]), float(from[1]), float(from[2]), float(from[3])};
+}
 
 #include "tiles.h"
 

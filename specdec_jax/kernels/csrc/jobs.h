@@ -21,7 +21,7 @@ constexpr int kStreams = 4;
 struct Product {
   const float* x;       // [rows, depth]
   const void* weights;  // [panels, depth, kPanel]
-  bool bfloat16;        // the type of the weights
+  int weight_bytes;     // 4 for float32, 2 for bfloat16, 1 for int8
   float* out;           // [rows, columns]
   int64_t depth, columns;
   const int64_t* rows;

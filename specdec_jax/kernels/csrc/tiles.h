@@ -1,5 +1,5 @@
 // The arithmetic, written once. Each isa_*.cc includes this inside its own namespace, after
-// defining Vec, kTileRows, Splat, Fma and a Load for bfloat16.
+// defining Vec, kTileRows, Splat, Fma and a Load for bfloat16 and for int8.
 //
 // Every sum runs from first term to last within one vector lane. So a row's result has the same
 // bits whatever rows, padding, tile or thread it is computed with, and a block of drafts gets
@@ -138,10 +138,15 @@ int64_t OneRow(const Product& p) {
   return length * kStreams;
 }
 
+template <typename Weight>
+void RunProductOf(Product p) {
+  if (p.row_count == 1) p.first_panel += OneRow<Weight>(p);
+  ProductOf<Weight>(p);
+}
+
 void RunProduct(const Product& p) {
-  Product rest = p;
-  if (p.row_count == 1) rest.first_panel += p.bfloat16 ? OneRow<uint16_t>(p) : OneRow<float>(p);
-  p.bfloat16 ? ProductOf<uint16_t>(rest) : ProductOf<float>(rest);
+  if (p.weight_bytes == 1) return RunProductOf<int8_t>(p);
+  p.weight_bytes == 2 ? RunProductOf<uint16_t>(p) : RunProductOf<float>(p);
 }
 
 // e^x for x <= 0, as 2^n * e^r with |r| <= ln(2) / 2 and the Taylor series of e^r. Exactly zero

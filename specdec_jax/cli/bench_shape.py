@@ -1,0 +1,81 @@
+"""Time one step of the loop for a model's shape with random weights: a cost, not a speed-up."""
+
+import dataclasses
+from typing import Literal
+
+from specdec_jax.cli.arguments import check_destination, parse, require_extra
+from specdec_jax.data.paths import Path
+from specdec_jax.data.stored import write_record
+from specdec_jax.errors import require
+from specdec_jax.options import MAX_BLOCK_SIZE, LoadOptions, check_range
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Arguments(LoadOptions):
+    shape: str
+    """t5-small, t5-base, t5-11b, bart-large, transformer-base, or a checkpoint for its config."""
+    kind: Literal["attached", "independent"] = "attached"
+    """The kind of drafter, in its default shape."""
+    block_size: tuple[int, ...] = (1, 3, 5, 7)
+    """Each k to time."""
+    batch_size: tuple[int, ...] = (1, 8)
+    """Each batch size to time."""
+    source_tokens: int = 32
+    """The length of each source."""
+    repeats: int = 5
+    """Timed passes, of which the median is given."""
+    peers: bool = False
+    """Also time transformers' greedy step at batch 1. Needs the `peers` extra."""
+    json: Path | None = None
+    """Save every measurement to this file."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_range(self, "source_tokens", 1)
+        check_range(self, "repeats", 1)
+        check_destination(self.json)
+        require(min(self.batch_size, default=0) >= 1, "--batch-size takes numbers of at least 1")
+        require(
+            self.block_size and all(1 <= k <= MAX_BLOCK_SIZE for k in self.block_size),
+            f"--block-size takes numbers from 1 to {MAX_BLOCK_SIZE}",
+        )
+
+
+def main(argv: list[str]) -> None:
+    args = parse(Arguments, "bench", __doc__, argv)
+    if args.peers:
+        require_extra("--peers", "peers", "torch", "transformers")
+
+    from specdec_jax.decoding.programs import keep_compiled_code
+    from specdec_jax.evaluation.peers import random_step_seconds
+    from specdec_jax.evaluation.step_cost import STEPS, step_costs
+    from specdec_jax.evaluation.timing import machine
+    from specdec_jax.kernels import choose_kernels
+    from specdec_jax.models.shapes import ConfigOnly
+    from specdec_jax.options import mesh_sizes
+
+    keep_compiled_code()
+    kernels = choose_kernels(args.dtype, split=mesh_sizes(args.mesh).get("model", 1) > 1)
+    sizes = args.batch_size, args.block_size
+    costs = step_costs(
+        args.shape, args, kernels, args.kind, sizes, args.source_tokens, args.repeats
+    )
+    print(
+        f"{args.shape} with random weights, {args.quantize or args.dtype}, {args.kind} drafter, "
+        f"{kernels.name}\na step reads {costs.weight_bytes / 1e6:.0f} MB of weights, and memory "
+        f"gives {costs.bandwidth / 1e9:.1f} GB/s; costs are in greedy steps\n\n"
+        f"{'batch':>5}{'k':>4}{'ms':>9}{'verify':>9}{'draft and verify':>18}{'of bandwidth':>14}"
+    )
+    for row in costs.rows:
+        print(
+            f"{row.batch_size:5}{row.block_size:4}{row.milliseconds:9.2f}{row.verify:9.2f}"
+            f"{row.draft_and_verify:18.2f}{row.bandwidth_share:14.0%}"
+        )
+    record = {"settings": vars(args), "machine": machine(kernels), **dataclasses.asdict(costs)}
+    if args.peers:
+        config = ConfigOnly(args.shape).config
+        peer = 1000 * random_step_seconds(config, args.source_tokens, STEPS, args.repeats)
+        print(f"\ntransformers' greedy step at batch 1, float32: {peer:.2f} ms")
+        record["transformers_milliseconds"] = peer
+    if args.json:
+        write_record(args.json, 1, record)

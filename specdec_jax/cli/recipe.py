@@ -1,0 +1,37 @@
+"""Run a whole study from one config: verifier, distillation, drafter, table.
+
+Each section of the config holds the flags of one command. The same command again resumes it.
+"""
+
+import dataclasses
+import sys
+
+from specdec_jax.cli import distill, eval, train
+from specdec_jax.cli.arguments import parse
+from specdec_jax.cli.recipe_file import read_recipe
+from specdec_jax.data.paths import Path
+from specdec_jax.options import HostOptions
+
+_COMMANDS = {"verifier": train, "distill": distill, "drafter": train, "eval": eval}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Arguments(HostOptions):
+    config: Path
+    """The recipe's YAML."""
+    output: Path
+    """The folder for verifier/, distilled/, drafter/, results.json and plots/."""
+    set: tuple[str, ...] = ()
+    """Changes to the config, each as SECTION.KEY=VALUE, or KEY=VALUE for all sections."""
+
+
+def main(argv: list[str]) -> None:
+    args = parse(Arguments, "recipe", __doc__, argv)
+    hosts = {name: vars(args)[name] for name in vars(HostOptions()) if vars(args)[name] is not None}
+    stages = read_recipe(args.config, args.output, args.set, hosts)
+    if "eval" in stages:  # now, and not after the training
+        stages["eval"].config.test_set()
+    args.output.mkdir(parents=True, exist_ok=True)
+    for name, stage in stages.items():
+        print(f"specdec: {name}", file=sys.stderr)
+        _COMMANDS[name].main(stage.flags)

@@ -1,0 +1,84 @@
+"""Reads a recipe: a YAML config whose sections each hold the flags of one command."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import yaml
+
+from specdec_jax.cli import eval
+from specdec_jax.cli.arguments import parse
+from specdec_jax.cli.config_file import as_flags, checked, read_yaml
+from specdec_jax.cli.settings import names, without_displaced
+from specdec_jax.data.paths import Path
+from specdec_jax.errors import explained, require
+from specdec_jax.training.config import DistillConfig
+from specdec_jax.training.kinds import CONFIGS, VerifierConfig
+
+SECTIONS = ("verifier", "distill", "drafter", "eval")
+_TEST_SET = ("input", "field", "batch_size")  # eval's own mean something else than training's
+
+
+class Stage(NamedTuple):
+    flags: list[str]
+    config: Any  # those flags, parsed and checked
+
+
+def is_recipe(path: Path) -> bool:
+    return any(isinstance(read_yaml(path).get(name), dict) for name in SECTIONS)
+
+
+def read_recipe(
+    path: Path, out: Path, changes: Iterable[str], everywhere: dict[str, Any]
+) -> dict[str, Stage]:
+    """The stages that it has, in order, each reading what the earlier ones write in `out`."""
+    sections, shared = _changed(path, changes)
+    kind = sections.get("drafter", {}).get("kind", "attached")
+    require(kind in ("attached", "independent"), "drafter.kind must be attached or independent")
+    model = {"model": out / "verifier"} if "verifier" in sections else {}
+    data = {"distilled": out / "distilled"} if "distill" in sections else {}
+    drafter = {"drafter": out / "drafter"} if "drafter" in sections else {}
+    results = {"json": out / "results.json", "plots": out / "plots"}
+    wiring: dict[str, tuple[type, dict[str, Any]]] = {
+        "verifier": (VerifierConfig, {"kind": "verifier", "output": out / "verifier"}),
+        "distill": (DistillConfig, {**model, "kind": kind, "output": out / "distilled"}),
+        "drafter": (CONFIGS[kind], {**model, **data, "output": out / "drafter"}),
+        "eval": (eval.Arguments, {**model, **drafter, **results}),
+    }
+    shared = checked(shared, path, *(config for config, _ in wiring.values())) | everywhere
+    stages = {}
+    for name, section in sections.items():
+        config, wired = wiring[name]
+        own = checked(section, f"{path}, {name},", config)
+        common = {key: value for key, value in shared.items() if key in names(config)}
+        if name == "eval":
+            common.pop("batch_size", None)
+            require("input" in own, f"{path}: eval needs an input of its own")
+        flags = as_flags(without_displaced(common, [*own, *wired]) | own | wired)
+        stages[name] = Stage(flags, parse(config, f"recipe: {name}", None, flags))
+    return stages
+
+
+def _changed(path: Path, changes: Iterable[str]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The sections, and the keys beside them."""
+    shared = {str(key).replace("-", "_"): value for key, value in read_yaml(path).items()}
+    sections = {name: shared.pop(name) for name in SECTIONS if isinstance(shared.get(name), dict)}
+    require(sections, f"{path} has none of the sections {', '.join(SECTIONS)}")
+    for change in changes:
+        place, equals, text = change.partition("=")
+        section, _, key = place.replace("-", "_").rpartition(".")
+        require(equals, f"--set takes SECTION.KEY=VALUE, not {change!r}")
+        require(
+            not section or section in sections,
+            f"{path} has no section {section!r}; it has {', '.join(sections)}",
+        )
+        with explained(f"--set {change} is not valid YAML"):
+            value = text if key == "prefix" else yaml.safe_load(text)
+        for name in [section] if section else sections:
+            if section or name != "eval" or key not in _TEST_SET:
+                sections[name] = without_displaced(sections[name], [key])
+                sections[name].pop(key, None)
+        if section:
+            sections[section][key] = value
+        else:
+            shared = without_displaced(shared, [key]) | {key: value}
+    return sections, shared

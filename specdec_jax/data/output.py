@@ -1,0 +1,93 @@
+"""Where a job's rows go. A file holds whole rows whenever it is closed."""
+
+import contextlib
+import os
+import shutil
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+
+from specdec_jax.data.paths import Path, is_remote, open_bytes
+from specdec_jax.errors import SpecDecError
+
+Write = Callable[[bytes], None]
+# A bucket's object is sent whole: at most this often, and for at most this share of the time.
+_UPLOAD_SECONDS, _UPLOAD_SHARE = 60, 0.05
+
+
+def whole_rows(path: Path) -> Iterator[bytes]:
+    """What an earlier run finished."""
+    if path.exists():
+        with open_bytes(path, "r") as file:
+            yield from (line for line in file if line.endswith(b"\n"))
+
+
+def open_output(path: Path | None, resume: bool) -> contextlib.AbstractContextManager[Write]:
+    """Gives a function that writes one row. With `resume`, it goes after the file's whole rows."""
+    if path is None:
+        return contextlib.nullcontext(_to_stdout)
+    return _in_a_bucket(path, resume) if is_remote(path) else _in_a_file(path, resume)
+
+
+def _to_stdout(row: bytes) -> None:
+    try:
+        sys.stdout.buffer.write(row)
+        sys.stdout.buffer.flush()
+    except OSError:
+        # Point it at nothing, or Python tries again at exit and complains.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        raise
+
+
+@contextlib.contextmanager
+def _in_a_file(path: Path, resume: bool) -> Iterator[Write]:
+    size = sum(map(len, whole_rows(path))) if resume else 0
+
+    def write(row: bytes) -> None:
+        nonlocal size
+        try:
+            written = 0
+            while written < len(row):
+                written += file.write(row[written:])
+        except OSError as error:
+            if isinstance(error, BrokenPipeError):
+                raise
+            with contextlib.suppress(OSError):  # a device cannot be cut
+                file.truncate(size)
+            raise SpecDecError(
+                f"cannot write {path}: {error.strerror}; the finished rows are kept, "
+                "and --resume goes on from them"
+            ) from error
+        size += written
+
+    with open(path, "ab" if resume else "wb", buffering=0) as file:  # noqa: PTH123
+        if resume:
+            file.truncate(size)
+        yield write
+
+
+@contextlib.contextmanager
+def _in_a_bucket(path: Path, resume: bool) -> Iterator[Write]:
+    """An object cannot grow, so the rows gather in a local file."""
+    due = time.monotonic() + _UPLOAD_SECONDS
+
+    def upload() -> None:
+        nonlocal due
+        began = time.monotonic()
+        rows.seek(0)
+        with open_bytes(path, "w") as file:
+            shutil.copyfileobj(rows, file)
+        due = began + max(_UPLOAD_SECONDS, (time.monotonic() - began) / _UPLOAD_SHARE)
+
+    def write(row: bytes) -> None:
+        rows.write(row)
+        if time.monotonic() >= due:
+            upload()
+
+    with tempfile.TemporaryFile() as rows:
+        rows.writelines(whole_rows(path) if resume else ())
+        try:
+            yield write
+        finally:
+            upload()

@@ -1,0 +1,58 @@
+"""Sampling as an argmax, so that the loop verifies it as it does greedy decoding.
+
+The best of scores plus Gumbel noise is a sample from their softmax. The noise depends on the seed,
+the input row and the output position alone, so no drafter, k or batch can change what is sampled.
+"""
+
+import flax.struct
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+
+@flax.struct.dataclass
+class Sampling:
+    seed: np.uint32
+    temperature: float = 1.0
+    top_k: int | None = None
+    top_p: float | None = None
+
+
+def perturb(sampling: Sampling, scores: Array, numbers: Array, cursor: Array) -> Array:
+    """`scores[B, T, V]` of input rows `numbers[B]`, from output position `cursor[B]` on."""
+    scores = (scores - scores.max(axis=-1, keepdims=True)) / sampling.temperature
+    if sampling.top_k is not None:
+        scores = _leading(scores, jnp.ones(scores.shape, jnp.int32), sampling.top_k)
+    if sampling.top_p is not None:
+        # Whole numbers add up alike in any order, and so in any shape of batch.
+        weights = jnp.exp(scores)
+        unit = 2.0 ** (29 - jnp.floor(jnp.log2(weights.sum(axis=-1, keepdims=True))))
+        weights = jnp.round(weights * unit).astype(jnp.int32)
+        scores = _leading(scores, weights, sampling.top_p * weights.sum(axis=-1, keepdims=True))
+
+    def noise(number: Array, position: Array) -> Array:
+        key = jax.random.fold_in(
+            jax.random.fold_in(jax.random.key(sampling.seed), number), position
+        )
+        return jax.random.gumbel(key, scores.shape[2:], jnp.float32)
+
+    positions = cursor[:, None] + jnp.arange(scores.shape[1])
+    return scores + jax.vmap(jax.vmap(noise, (None, 0)))(numbers, positions)
+
+
+@jax.named_scope("cut")
+def _leading(scores: Array, weights: Array, limit: Array | float) -> Array:
+    """Bans each token that has `limit` or more of the weights on better scores, which are <= 0.
+
+    It finds the cut a bit at a time. Sums, unlike a sort, work on a sharded vocabulary.
+    """
+    depths = jax.lax.bitcast_convert_type(jnp.abs(scores), jnp.int32)  # ordered as the floats are
+
+    def refine(index: Array, cut: Array) -> Array:
+        deeper = cut | (2**30 >> index).astype(jnp.int32)
+        above = jnp.where(depths < deeper, weights, 0).sum(axis=-1, keepdims=True)
+        return jnp.where(above < limit, deeper, cut)
+
+    cut = jax.lax.fori_loop(0, 31, refine, jnp.zeros((*scores.shape[:2], 1), jnp.int32))
+    return jnp.where(depths <= cut, scores, -jnp.inf)

@@ -1,0 +1,44 @@
+"""What decoding gives for one text."""
+
+import dataclasses
+from typing import Any, Literal
+
+from specdec_jax.trace import Trace, as_html
+
+
+class _Traced:
+    """Keeps the trace out of a result's fields, its `vars` and its copies."""
+
+    __slots__ = ("_trace",)
+    _trace: Trace
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self)
+
+    def _repr_html_(self) -> str | None:
+        trace = trace_of(self)
+        return as_html(trace) if trace else None
+
+
+@dataclasses.dataclass(frozen=True)
+class Result(_Traced):
+    """In a notebook, it shows the output step by step."""
+
+    text: str
+    ids: list[int]
+    """Without the decoder's start token, with the end token."""
+    steps: int
+    """The verifier's decoder passes."""
+    finish_reason: Literal["eos", "length", "empty"]
+    """An end token, the cap on new tokens, or a blank source, which is not decoded."""
+    truncated: bool
+    """Whether the source was cut to fit."""
+
+
+def with_trace(result: Result, trace: Trace | None) -> Result:
+    object.__setattr__(result, "_trace", trace)
+    return result
+
+
+def trace_of(result: _Traced) -> Trace | None:
+    return getattr(result, "_trace", None)

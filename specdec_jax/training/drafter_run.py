@@ -1,0 +1,104 @@
+"""From source text to a saved drafter: distil, train, keep the best."""
+
+import dataclasses
+import functools
+
+from specdec_jax import hosts
+from specdec_jax.data.paths import Path
+from specdec_jax.decoding.pretrained import Pretrained
+from specdec_jax.drafters.card import Card, holds_drafter, locate
+from specdec_jax.drafters.storage import build_network
+from specdec_jax.errors import flag, require
+from specdec_jax.kernels.xla import XlaKernels
+from specdec_jax.models.builder import Builder, random_weights
+from specdec_jax.sharding import Layout
+from specdec_jax.training import attached, independent, records
+from specdec_jax.training.adapt import adapted_network, check_start
+from specdec_jax.training.checkpoints import has_checkpoint
+from specdec_jax.training.config import DrafterConfig
+from specdec_jax.training.corpus import Corpus
+from specdec_jax.training.distill import distill
+from specdec_jax.training.judge import Judge
+from specdec_jax.training.records import OWN_DATA, RUN, Manifest
+from specdec_jax.training.stream import Stream
+from specdec_jax.training.trainer import fit
+from specdec_jax.training.update import Updater
+from specdec_jax.training.upgrade import upgrade_run
+
+RECIPES = {"attached": attached, "independent": independent}
+
+
+def train_drafter(config: DrafterConfig) -> str:
+    """Gives a summary."""
+    folder = config.output
+    records.require_ours(folder, RUN.file, OWN_DATA)
+    resuming = has_checkpoint(folder)
+    require(
+        resuming or not holds_drafter(folder),
+        f"{folder} holds a finished drafter with no checkpoints to train on from; "
+        "give --output a new folder, and name this one in --start-from",
+    )
+    model = Pretrained.load(config.model, config.loading)
+    verifier, settings = model.verifier, config.settings | {"fingerprint": model.fingerprint}
+    records.check(folder, RUN, settings)
+    start = locate(config.start_from) if config.start_from and not resuming else None
+    start_card = start and check_start(start, config, model.fingerprint)
+
+    data, manifest = _data(config, model)
+    start_token = model.rules(config.decoding).start_token
+    corpus = Corpus(manifest.paths(data), verifier.vocab_size, start_token, config.seed)
+    recipe = RECIPES[config.kind]
+    if resuming:  # the checkpoint replaces every array
+        shape = records.recorded(folder, RUN)["network"]
+        build = Builder(random_weights(0), XlaKernels())
+        network = build_network(build, config.kind, shape, verifier.config)
+    elif start and start_card:
+        network = adapted_network(start, start_card, verifier, corpus)
+    else:
+        network = recipe.new_network(config, verifier, corpus)
+    shape = dataclasses.asdict(network.config)
+    record = settings | {"input": manifest.input, "network": shape}
+    hosts.once(lambda: records.write(folder, RUN, record))
+
+    layout = Layout(model.layout.mesh, over_data=config.shard_weights)
+    loss = functools.partial(recipe.loss, config, corpus.shares)
+    width = config.recorded_width(model.config.width)
+    card = Card(config.kind, config.model, model.fingerprint, config.prefix, shape)
+    judge = Judge(config, card, model, corpus, width)
+    updater, stream = (
+        Updater(config, layout, network, loss, verifier),
+        Stream(corpus, config, layout, width),
+    )
+    state = fit(config, updater, stream, judge.consider, judge_start=bool(config.start_from))
+    return (
+        f"trained on {corpus.lines} lines for {state.steps} steps "
+        f"({state.seconds / 60:.1f} min); the best drafter gives {judge.best:.2f} "
+        f"tokens per step on {len(corpus.held_out)} held-out lines at k={config.block_size}\n"
+        f"decode with --drafter {folder}; the folders inside it are needed only to train on"
+    )
+
+
+def _data(config: DrafterConfig, model: Pretrained) -> tuple[Path, Manifest]:
+    if config.distilled is None:
+        texts = upgrade_run(config.output, filter(None, config.rows), model.config.width)
+        folder = config.output / OWN_DATA
+        return folder, distill(config, model, texts, folder)
+    folder, manifest = config.distilled, Manifest.read(config.distilled)
+    require(
+        manifest.fingerprint == model.fingerprint,
+        f"the data in {folder} was distilled from {manifest.model} (weights "
+        f"{manifest.fingerprint}), not from {config.model} (weights {model.fingerprint})",
+    )
+    require(
+        manifest.kind in ("attached", config.kind),
+        f"the data in {folder} lacks the model's states, which an attached drafter reads; "
+        "distil it with --kind attached",
+    )
+    for name in Manifest.SETTINGS:
+        require(
+            getattr(config, name) == getattr(manifest, name),
+            f"{flag(name)} is {getattr(config, name)!r}, "
+            f"but the data in {folder} was distilled with {getattr(manifest, name)!r}",
+        )
+    records.check(config.output, RUN, {"input": manifest.input})
+    return folder, manifest

@@ -1,0 +1,53 @@
+"""What a run shows as it goes: a bar, lines, and TensorBoard's scalars. The first host shows it."""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from typing import Protocol
+
+from tensorboardX import SummaryWriter
+from tqdm.auto import tqdm
+
+from specdec_jax import hosts
+from specdec_jax.data.paths import Path
+
+_BAR = "{l_bar}{bar}| [{elapsed}<{remaining}{postfix}]"
+
+
+class Figures(Protocol):
+    """A measurement on the held-out lines. As text, it is one line."""
+
+    def scalars(self) -> dict[str, float]: ...
+
+
+class Monitor:
+    def __init__(self, board: SummaryWriter, bar: tqdm):
+        self._board, self._bar = board, bar
+
+    @classmethod
+    @contextlib.contextmanager
+    def open(cls, run: Path, steps: int, share: float) -> Iterator["Monitor"]:
+        folder, shown = str(run.resolve() / "tensorboard"), hosts.is_first()
+        with (
+            SummaryWriter(folder, purge_step=steps + 1, write_to_disk=shown) as board,
+            tqdm(
+                desc="training", total=1, initial=share, bar_format=_BAR, disable=not shown
+            ) as bar,
+        ):
+            yield cls(board, bar)
+
+    def updated(self, steps: int, share: float, loss: float, rate: float) -> None:
+        self._board.add_scalar("train/loss", loss, steps)
+        self._board.add_scalar("train/learning_rate", rate, steps)
+        self._bar.set_postfix_str(f"step {steps}, loss {loss:.2f}", refresh=False)
+        self._bar.update(share - self._bar.n)
+
+    def measured(self, steps: int, name: str, figures: Figures) -> None:
+        for tag, value in figures.scalars().items():
+            self._board.add_scalar(f"{name}/{tag}", value, steps)
+        self._board.flush()
+        self.say(f"step {steps}, {name.replace('_', ' ')}: {figures}")
+
+    def say(self, line: str) -> None:
+        if hosts.is_first():
+            tqdm.write(line, file=sys.stderr)

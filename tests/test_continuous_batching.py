@@ -1,0 +1,58 @@
+import itertools
+
+import pytest
+import tiny
+
+from specdec_jax import SpecDec
+from specdec_jax.decoding.batching import groups, windows
+from specdec_jax.decoding.pace import Pace
+from specdec_jax.decoding.slots import Slots
+
+TEXTS = [*tiny.sentences(90), *tiny.sentences(30, longest=70)]
+
+
+@pytest.fixture(scope="module")
+def solo(t5_folder):
+    return SpecDec.from_pretrained(t5_folder, "none").generate(TEXTS, batch_size=1)
+
+
+def test_finished_rows_take_new_sources_while_the_rest_run(t5_folder, solo, monkeypatch):
+    real, passes = Slots.advance, []
+
+    def advance(slots, k, budget):
+        settled = real(slots, k, budget)
+        passes.append((settled > 0).sum(axis=1).max())
+        return settled
+
+    monkeypatch.setattr(Slots, "advance", advance)
+    assert SpecDec.from_pretrained(t5_folder, "none").generate(TEXTS, batch_size=8) == solo
+    in_fixed_batches = sum(max(r.steps for r in solo[n : n + 8]) for n in range(0, len(solo), 8))
+    assert sum(result.steps for result in solo) / 8 <= sum(passes) < in_fixed_batches
+
+
+def test_any_series_of_widths_gives_greedys_output(t5_folder, trained, solo, monkeypatch):
+    series = itertools.cycle([4, 0, 1, 0, 0, 4, 4])
+    monkeypatch.setattr(Pace, "pick", lambda *_: next(series))
+    model = SpecDec.from_pretrained(t5_folder, trained)
+    assert [r.ids for r in model.generate(TEXTS[:90], batch_size=4)] == [r.ids for r in solo[:90]]
+    assert set(model._generator._engine.steps_by_k) == {0, 1, 4}
+
+
+def test_a_refilled_row_drafts_as_it_would_alone(t5_folder, trained):
+    model = SpecDec.from_pretrained(t5_folder, trained)
+    alone, together = (model.generate(TEXTS[:40], batch_size=n, block_size=4) for n in (1, 4))
+    assert together == alone
+
+
+def test_a_bucket_with_few_sources_shares_a_group():
+    sources = [[3] * length for length in (100, 40, 50, 5, 6, 7, 8, 9)]
+    assert list(groups(sources, 1)) == [([0], 128), ([2, 1], 64), ([7, 6, 5, 4, 3], 32)]
+    assert list(groups(sources, 4)) == [([0, 2, 1, 7], 128), ([6, 5, 4, 3], 32)]
+    assert [width for _, width in groups(sources, 5)] == [128]
+
+
+def test_endless_input_is_read_a_window_at_a_time():
+    for text in ("", "w3", "w3 " * 5000):
+        assert 32 <= len(next(windows(itertools.repeat(text), 8))) <= 512
+    assert next(windows(itertools.repeat("w3"), 1)) == ["w3"]
+    assert next(windows(["w3", "w4", None, "w5"], 8)) == ["w3", "w4"]

@@ -1,0 +1,40 @@
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from specdec_jax import SpecDec
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("specdec_jax/bundled/*/*.md")]
+
+
+def test_the_new_drafter_is_exact_and_saves_steps(t5_folder):
+    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/new-drafter.md").read_text(), re.S)
+    code = code.replace('"google-t5/t5-small"', repr(str(t5_folder)))
+    code = code.replace('"prefix": "translate English to German: "', '"min_new_tokens": 12')
+    exec(code, names := {"__name__": __name__})
+    (greedy,) = SpecDec.from_pretrained(t5_folder, "none").generate(names["text"], **names["task"])
+    assert names["result"].ids == greedy.ids
+    assert names["result"].steps < greedy.steps
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda path: path.name)
+def test_links_lead_somewhere(page):
+    for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / name if name else page
+        assert target.exists()
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", target.read_text().lower(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in titles]
+
+
+@pytest.mark.parametrize(
+    "command", ["decode", "train", "distill", "eval", "recipe", "bench", "compile"]
+)
+def test_help_needs_no_jax(command):
+    script = "import sys; sys.modules['jax'] = None; from specdec_jax.cli.main import main; main()"
+    out = subprocess.check_output([sys.executable, "-c", script, command, "--help"], text=True)
+    assert f"specdec {command}" in out

@@ -1,0 +1,87 @@
+"""Two real processes on loopback, with two devices each."""
+
+import signal
+
+import jax
+import numpy as np
+import pytest
+import tiny
+from processes import ended, on_two_hosts, two_hosts, wait_for
+from runs import last_checkpoint, saved_steps, scalars
+
+TEXTS = [*tiny.sentences(40, seed=3), "", *tiny.sentences(1, longest=70)]  # uneven shares
+
+
+@pytest.fixture(scope="module")
+def decoding(tmp_path_factory):
+    folder = tiny.write_t5(tmp_path_factory.mktemp("model"), heads=4)
+    (folder / "source").write_text("\n".join(TEXTS))
+    return ["decode", "--model", folder, "--input", folder / "source", "--format", "jsonl"]
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [["--block-size", 3, "--top-k", 5], ["--mesh", "model=4", "--num-beams", 2]],
+    ids=["data across the hosts", "the model across the hosts"],
+)
+def test_decoding_writes_the_single_processs_file_once(cli, decoding, tmp_path, flags):
+    alone = cli(*decoding, *flags, "--mesh", "data=1")[1]
+    first, second = on_two_hosts(*decoding, *flags, "--batch-size", 8, "--output", tmp_path / "out")
+    assert (tmp_path / "out").read_text() == alone
+    assert "42 rows" in first[2]
+    assert "rows" not in second[2]
+
+
+def test_a_mistake_that_one_host_meets_stops_both(decoding, tmp_path):
+    with two_hosts(*decoding, "--output", tmp_path / "no" / "out") as hosts:
+        first, second = ended(*hosts)
+    assert (first[0], "there is no folder" in first[2]) == (2, True)
+    assert second[0] != 0
+
+
+@pytest.fixture(scope="module")
+def training(command, tmp_path_factory):
+    source = tmp_path_factory.mktemp("text") / "source"
+    source.write_text("\n".join(tiny.sentences(200)))
+    flags = ["--steps", 16, "--checkpoint-seconds", 0, "--evaluations", 1, "--shard-weights"]
+    return [*command, "--input", source, "--optimizer", "adam", *flags]
+
+
+@pytest.fixture(scope="module")
+def unbroken(training, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("unbroken")
+    on_two_hosts(*training, "--output", folder)
+    return folder
+
+
+def test_training_has_the_single_processs_loss(cli, training, unbroken, tmp_path):
+    assert cli(*training, "--output", tmp_path)[0] == 0
+    alone, together = (scalars(folder)["train/loss"] for folder in (tmp_path, unbroken))
+    assert [together[n] for n in (1, 2, 3)] == pytest.approx(
+        [alone[n] for n in (1, 2, 3)], rel=1e-3
+    )
+
+
+def test_both_hosts_decode_with_the_drafter_that_they_trained(
+    cli, t5_folder, source_file, unbroken, tmp_path
+):
+    flags = ["decode", "--model", t5_folder, "--input", source_file]
+    on_two_hosts(*flags, "--drafter", unbroken, "--output", tmp_path / "out")
+    assert (tmp_path / "out").read_text() == cli(*flags, "--drafter", "none")[1]
+
+
+def test_a_kill_and_a_termination_lose_nothing(training, unbroken, tmp_path):
+    def after(step, number):
+        with two_hosts(*training, "--output", tmp_path) as hosts:
+            wait_for(lambda: max(saved_steps(tmp_path), default=0) >= step, *hosts)
+            hosts[1].send_signal(number)
+            return ended(*hosts)
+
+    survivor, _ = after(3, signal.SIGKILL)
+    assert survivor[0] != 0
+    first, second = after(8, signal.SIGTERM)
+    assert (first[0], second[0]) == (143, 143)
+    assert f"saving step {max(saved_steps(tmp_path))}" in first[2]
+    assert max(saved_steps(tmp_path)) < 16
+    on_two_hosts(*training, "--output", tmp_path)
+    jax.tree.map(np.testing.assert_array_equal, *map(last_checkpoint, (tmp_path, unbroken)))

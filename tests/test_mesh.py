@@ -1,0 +1,137 @@
+"""Eight CPU devices against one. They need a process of their own."""
+
+import contextlib
+import io
+import json
+import multiprocessing
+import shutil
+from concurrent.futures import ProcessPoolExecutor
+
+import jax
+import pytest
+import tiny
+from runs import scalars
+
+from specdec_jax import SpecDec
+from specdec_jax.cli.main import main
+from specdec_jax.drafters.card import Card
+
+MESHES = ["data=8,model=1", "data=4,model=2", "data=2,model=4"]
+TEXTS = ["", *tiny.sentences(45, seed=5), *tiny.sentences(2, longest=60)]
+
+
+@pytest.fixture(scope="module")
+def eight():
+    """Calls a function in a process with eight devices."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("JAX_PLATFORMS", "cpu")
+        patch.setenv("JAX_NUM_CPU_DEVICES", "8")
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            assert process.submit(count_devices).result() == 8
+            patch.undo()
+            yield lambda function, *args, **named: process.submit(function, *args, **named).result()
+
+
+def count_devices():
+    return jax.device_count()
+
+
+def command(*argv):
+    with contextlib.redirect_stderr(io.StringIO()) as err, contextlib.suppress(SystemExit):
+        main(list(map(str, argv)))
+    return err.getvalue()
+
+
+def generate(folder, drafter, mesh, **options):
+    results = SpecDec.from_pretrained(folder, drafter, mesh=mesh).generate(TEXTS, **options)
+    return [result.ids for result in results]
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    """No mesh divides its vocabulary of 23."""
+    return tiny.write_t5(tmp_path_factory.mktemp("model"), heads=4)
+
+
+@pytest.fixture(scope="module")
+def training(model, source_file):
+    """No mesh divides its batch of 13."""
+    flags = ["--model", model, "--input", source_file, "--batch-size", 13, "--evaluations", 1]
+    return ["train", *tiny.ATTACHED, *flags, "--steps", 5]
+
+
+@pytest.fixture(scope="module")
+def single(training, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("single")
+    assert "trained on" in command(*training, "--output", folder, "--mesh", "data=1")
+    return folder
+
+
+@pytest.mark.parametrize("mesh", MESHES)
+def test_decoding_gives_the_single_devices_ids(eight, model, single, mesh):
+    options = {"batch_size": 13, "block_size": 3, "no_repeat_ngram_size": 2}
+    assert eight(generate, model, single, mesh, **options) == generate(model, None, None, **options)
+
+
+@pytest.mark.parametrize(
+    "options", [{"top_k": 9, "top_p": 0.9}, {"num_beams": 3}, {"beta": 3, "tau": 2}], ids=str
+)
+def test_so_does_every_other_mode(eight, model, options):
+    split = eight(generate, model, "copy", {"data": 2, "model": 4}, **options)
+    assert split == generate(model, "copy", None, **options)
+
+
+def shard_shapes(folder, mesh):
+    verifier = SpecDec.from_pretrained(folder, mesh=mesh)._generator.model.verifier
+    layer = verifier.decoder.layers[0]
+    tables = verifier.embedding, layer.attention.qkv, layer.attention.out, layer.mlp.down
+    arrays = [table.weight[...] for table in tables]
+    return [(len(a.addressable_shards), a.addressable_shards[0].data.shape) for a in arrays]
+
+
+def test_each_device_holds_its_part_alone_and_the_default_uses_all(eight, model):
+    split = [(8, (6, 16)), (8, (12, 16)), (8, (16, 4)), (8, (16, 6))]
+    assert eight(shard_shapes, model, "model=4") == split
+    assert {count for count, _ in eight(shard_shapes, model, None)} == {8}
+
+
+@pytest.mark.parametrize(
+    ("mesh", "message"),
+    [
+        ("model=8", "4 attention heads; these meshes work: " + " ".join(MESHES)),
+        ("data=3,model=4", "needs 12 devices, and this job has 8"),
+    ],
+)
+def test_a_mesh_that_cannot_work(eight, model, source_file, mesh, message):
+    flags = ["--model", model, "--input", source_file, "--mesh", mesh]
+    assert message in eight(command, "decode", *flags)
+
+
+@pytest.mark.parametrize("mesh", MESHES)
+def test_training_has_the_single_devices_loss(eight, training, single, tmp_path, mesh):
+    flags = ["--mesh", mesh, *["--shard-weights"] * (mesh == MESHES[1])]
+    assert "trained on" in eight(command, *training, *flags, "--output", tmp_path)
+    assert scalars(tmp_path)["train/loss"] == pytest.approx(scalars(single)["train/loss"], rel=1e-3)
+    assert Card.read(tmp_path).tokens_per_step == pytest.approx(
+        Card.read(single).tokens_per_step, rel=0.05
+    )
+
+
+def test_a_run_resumes_on_another_mesh(eight, training, single, tmp_path):
+    moved, stayed = (shutil.copytree(single, tmp_path / name) for name in ("moved", "stayed"))
+    flags = ["--mesh", MESHES[1], "--shard-weights"]
+    assert "for 7 steps" in eight(command, *training, *flags, "--steps", 7, "--output", moved)
+    assert "for 9 steps" in command(*training, "--steps", 9, "--output", moved)
+    for steps in (7, 9):
+        command(*training, "--steps", steps, "--output", stayed)
+    assert scalars(moved)["train/loss"] == pytest.approx(scalars(stayed)["train/loss"], rel=1e-3)
+
+
+def test_a_verifier_trains_on_a_mesh_as_on_one_device(eight, model, source_file, tmp_path):
+    flags = ["train", "--kind", "verifier", "--model", model, "--steps", 3, "--batch-size", 13]
+    flags += ["--input", source_file, "--target", source_file, "--evaluations", 1]
+    command(*flags, "--output", tmp_path / "one")
+    eight(command, *flags, "--output", tmp_path / "mesh", "--mesh", MESHES[2], "--shard-weights")
+    one, mesh = (json.loads((tmp_path / n / "config.json").read_text()) for n in ("one", "mesh"))
+    assert mesh["held_out_loss"] == pytest.approx(one["held_out_loss"], rel=1e-3)
+    assert generate(tmp_path / "mesh", None, None)[1]
