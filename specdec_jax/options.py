@@ -27,9 +27,11 @@ def check_range(
     )
 
 
-def check_dtype(dtype: str) -> None:
+def check_dtype(dtype: str, name: str = "dtype") -> None:
     require(dtype != "float16", "models such as T5 overflow in float16; use bfloat16")
-    require(dtype in ("float32", "bfloat16"), f"--dtype must be float32 or bfloat16, not {dtype!r}")
+    require(
+        dtype in ("float32", "bfloat16"), f"{flag(name)} must be float32 or bfloat16, not {dtype!r}"
+    )
 
 
 def mesh_sizes(text: str | None) -> dict[str, int]:

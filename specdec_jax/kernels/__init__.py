@@ -5,7 +5,7 @@ import os
 import jax
 
 from specdec_jax.errors import require
-from specdec_jax.kernels.cpu import CpuKernels, instruction_sets
+from specdec_jax.kernels.cpu import ROUNDING, CpuKernels, instruction_sets
 from specdec_jax.kernels.protocol import Kernels
 from specdec_jax.kernels.xla import XlaKernels
 
@@ -16,6 +16,7 @@ def choose_kernels(dtype: str = "float32", split: bool = False) -> Kernels:
     Only XLA's own operations can be `split` over the mesh's `model` axis.
     """
     paths = [*(instruction_sets() if jax.default_backend() == "cpu" else ()), "xla"]
-    path = os.environ.get("SPECDEC_KERNELS") or paths[0]
+    best = next(path for path in paths if path != ROUNDING or dtype == "bfloat16")
+    path = os.environ.get("SPECDEC_KERNELS") or best
     require(path in paths, f"SPECDEC_KERNELS is {path!r}, but this machine has: {', '.join(paths)}")
     return XlaKernels(dtype) if split or path == "xla" else CpuKernels(path)

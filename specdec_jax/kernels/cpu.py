@@ -18,6 +18,7 @@ from specdec_jax.kernels.protocol import Matrix
 from specdec_jax.sharding import Axes
 
 PANEL = 16  # kPanel in csrc/jobs.h
+ROUNDING = "avx512bf16"  # the instruction set that rounds a bfloat16 matrix's input to that type
 
 
 @functools.cache
@@ -44,7 +45,7 @@ def instruction_sets() -> tuple[str, ...]:
 
 @dataclasses.dataclass(frozen=True)
 class CpuKernels:
-    """Weights are `[panels, in, PANEL]`, float32, bfloat16 or int8; arithmetic is float32."""
+    """Weights are `[panels, in, PANEL]`, float32, bfloat16 or int8; sums are float32."""
 
     isa: str
 

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
+from specdec_jax.kernels.gradients import with_gradients
 from specdec_jax.kernels.protocol import Matrix
 from specdec_jax.sharding import Axes
 
@@ -32,6 +33,9 @@ def _contract(spec: str, x: Array, stored: Array) -> Array:
     widened, plain = (functools.partial(product, dtype) for dtype in (jnp.float32, stored.dtype))
     # A CPU has no batched bfloat16 product.
     return jax.lax.platform_dependent(x, stored, cpu=widened, default=plain)
+
+
+_linear = with_gradients(lambda x, weights: _contract("bti,oi->bto", x, weights))
 
 
 def _by_distance(bias: Array, start: Array, length: int, slots: int) -> Array:
@@ -62,9 +66,7 @@ class XlaKernels:
         return weights.at[ids].get(mode="clip").astype(jnp.float32)
 
     def linear(self, x: Array, weights: Array, columns: int, live: Array) -> Array:
-        return _contract("bti,oi->bto", x, weights.astype(self.table_dtype(weights.dtype)))[
-            ..., :columns
-        ]
+        return _linear(x, weights.astype(self.table_dtype(weights.dtype)))[..., :columns]
 
     def normalize(self, x: Array, weight: Array, bias: Array | None, epsilon: float) -> Array:
         if bias is None:

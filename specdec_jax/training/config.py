@@ -70,12 +70,19 @@ class DistillConfig(JobConfig):
     """Beam search divides an output's log-probability by its length to this power."""
     distill_batch_size: int | None = None
     """Sources distilled together. By default 32 for each data shard."""
+    distill_dtype: str = "float32"
+    """The model's type while it distils. bfloat16 is faster, and changes a few of its outputs."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
         for name in ("num_beams", "distill_batch_size"):
             check_range(self, name, 1)
         check_range(self, "length_penalty", -10, 10, whole=False)
+        check_dtype(self.distill_dtype, "distill_dtype")
+
+    @property
+    def loading(self) -> LoadOptions:
+        return LoadOptions(mesh=self.mesh, dtype=self.distill_dtype)
 
     def recorded_width(self, model_width: int) -> int:
         """Of the model's states in the data. Only an attached drafter reads them."""

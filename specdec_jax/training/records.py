@@ -17,7 +17,8 @@ class Record(NamedTuple):
 
 
 _PACING = "minutes", "steps", "learning_rate", "evaluations", "checkpoint_seconds"
-RUN = Record("run.json", 2, "another run", ("model", "distill_batch_size", *_PACING))
+_DISTILLING = "distill_batch_size", "distill_dtype"
+RUN = Record("run.json", 2, "another run", ("model", *_DISTILLING, *_PACING))
 DATA = Record("distilled.json", 2, "other distilled data", ("model", "lines", "shards"))
 OWN_DATA = "distilled"  # where a run keeps the data that it distils itself
 V1_SHARDS = "v1-*.safetensors"

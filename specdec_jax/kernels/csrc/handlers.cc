@@ -14,6 +14,9 @@ using Counts = ffi::Buffer<ffi::S32>;
 const std::vector<const Isa*>& Supported() {
   static const auto supported = [] {
     std::vector<const Isa*> found;
+#ifdef SPECDEC_AVX512_BF16
+    if (__builtin_cpu_supports("avx512bf16")) found.push_back(&kAvx512Bf16);
+#endif
 #if defined(__x86_64__)
     if (__builtin_cpu_supports("avx512f")) found.push_back(&kAvx512);
     if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) found.push_back(&kAvx2);

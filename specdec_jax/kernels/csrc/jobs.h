@@ -7,6 +7,11 @@
 #include <cstring>
 #include <vector>
 
+// Older compilers lack these instructions.
+#if defined(__x86_64__) && (__GNUC__ >= 11 || __clang_major__ >= 14)
+#define SPECDEC_AVX512_BF16
+#endif
+
 namespace specdec {
 
 // Weights are stored as [panels, depth, kPanel]: a panel holds kPanel output columns, so the
@@ -51,6 +56,6 @@ struct Isa {
   int32_t (*argmax)(const float* scores, int64_t count);
 };
 
-extern const Isa kPortable, kAvx2, kAvx512, kNeon;
+extern const Isa kPortable, kAvx2, kAvx512, kAvx512Bf16, kNeon;
 
 }  // namespace specdec
