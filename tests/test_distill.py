@@ -63,6 +63,15 @@ def test_the_states_are_the_verifiers(cli, distilling, t5_folder, data, tmp_path
         np.testing.assert_allclose(scored.states[0], sentence.states, atol=5e-3)
 
 
+def test_bfloat16_gives_nearly_the_same_data(cli, refused, distilling, data, tmp_path):
+    flags = [*distilling, "--output", tmp_path, "--distill-dtype"]
+    assert "--distill-dtype must be" in refused(*flags, "int8")
+    assert cli(*flags, "bfloat16")[0] == 0
+    assert np.mean(list(map(list.__eq__, outputs(tmp_path)[:100], outputs(data)))) > 0.6
+    rounded, exact = (Shard(folder / "00000.safetensors")[0] for folder in (tmp_path, data))
+    assert 0 < np.abs(rounded.memory - exact.memory).max() < 0.2
+
+
 def test_it_resumes_and_runs_reuse_it(cli, refused, distilling, data, tmp_path, monkeypatch):
     monkeypatch.setattr(distill, "_SHARD_TOKENS", 1500)
     folder = shutil.copytree(data, tmp_path / "data")

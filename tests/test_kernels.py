@@ -11,7 +11,7 @@ import pytest
 import tiny
 
 from specdec_jax.decoding.batching import pad_sources
-from specdec_jax.kernels import CpuKernels, XlaKernels, choose_kernels, instruction_sets
+from specdec_jax.kernels import ROUNDING, CpuKernels, XlaKernels, choose_kernels, instruction_sets
 from specdec_jax.models.protocol import Span
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="not running on a CPU")
@@ -64,8 +64,27 @@ def test_linear(cpu, dtype, length, depth, columns):
     x, weights = normal(3, length, depth), normal(columns, depth).astype(jnp.dtype(dtype))
     live = counts(length, 0, (length + 1) // 2)
     together = linear(cpu, x, weights, live)
-    assert_live_close(together, linear(XLA, x, weights, live), live)
+    seen = x.astype(weights.dtype) if (cpu.isa, dtype) == (ROUNDING, "bfloat16") else x
+    assert_live_close(together, linear(XLA, seen.astype(np.float32), weights, live), live)
     np.testing.assert_array_equal(linear(cpu, x, weights, counts(0, 0, 1))[2, 0], together[2, 0])
+
+
+def test_only_bulk_work_rounds_its_inputs():
+    best = CpuKernels(instruction_sets()[0]) if instruction_sets() else XlaKernels("bfloat16")
+    assert choose_kernels("bfloat16", bulk=True) == best
+    assert choose_kernels("bfloat16") != CpuKernels(ROUNDING)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-4), ("bfloat16", 0.15)])
+def test_the_gradients_of_linear(dtype, tolerance):
+    x, weights, slope = normal(2, 5, 7), normal(11, 7), normal(2, 5, 11)
+
+    def total(x, weights):
+        return (XLA.linear(x, weights.astype(dtype), 11, counts(5, 5)) * slope).sum()
+
+    expected = slope @ weights, np.einsum("bto,bti->oi", slope, x)
+    for actual, wanted in zip(jax.jit(jax.grad(total, (0, 1)))(x, weights), expected, strict=True):
+        np.testing.assert_allclose(actual, wanted, atol=tolerance)
 
 
 @pytest.mark.parametrize("width", [1, 15, 16, 100])
@@ -117,10 +136,8 @@ def test_argmax_takes_the_first_of_a_tie(cpu, size):
 
 @pytest.mark.parametrize("family", ["t5", "bart"])
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "int8"])
-def test_a_block_gets_the_very_bits_of_single_steps(family, dtype):
-    if not instruction_sets():
-        pytest.skip("the kernels are not built")
-    model = tiny.model(family, CpuKernels(instruction_sets()[0]), dtype)
+def test_a_block_gets_the_very_bits_of_single_steps(cpu, family, dtype):
+    model = tiny.model(family, cpu, dtype)
     tokens = np.random.default_rng(0).integers(0, tiny.VOCAB, (3, 20), np.int32)
     sources = [[4, 8, 15, 16, 1], [3] * 30, [9, 1]]
     prefill = jax.jit(lambda m, source: m.new_cache(m.encode(source), source.lengths, 33))

@@ -20,7 +20,7 @@ def main(argv: list[str]) -> None:
     from specdec_jax.decoding.pretrained import Pretrained
     from specdec_jax.training.distill import distill
 
-    model = Pretrained.load(config.model, config.loading)
+    model = Pretrained.load(config.model, config.loading, bulk=True)
     manifest = distill(config, model, filter(None, rows), config.output)
     if reports:
         print(

@@ -105,12 +105,16 @@ class Pretrained(Conventions):
 
     @classmethod
     def load(
-        cls, name: str, options: LoadOptions | None = None, mesh: Mesh | None = None
+        cls,
+        name: str,
+        options: LoadOptions | None = None,
+        mesh: Mesh | None = None,
+        bulk: bool = False,
     ) -> "Pretrained":
-        """`mesh` stands in for the one that the options name."""
+        """`mesh` stands in for the one that the options name. `bulk` is for distilling."""
         options = options or LoadOptions()
         layout = Layout(make_mesh(options.mesh) if mesh is None else mesh)
-        kernels = choose_kernels(options.dtype, split=layout.model > 1)
+        kernels = choose_kernels(options.dtype, split=layout.model > 1, bulk=bulk)
         checkpoint = Checkpoint(name)
         tokenizer, defaults = load_tokenizer(checkpoint), read_defaults(checkpoint)
         keep_compiled_code()

@@ -10,13 +10,14 @@ from specdec_jax.kernels.protocol import Kernels
 from specdec_jax.kernels.xla import XlaKernels
 
 
-def choose_kernels(dtype: str = "float32", split: bool = False) -> Kernels:
+def choose_kernels(dtype: str = "float32", split: bool = False, bulk: bool = False) -> Kernels:
     """The fastest path for the default device, or the one that `SPECDEC_KERNELS` names.
 
-    Only XLA's own operations can be `split` over the mesh's `model` axis.
+    Only XLA's own operations can be `split` over the mesh's `model` axis. Rounding inputs pays only
+    in `bulk`: it doubles the speed of 32 rows, and slows a few.
     """
     paths = [*(instruction_sets() if jax.default_backend() == "cpu" else ()), "xla"]
-    best = next(path for path in paths if path != ROUNDING or dtype == "bfloat16")
+    best = next(path for path in paths if path != ROUNDING or bulk)
     path = os.environ.get("SPECDEC_KERNELS") or best
     require(path in paths, f"SPECDEC_KERNELS is {path!r}, but this machine has: {', '.join(paths)}")
     return XlaKernels(dtype) if split or path == "xla" else CpuKernels(path)

@@ -38,7 +38,7 @@ def train_drafter(config: DrafterConfig) -> str:
         f"{folder} holds a finished drafter with no checkpoints to train on from; "
         "give --output a new folder, and name this one in --start-from",
     )
-    model = Pretrained.load(config.model, config.loading)
+    model = Pretrained.load(config.model, config.loading, bulk=True)
     verifier, settings = model.verifier, config.settings | {"fingerprint": model.fingerprint}
     records.check(folder, RUN, settings)
     start = locate(config.start_from) if config.start_from and not resuming else None

@@ -1,0 +1,36 @@
+"""The drafter that comes with the package, on the real t5-small."""
+
+from pathlib import Path
+
+import pytest
+
+from specdec_jax import SpecDec
+from specdec_jax.drafters.card import BUNDLED
+
+pytestmark = pytest.mark.reference
+
+MODEL, PREFIX = "google-t5/t5-small", "translate English to German: "
+NEWS = (Path(__file__).parents[2] / "examples/news.en").read_text().splitlines()
+
+
+def decode(drafter, loading=None, **options):
+    model = SpecDec.from_pretrained(MODEL, drafter, **(loading or {}))
+    results = model.generate(NEWS, **{"prefix": PREFIX, "block_size": 7} | options)
+    ids = [result.ids for result in results]
+    return ids, sum(map(len, ids)) / sum(result.steps for result in results)
+
+
+@pytest.mark.parametrize("loading", [{}, {"dtype": "bfloat16"}, {"quantize": "int8"}], ids=str)
+def test_auto_takes_it_and_the_output_is_greedys(loading):
+    ids, tokens_per_step = decode("auto", loading)
+    assert ids == decode("none", loading)[0]
+    assert tokens_per_step > 2.8
+
+
+def test_auto_copies_for_another_task():
+    french = "translate English to French: "
+    assert decode("auto", prefix=french) == decode("copy", prefix=french)
+
+
+def test_it_is_small():
+    assert 0 < sum(path.stat().length for path in BUNDLED.glob("*/*")) <= 12e6

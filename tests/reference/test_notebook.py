@@ -1,0 +1,24 @@
+from pathlib import Path
+
+import pytest
+
+pytestmark = pytest.mark.reference
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+def test_the_notebook_runs(tmp_path):
+    import nbclient
+    import nbformat
+
+    notebook = nbformat.read(EXAMPLES / "quickstart.ipynb", as_version=4)
+    (settings,) = [cell for cell in notebook.cells if "settings" in cell.metadata.get("tags", ())]
+    settings.source += "\nMINUTES = 0.1"
+    nbclient.execute(notebook, cwd=str(tmp_path), timeout=900)
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
+    assert "same as greedy: True" in "".join(output.get("text", "") for output in outputs)
+    pages = [
+        output.data["text/html"] for output in outputs if "text/html" in output.get("data", ())
+    ]
+    assert sum('class="specdec"' in page for page in pages) == 2
+    assert (tmp_path / "my-drafter/drafter.json").exists()
