@@ -7,6 +7,8 @@
 
 constexpr int kLanes = sizeof(Vec) / sizeof(float);
 constexpr int kPanelVecs = kPanel / kLanes;
+// Where one vector holds a panel, a tile takes two: with one, loads would outnumber multiplications.
+constexpr int kTilePanels = kPanelVecs == 1 ? 2 : 1;
 typedef int32_t Ints __attribute__((vector_size(sizeof(Vec))));
 
 inline Vec Load(const float* from) {
@@ -31,11 +33,12 @@ struct Tile {
   const Weight* w;
   int64_t w_step;
   int64_t depth;
-  float* sums;  // [rows, kPanel]
+  float* sums;  // [panels, kRowBlock, kPanel]
   bool resume;  // add to `sums`, or start from zero
   // Memory that a later tile needs, fetched a few bytes for each k while this one computes.
   const char* ahead;
   int64_t ahead_step;
+  int64_t next_panel = 0;  // from `w` and `ahead` to those of the tile's next panel, in weights
 };
 
 template <int kVecs, int kRows = kTileRows, typename Weight>
@@ -43,18 +46,24 @@ __attribute__((always_inline)) inline void Multiply(const Tile<Weight>& t, int r
   if constexpr (kRows > 1) {
     if (rows < kRows) return Multiply<kVecs, kRows - 1>(t, rows);
   }
+  const auto sum = [&](int r, int v) {
+    return t.sums + (v / kPanelVecs * kRowBlock + r) * kPanel + v % kPanelVecs * kLanes;
+  };
   Vec sums[kRows][kVecs];
 #pragma GCC unroll 16
   for (int r = 0; r < kRows; ++r)
 #pragma GCC unroll 4
-    for (int v = 0; v < kVecs; ++v)
-      sums[r][v] = t.resume ? Load(t.sums + r * kPanel + v * kLanes) : Splat(0);
+    for (int v = 0; v < kVecs; ++v) sums[r][v] = t.resume ? Load(sum(r, v)) : Splat(0);
 #pragma GCC unroll 2
   for (int64_t k = 0; k < t.depth; ++k) {
-    __builtin_prefetch(t.ahead + k * t.ahead_step);
     Vec w[kVecs];
 #pragma GCC unroll 4
-    for (int v = 0; v < kVecs; ++v) w[v] = Load(t.w + k * t.w_step + v * kLanes);
+    for (int v = 0; v < kVecs; ++v) {
+      const int64_t panel = v / kPanelVecs * t.next_panel;
+      if (v % kPanelVecs == 0)
+        __builtin_prefetch(t.ahead + panel * sizeof(Weight) + k * t.ahead_step);
+      w[v] = Load(t.w + panel + k * t.w_step + v % kPanelVecs * kLanes);
+    }
 #pragma GCC unroll 16
     for (int r = 0; r < kRows; ++r) {
       const Vec x = Splat(t.x[r][k * t.x_step]);
@@ -65,7 +74,7 @@ __attribute__((always_inline)) inline void Multiply(const Tile<Weight>& t, int r
 #pragma GCC unroll 16
   for (int r = 0; r < kRows; ++r)
 #pragma GCC unroll 4
-    for (int v = 0; v < kVecs; ++v) Store(t.sums + r * kPanel + v * kLanes, sums[r][v]);
+    for (int v = 0; v < kVecs; ++v) Store(sum(r, v), sums[r][v]);
 }
 
 // Tiles of nearly equal height: 8 rows run faster as 4 + 4 than as 6 + 2.
@@ -81,36 +90,43 @@ inline RowTiles SplitRows(int rows) {
 
 // A panel is taken a slab at a time. All row tiles pass over the slab while it is in the
 // first-level cache, and each fetches its share of the next, so memory never waits for arithmetic.
-template <typename Weight>
-void ProductOf(const Product& p) {
+// A tile takes kPanels panels, one from each of as many equal runs. Returns the panels done.
+template <typename Weight, int kPanels>
+int64_t ProductOf(const Product& p) {
   const RowTiles tiles = SplitRows(p.row_count);
-  const int64_t slab = tiles.count > 2 ? 256 : 128;
+  const int64_t length = (p.end_panel - p.first_panel) / kPanels;
+  const int64_t slab = (tiles.count > 2 ? 256 : 128) / kPanels;
   const int64_t share = (kPanel * sizeof(Weight) + tiles.count - 1) / tiles.count;
-  alignas(64) float sums[kRowBlock * kPanel];
+  alignas(64) float sums[kPanels][kRowBlock * kPanel];
   const float* x[kRowBlock];
   for (int r = 0; r < p.row_count; ++r) x[r] = p.x + p.rows[r] * p.depth;
 
-  for (int64_t panel = p.first_panel; panel < p.end_panel; ++panel) {
+  for (int64_t panel = p.first_panel; panel < p.first_panel + length; ++panel) {
     for (int64_t k = 0; k < p.depth; k += slab) {
       const Weight* w = static_cast<const Weight*>(p.weights) + (panel * p.depth + k) * kPanel;
       const int64_t depth = std::min(slab, p.depth - k);
       for (int i = 0; i < tiles.count; ++i) {
         const int start = tiles.Start(i), rows = tiles.Start(i + 1) - start;
         const char* ahead = reinterpret_cast<const char*>(w + slab * kPanel) + i * share * depth;
-        Tile<Weight> tile{{}, 1, w, kPanel, depth, sums + start * kPanel, k > 0, ahead, share};
+        Tile<Weight> tile{{}, 1, w, kPanel, depth, sums[0] + start * kPanel, k > 0, ahead, share};
+        tile.next_panel = length * p.depth * kPanel;
         for (int r = 0; r < kTileRows; ++r) tile.x[r] = x[start + std::min(r, rows - 1)] + k;
-        Multiply<kPanelVecs>(tile, rows);
+        Multiply<kPanels * kPanelVecs>(tile, rows);
       }
     }
-    const int64_t width = std::min<int64_t>(kPanel, p.columns - panel * kPanel);
-    for (int r = 0; r < p.row_count; ++r) {
-      float* out = p.out + p.rows[r] * p.columns + panel * kPanel;
-      if (width == kPanel)  // a constant size compiles to vector moves
-        std::memcpy(out, sums + r * kPanel, kPanel * sizeof(float));
-      else
-        std::memcpy(out, sums + r * kPanel, width * sizeof(float));
+    for (int run = 0; run < kPanels; ++run) {
+      const int64_t column = (panel + run * length) * kPanel;
+      const int64_t width = std::min<int64_t>(kPanel, p.columns - column);
+      for (int r = 0; r < p.row_count; ++r) {
+        float* out = p.out + p.rows[r] * p.columns + column;
+        if (width == kPanel)  // a constant size compiles to vector moves
+          std::memcpy(out, sums[run] + r * kPanel, kPanel * sizeof(float));
+        else
+          std::memcpy(out, sums[run] + r * kPanel, width * sizeof(float));
+      }
     }
   }
+  return length * kPanels;
 }
 
 // One row is all memory traffic, and the processor's own prefetcher, given several streams to
@@ -141,7 +157,8 @@ int64_t OneRow(const Product& p) {
 template <typename Weight>
 void RunProductOf(Product p) {
   if (p.row_count == 1) p.first_panel += OneRow<Weight>(p);
-  ProductOf<Weight>(p);
+  p.first_panel += ProductOf<Weight, kTilePanels>(p);
+  if (p.first_panel < p.end_panel) ProductOf<Weight, 1>(p);
 }
 
 void RunProduct(const Product& p) {
