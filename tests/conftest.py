@@ -1,5 +1,6 @@
 import os
 import shutil
+import signal
 import tempfile
 
 # Before JAX is imported. libtpu would otherwise ask a cloud metadata server where it is, and
@@ -7,6 +8,8 @@ import tempfile
 os.environ["TPU_SKIP_MDS_QUERY"] = "1"
 _cache = tempfile.TemporaryDirectory(prefix="specdec-tests-")
 os.environ["SPECDEC_CACHE"] = _cache.name
+# A shell's background job ignores Ctrl-C, and the commands under test would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 import local_datasets  # noqa: E402
 import pytest  # noqa: E402
