@@ -1,11 +1,13 @@
 """Eight CPU devices against one. They need a process of their own."""
 
 import contextlib
+import dataclasses
 import io
 import json
 import multiprocessing
 import shutil
 from concurrent.futures import ProcessPoolExecutor
+from unittest import mock
 
 import jax
 import pytest
@@ -15,6 +17,9 @@ from runs import scalars
 from specdec_jax import SpecDec
 from specdec_jax.cli.main import main
 from specdec_jax.drafters.card import Card
+from specdec_jax.evaluation.pod_job import PodJob
+from specdec_jax.evaluation.untrained import default_config
+from specdec_jax.options import DecodeOptions, LoadOptions
 
 MESHES = ["data=8,model=1", "data=4,model=2", "data=2,model=4"]
 TEXTS = ["", *tiny.sentences(45, seed=5), *tiny.sentences(2, longest=60)]
@@ -135,3 +140,33 @@ def test_a_verifier_trains_on_a_mesh_as_on_one_device(eight, model, source_file,
     one, mesh = (json.loads((tmp_path / n / "config.json").read_text()) for n in ("one", "mesh"))
     assert mesh["held_out_loss"] == pytest.approx(one["held_out_loss"], rel=1e-3)
     assert generate(tmp_path / "mesh", None, None)[1]
+
+
+def pod_job(folder, mesh):
+    """Its loop and update as compiled for these devices, and each program as lowered for TPU."""
+    lower, for_tpu = jax.stages.Traced.lower, []
+
+    def lower_twice(traced, **options):
+        for_tpu.append(lower(traced, lowering_platforms=("tpu",)).as_text())
+        return lower(traced, **options)
+
+    run = default_config("attached", width=32, mlp_dim=32, batch_tokens=16, dtype="bfloat16")
+    run = dataclasses.replace(run, model=str(folder), optimizer="adam")
+    with (
+        mock.patch("jax.experimental.topologies.get_topology_desc") as topology,
+        mock.patch.object(jax.stages.Traced, "lower", lower_twice),
+    ):
+        topology.return_value.devices = jax.devices()
+        job = PodJob("v5e:2x4", mesh, run)
+        loop = job.decoding(DecodeOptions(max_source_tokens=16), LoadOptions(), run).compile()
+        return loop, job.training(run, 16, for_each_shard=True).compile(), for_tpu
+
+
+def test_a_pod_job_lowers_for_tpu_and_its_data_parallel_rows_never_talk(eight, model):
+    loop, update, for_tpu = eight(pod_job, model, MESHES[0])
+    assert loop.contents.collectives == []
+    assert "all-reduce" in {each.kind for each in update.contents.collectives}
+    assert any("@jit_run" in text for text in for_tpu)
+    assert any("@jit__gradients" in text for text in for_tpu)
+    for of_the_cpu in ("callback", "specdec_linear", "optimization_barrier"):
+        assert not any(of_the_cpu in text for text in for_tpu)
