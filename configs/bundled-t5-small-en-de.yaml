@@ -1,9 +1,12 @@
-# A wider drafter for t5-small, English to German, for hours of training on 200,000 lines or more.
+# A wider drafter for t5-small, English to German, for an hour or more of training on many lines.
+# bfloat16 saves time on an accelerator, or on a CPU with AVX-512 BF16.
 format_version: 1
 model: google-t5/t5-small
 prefix: "translate English to German: "
+distill_batch_size: 64
+distill_dtype: bfloat16
+dtype: bfloat16
 width: 256
 accumulate: 2
 learning_rate: 3e-3
-steps: 8000
-evaluations: 20
+minutes: 60
