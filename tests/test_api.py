@@ -182,7 +182,7 @@ def test_mistakes_raise_one_kind_of_error(model, texts, options, message):
 
 
 def test_an_unreachable_hub_is_not_taken_for_a_missing_file(t5_folder, monkeypatch):
-    def download(repository, filename):
+    def download(repository, filename, revision):
         if filename == "generation_config.json":
             raise huggingface_hub.errors.LocalEntryNotFoundError("no network")
         if not (t5_folder / filename).exists():
@@ -193,6 +193,20 @@ def test_an_unreachable_hub_is_not_taken_for_a_missing_file(t5_folder, monkeypat
     monkeypatch.setattr(huggingface_hub, "is_offline_mode", lambda: False)
     with pytest.raises(SpecDecError, match="did not give its generation_config"):
         SpecDec.from_pretrained("tests/tiny")
+
+
+def test_a_models_files_all_come_from_one_commit(t5_folder, monkeypatch):
+    asked = []
+
+    def download(repository, filename, revision):
+        asked.append(revision)
+        if not (t5_folder / filename).exists():
+            raise huggingface_hub.errors.EntryNotFoundError("absent")
+        return t5_folder / filename
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    SpecDec.from_pretrained("tests/tiny")
+    assert (asked[0], set(asked[1:])) == (None, {t5_folder.name})
 
 
 def test_a_drafter_may_have_no_state_but_must_be_a_pytree(t5_folder, greedy):

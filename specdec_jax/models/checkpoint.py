@@ -28,7 +28,12 @@ class Checkpoint:
         self.name = name
         self._folder = Path(name) if Path(name).is_dir() else None
         self._found: dict[str, Path | None] = {}
-        self.config = read_json(self.file("config.json"))
+        self._revision: str | None = None
+        config = self.file("config.json")
+        self.config = read_json(config)
+        # The hub's cache names the folder by its commit. Asking for that commit keeps the files of
+        # one model together, and needs no request for those that are cached.
+        self._revision = config.parent.name
 
     def find(self, filename: str) -> Path | None:
         if self._folder:
@@ -36,7 +41,7 @@ class Checkpoint:
             return path if path.exists() else None
         if filename not in self._found:
             with explained(f"{self.name} is not a folder, and the hub did not give its {filename}"):
-                self._found[filename] = _download(self.name, filename)
+                self._found[filename] = _download(self.name, filename, self._revision)
         return self._found[filename]
 
     def file(self, filename: str) -> Path:
@@ -94,16 +99,16 @@ class Checkpoint:
         return fused.reshape(-1, *parts[0].shape[1:])
 
 
-def _download(repository: str, filename: str) -> Path | None:
+def _download(repository: str, filename: str, revision: str | None) -> Path | None:
     try:
-        return Path(huggingface_hub.hf_hub_download(repository, filename))
+        return Path(huggingface_hub.hf_hub_download(repository, filename, revision=revision))
     except LocalEntryNotFoundError as error:
         # Unreachable is not absent: going on without a generation config changes the output.
         # A mirror's plain 404 arrives as this error too.
         cause = error.__cause__
         answered = isinstance(cause, HfHubHTTPError) and cause.response.status_code == 404
-        known = huggingface_hub.try_to_load_from_cache(repository, filename) is not None
-        if answered or known or huggingface_hub.is_offline_mode():
+        known = huggingface_hub.try_to_load_from_cache(repository, filename, revision=revision)
+        if answered or known is not None or huggingface_hub.is_offline_mode():
             return None
         raise
     except EntryNotFoundError:
