@@ -18,9 +18,11 @@ def test_the_shipped_configs_train(cli, t5_folder, source_file, tmp_path, pytest
     for path in paths:
         flags = ["--model", t5_folder, "--input", source_file, "--output", tmp_path / path.stem]
         flags += ["--steps", 1, "--batch-size", 2, "--max-new-tokens", 16]
+        config = yaml.safe_load(path.read_text())
+        if config.get("kind") == "independent":  # twelve layers take minutes to compile
+            flags += ["--encoder-depth", 1, "--depth", 1]
         assert cli("train", "--config", path, *flags)[0] == 0
         card = json.loads((tmp_path / path.stem / "drafter.json").read_text())
-        config = yaml.safe_load(path.read_text())
         assert (card["kind"], card["prefix"]) == (config.get("kind", "attached"), config["prefix"])
 
 
