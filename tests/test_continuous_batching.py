@@ -1,5 +1,6 @@
 import itertools
 
+import jax
 import pytest
 import tiny
 
@@ -42,6 +43,20 @@ def test_a_refilled_row_drafts_as_it_would_alone(t5_folder, trained):
     model = SpecDec.from_pretrained(t5_folder, trained)
     alone, together = (model.generate(TEXTS[:40], batch_size=n, block_size=4) for n in (1, 4))
     assert together == alone
+
+
+def test_one_batchs_cache_is_let_go_before_the_next_is_made(t5_folder, monkeypatch):
+    real, held = Slots._admit, []
+
+    def admit(slots, *args):
+        if slots._state is None:
+            held.append(sum(array.ndim == 5 for array in jax.live_arrays()))
+        real(slots, *args)
+
+    monkeypatch.setattr(Slots, "_admit", admit)
+    SpecDec.from_pretrained(t5_folder, "none").generate(TEXTS, batch_size=4)
+    assert len(held) > 1
+    assert max(held) == held[0]
 
 
 def test_a_bucket_with_few_sources_shares_a_group():

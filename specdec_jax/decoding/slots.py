@@ -63,6 +63,8 @@ class Slots:
             enough = len(rows) >= min(len(self.queue), len(free) * group / 2)
             wanted, running = hosts.highest([enough and bool(self.queue), not free.all()])
             if not wanted:
+                if not running:  # or its cache would still be held when the next one is made
+                    self._state = None
                 return bool(running)
             order = np.argsort(ranks[shards, rows], kind="stable")[: len(self.queue)]
             self._admit(shards[order], rows[order], ranks[shards, rows][order], group)
