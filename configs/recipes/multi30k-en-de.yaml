@@ -5,22 +5,23 @@ input: multi30k/train.en
 max_new_tokens: 96
 optimizer: muon
 schedule: linear
-learning_rate: 4e-3
+learning_rate: 5e-3
+evaluations: 5
 
 verifier:
   target: multi30k/train.de
-  vocab_size: 5000
-  width: 192
+  vocab_size: 4096
+  width: 128
   heads: 4
-  mlp_dim: 512
+  mlp_dim: 384
   encoder_depth: 3
   depth: 3
-  dropout: 0.15
-  batch_tokens: 2048
-  steps: 5000
+  dropout: 0.1
+  batch_tokens: 1536
+  steps: 3600
 
 distill:
-  num_beams: 1
+  num_beams: 5
 
 drafter:
   kind: independent
@@ -28,9 +29,10 @@ drafter:
   depth: 2
   block_size: 8
   batch_tokens: 1024
-  encoder_rate: 0.2
-  dropout: 0.05
-  steps: 6000
+  encoder_rate: 0.3
+  dropout: 0
+  average: 1
+  steps: 4000
 
 eval:
   input: multi30k/test2016.en
