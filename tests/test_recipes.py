@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import tiny
 
+from specdec_jax.cli.recipe_file import read_recipe
 from specdec_jax.data import datasets as tfds
 from specdec_jax.data.paths import Path as AnyPath
 
@@ -30,6 +31,23 @@ def test_it_runs_to_its_table(cli, datasets, recipe, t5_folder, tmp_path, monkey
     rows = json.loads(Path("run/results.json").read_text())["rows"]
     assert [row["method"]["name"] for row in rows] == ["greedy", "beam", "exact", "relaxed"]
     assert rows[2]["same_as_greedy"] == 1
+
+
+def test_a_student_takes_the_verifiers_place_in_the_later_stages(tmp_path):
+    out = AnyPath(tmp_path)
+    stages = read_recipe(AnyPath(RECIPES[0].with_stem("multi30k-en-de")), out, (), {})
+    assert list(stages) == ["verifier", "distill", "student", "redistill", "drafter", "eval"]
+    _, first, student, second, drafter, table = (stage.config for stage in stages.values())
+    assert first.model == student.model == str(out / "verifier")
+    assert second.model == drafter.model == table.model == str(student.output)
+    assert student.distilled == first.output != second.output == drafter.distilled
+    assert second.num_beams == first.num_beams == 5
+
+
+def test_a_student_with_nothing_to_learn_from_is_refused(refused, tmp_path):
+    (tmp_path / "recipe.yaml").write_text("student: {steps: 1}")
+    flags = ["--config", tmp_path / "recipe.yaml", "--output", tmp_path / "run"]
+    assert "needs a verifier and a distill section" in refused("recipe", *flags)
 
 
 def test_tfds_knows_each_dataset_and_field_with_nothing_prepared(tmp_path, monkeypatch):

@@ -23,6 +23,11 @@ verifier:
 distill:
   num_beams: 5
 
+student:
+  learning_rate: 2e-3
+  evaluations: 1
+  steps: 600
+
 drafter:
   kind: independent
   encoder_depth: 3

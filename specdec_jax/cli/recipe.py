@@ -12,7 +12,7 @@ from specdec_jax.cli.recipe_file import read_recipe
 from specdec_jax.data.paths import Path
 from specdec_jax.options import HostOptions
 
-_COMMANDS = {"verifier": train, "distill": distill, "drafter": train, "eval": eval}
+_COMMANDS = {"distill": distill, "redistill": distill, "eval": eval}  # the other stages train
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -20,7 +20,7 @@ class Arguments(HostOptions):
     config: Path
     """The recipe's YAML."""
     output: Path
-    """The folder for verifier/, distilled/, drafter/, results.json and plots/."""
+    """The folder for each stage's own folder, results.json and plots/."""
     set: tuple[str, ...] = ()
     """Changes to the config, each as SECTION.KEY=VALUE, or KEY=VALUE for all sections."""
 
@@ -34,4 +34,4 @@ def main(argv: list[str]) -> None:
     args.output.mkdir(parents=True, exist_ok=True)
     for name, stage in stages.items():
         print(f"specdec: {name}", file=sys.stderr)
-        _COMMANDS[name].main(stage.flags)
+        _COMMANDS.get(name, train).main(stage.flags)

@@ -1,6 +1,6 @@
 """Reads a recipe: a YAML config whose sections each hold the flags of one command."""
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import Any, NamedTuple
 
 import yaml
@@ -14,7 +14,7 @@ from specdec_jax.errors import explained, require
 from specdec_jax.training.config import DistillConfig
 from specdec_jax.training.kinds import CONFIGS, VerifierConfig
 
-SECTIONS = ("verifier", "distill", "drafter", "eval")
+SECTIONS = ("verifier", "distill", "student", "drafter", "eval")
 _TEST_SET = ("input", "field", "batch_size")  # eval's own mean something else than training's
 
 
@@ -34,20 +34,12 @@ def read_recipe(
     sections, shared = _changed(path, changes)
     kind = sections.get("drafter", {}).get("kind", "attached")
     require(kind in ("attached", "independent"), "drafter.kind must be attached or independent")
-    model = {"model": out / "verifier"} if "verifier" in sections else {}
-    data = {"distilled": out / "distilled"} if "distill" in sections else {}
-    drafter = {"drafter": out / "drafter"} if "drafter" in sections else {}
-    results = {"json": out / "results.json", "plots": out / "plots"}
-    wiring: dict[str, tuple[type, dict[str, Any]]] = {
-        "verifier": (VerifierConfig, {"kind": "verifier", "output": out / "verifier"}),
-        "distill": (DistillConfig, {**model, "kind": kind, "output": out / "distilled"}),
-        "drafter": (CONFIGS[kind], {**model, **data, "output": out / "drafter"}),
-        "eval": (eval.Arguments, {**model, **drafter, **results}),
-    }
+    wiring = _wiring(sections, kind, out)
     shared = checked(shared, path, *(config for config, _ in wiring.values())) | everywhere
     stages = {}
-    for name, section in sections.items():
-        config, wired = wiring[name]
+    for name, (config, wired) in wiring.items():
+        if (section := sections.get(name.replace("redistill", "distill"))) is None:
+            continue
         own = checked(section, f"{path}, {name},", config)
         common = {key: value for key, value in shared.items() if key in names(config)}
         if name == "eval":
@@ -56,6 +48,30 @@ def read_recipe(
         flags = as_flags(without_displaced(common, [*own, *wired]) | own | wired)
         stages[name] = Stage(flags, parse(config, f"recipe: {name}", None, flags))
     return stages
+
+
+def _wiring(
+    sections: Container[str], kind: str, out: Path
+) -> dict[str, tuple[type, dict[str, Any]]]:
+    """Each stage's class of settings, and the flags that join it to the others."""
+    model = {"model": out / "verifier"} if "verifier" in sections else {}
+    data = {"distilled": out / "distilled"} if "distill" in sections else {}
+    drafter = {"drafter": out / "drafter"} if "drafter" in sections else {}
+    results = {"json": out / "results.json", "plots": out / "plots"}
+    wiring: dict[str, tuple[type, dict[str, Any]]] = {
+        "verifier": (VerifierConfig, {"kind": "verifier", "output": out / "verifier"}),
+        "distill": (DistillConfig, {**model, "kind": kind, "output": out / "distilled"}),
+    }
+    if "student" in sections:
+        require(model and data, "a student section needs a verifier and a distill section")
+        taught = {**model, **data, "kind": "verifier", "output": out / "student"}
+        model, data = {"model": out / "student"}, {"distilled": out / "redistilled"}
+        wiring["student"] = (VerifierConfig, taught)
+        wiring["redistill"] = (DistillConfig, {**model, "kind": kind, "output": data["distilled"]})
+    return wiring | {
+        "drafter": (CONFIGS[kind], {**model, **data, "output": out / "drafter"}),
+        "eval": (eval.Arguments, {**model, **drafter, **results}),
+    }
 
 
 def _changed(path: Path, changes: Iterable[str]) -> tuple[dict[str, Any], dict[str, Any]]:
