@@ -42,5 +42,5 @@ drafter:
 eval:
   input: multi30k/test2016.en
   reference: multi30k/test2016.de
-  beta: [3]
+  beta: [5]
   tau: [1.0]
