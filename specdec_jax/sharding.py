@@ -119,6 +119,14 @@ class Share:
     leads: bool  # whether it is the first host that has this share
 
 
+def put(tree: Any, shardings: Any) -> Any:
+    """`jax.device_put`, for arrays that every host has whole or that are on the mesh already."""
+    # Where each host has one device, JAX 0.10 makes a local array into one with unreadable shards.
+    if jax.process_count() > 1:
+        tree = jax.tree.map(lambda a: np.asarray(a) if a.is_fully_addressable else a, tree)
+    return jax.device_put(tree, shardings)
+
+
 def own_rows(array: Array) -> np.ndarray:
     """A copy of this host's rows of an array that is split over `data` alone."""
     parts = {shard.index[0].start or 0: shard.data for shard in array.addressable_shards}

@@ -23,12 +23,15 @@ def started(*argv, devices=1, **options):
 
 
 @contextlib.contextmanager
-def two_hosts(*argv):
-    """With two devices each."""
+def two_hosts(*argv, devices=2):
+    """With that many devices each."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"
     flags = [*argv, "--distributed", "--coordinator", address, "--num-processes", 2, "--process-id"]
-    with started(*flags, 0, devices=2) as first, started(*flags, 1, devices=2) as second:
+    with (
+        started(*flags, 0, devices=devices) as first,
+        started(*flags, 1, devices=devices) as second,
+    ):
         yield first, second
 
 
@@ -38,8 +41,8 @@ def ended(*processes):
     return [(p.returncode, *output) for p, output in zip(processes, outputs, strict=True)]
 
 
-def on_two_hosts(*argv):
-    with two_hosts(*argv) as hosts:
+def on_two_hosts(*argv, devices=2):
+    with two_hosts(*argv, devices=devices) as hosts:
         first, second = ended(*hosts)
     assert (first[0], second[0]) == (0, 0), first[2] + second[2]
     return first, second

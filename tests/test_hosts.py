@@ -1,4 +1,4 @@
-"""Two real processes on loopback, with two devices each."""
+"""Two real processes on loopback, with two devices each unless a test says otherwise."""
 
 import signal
 
@@ -68,6 +68,18 @@ def test_both_hosts_decode_with_the_drafter_that_they_trained(
     flags = ["decode", "--model", t5_folder, "--input", source_file]
     on_two_hosts(*flags, "--drafter", unbroken, "--output", tmp_path / "out")
     assert (tmp_path / "out").read_text() == cli(*flags, "--drafter", "none")[1]
+
+
+def test_hosts_with_one_device_each_train_resume_and_decode(
+    cli, command, t5_folder, source_file, tmp_path
+):
+    run, out = tmp_path / "run", tmp_path / "out"
+    for steps in (2, 4):
+        on_two_hosts(*command, "--output", run, "--steps", steps, "--evaluations", 1, devices=1)
+        assert max(saved_steps(run)) == steps
+    flags = ["decode", "--model", t5_folder, "--input", source_file]
+    on_two_hosts(*flags, "--drafter", run, "--block-size", 2, "--output", out, devices=1)
+    assert out.read_text() == cli(*flags, "--drafter", "none")[1]
 
 
 def test_a_kill_and_a_termination_lose_nothing(training, unbroken, tmp_path):

@@ -11,7 +11,7 @@ from flax import nnx
 from jax import Array
 
 from specdec_jax.models.builder import is_matrix, weight_name
-from specdec_jax.sharding import Layout
+from specdec_jax.sharding import Layout, put
 from specdec_jax.training.batch import Batch
 from specdec_jax.training.checkpoints import RunState
 from specdec_jax.training.config import TrainConfig
@@ -42,7 +42,7 @@ class Updater:
         )
 
     def first_state(self) -> RunState:
-        trained, frozen = jax.device_put(self._first, self._layout.shardings(self._first))
+        trained, frozen = put(self._first, self._layout.shardings(self._first))
         moments = jax.jit(self.optimizer.init, out_shardings=self._moments)(trained)
         key = jax.random.key_data(jax.random.key(self._config.seed % 2**31))
         return RunState(trained, frozen, moments, np.asarray(key))
