@@ -1,8 +1,10 @@
 """A job that is cut short keeps its finished rows, and can go on."""
 
+import gc
 import resource
 import signal
 import subprocess
+import time
 
 import jax
 import pytest
@@ -42,6 +44,24 @@ def test_a_signal_and_a_resume_give_the_unbroken_bytes(cli, job, unbroken, tmp_p
     assert 100 < len(output.read_bytes()) < len(unbroken)
     assert cli(*job, "--output", output, "--resume")[0] == 0
     assert output.read_bytes() == unbroken
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=str)
+def test_a_signal_during_garbage_collection_is_not_lost(cli, monkeypatch, number):
+    def callback(*_):
+        gc.callbacks.remove(callback)
+        signal.raise_signal(number)
+
+    def long_job(argv):
+        gc.callbacks.append(callback)
+        gc.collect()
+        for _ in range(300):
+            time.sleep(0.1)
+
+    monkeypatch.setattr("specdec_jax.cli.decode.main", long_job)
+    status, _, err = cli("decode")
+    assert status == 128 + number
+    assert "Traceback" not in err
 
 
 @pytest.mark.parametrize("kept", [None, 0, 1, 1000, -3, 10**9])

@@ -10,6 +10,7 @@ import warnings
 from collections.abc import Sequence
 from typing import NoReturn
 
+from specdec_jax.cli.signals import Terminated, stoppable
 from specdec_jax.errors import SpecDecError, first_line
 
 _COMMANDS = {
@@ -23,10 +24,6 @@ _COMMANDS = {
 }
 
 
-class _Terminated(BaseException):
-    """SIGTERM, as an exception, so that files are closed on the way out."""
-
-
 def main(argv: Sequence[str] | None = None) -> None:
     argv = list(sys.argv[1:] if argv is None else argv)
     parser = argparse.ArgumentParser(
@@ -36,9 +33,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     for name, summary in _COMMANDS.items():
         commands.add_parser(name, help=summary)
     name = parser.parse_args(argv[:1]).command
-    earlier = signal.signal(signal.SIGTERM, _terminate)
     try:
-        with warnings.catch_warnings():
+        with stoppable(), warnings.catch_warnings():
             warnings.showwarning = _show_warning
             importlib.import_module(f"specdec_jax.cli.{name}").main(argv[1:])
     except BrokenPipeError:  # the reader left
@@ -49,19 +45,13 @@ def main(argv: Sequence[str] | None = None) -> None:
         _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error))
     except KeyboardInterrupt:
         _fail("interrupted", 128 + signal.SIGINT)
-    except _Terminated:
+    except Terminated:
         _fail("terminated", 128 + signal.SIGTERM)
     except Exception as error:
         if not _among_hosts():
             raise
         traceback.print_exc()
         _fail(f"this host stops, perhaps because another has: {first_line(error)}", 1)
-    finally:
-        signal.signal(signal.SIGTERM, earlier)
-
-
-def _terminate(*_: object) -> None:
-    raise _Terminated
 
 
 def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
