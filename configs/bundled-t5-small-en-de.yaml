@@ -1,4 +1,4 @@
-# A wider drafter for t5-small, English to German, for an hour or more of training on many lines.
+# The bundled drafter: t5-small, English to German, wider than the default, for many lines.
 # bfloat16 saves time on an accelerator, or on a CPU with AVX-512 BF16.
 format_version: 1
 model: google-t5/t5-small
@@ -7,6 +7,8 @@ distill_batch_size: 64
 distill_dtype: bfloat16
 dtype: bfloat16
 width: 256
+batch_tokens: 2048
 accumulate: 2
 learning_rate: 3e-3
-minutes: 60
+minutes: 100
+evaluations: 8
