@@ -3,6 +3,7 @@
 import contextlib
 import difflib
 import re
+import reprlib
 from collections.abc import Iterable, Iterator
 
 
@@ -17,6 +18,12 @@ def require(condition: object, message: str) -> None:
 
 def flag(name: str) -> str:
     return f"--{name.replace('_', '-')}"
+
+
+def shown(value: object) -> str:
+    """For a message: short, whatever the value."""
+    huge = isinstance(value, int) and value.bit_length() > 128  # Python refuses to print some
+    return "a huge number" if huge else reprlib.repr(value)
 
 
 def nearest(name: str, known: Iterable[str]) -> str:
@@ -48,5 +55,5 @@ def if_out_of_memory(advice: str) -> Iterator[None]:
         raise
 
 
-def first_line(error: Exception) -> str:
+def first_line(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0][:200] or type(error).__name__

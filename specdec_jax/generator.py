@@ -3,13 +3,15 @@
 import dataclasses
 import os
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Literal
 
 import jax
 from jax.sharding import Mesh
 
 from specdec_jax import hosts
-from specdec_jax.data.paths import Path
+from specdec_jax.data.paths import path_of
+from specdec_jax.data.rows import is_blank
 from specdec_jax.data.tokenizer import Encoded
 from specdec_jax.decoding.accept import Relaxation
 from specdec_jax.decoding.batching import shard_rows, windows
@@ -17,12 +19,13 @@ from specdec_jax.decoding.beam import Beam
 from specdec_jax.decoding.engine import Engine
 from specdec_jax.decoding.loop import Policy
 from specdec_jax.decoding.pace import widths_of
-from specdec_jax.decoding.pretrained import SMALLER_MODEL, Pretrained
+from specdec_jax.decoding.pretrained import SMALLER_MODEL, Pretrained, require_no_fork
+from specdec_jax.decoding.sampling import row_seed
 from specdec_jax.decoding.slots import Decoded, Task
 from specdec_jax.drafters.bundled import bundled_drafter
 from specdec_jax.drafters.card import Card, locate
 from specdec_jax.drafters.copy import CopyDrafter
-from specdec_jax.drafters.protocol import Drafter
+from specdec_jax.drafters.protocol import Drafter, within_limit
 from specdec_jax.drafters.storage import load_drafter
 from specdec_jax.errors import if_out_of_memory, require
 from specdec_jax.options import DecodeOptions, LoadOptions
@@ -31,6 +34,7 @@ from specdec_jax.trace import Trace
 
 _BUILT_IN: dict[str, Drafter | None] = {"auto": CopyDrafter(), "copy": CopyDrafter(), "none": None}
 _LESS_MEMORY = f"lower --batch-size, --max-new-tokens or --max-source-tokens, or {SMALLER_MODEL}"
+SeedOf = Callable[[int, Sequence[int]], int]  # a row's number and source -> its seed for sampling
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,6 +46,8 @@ class _Plan:
     policy: Policy
     widths: tuple[int, ...]  # the values that k may take
     beam: Beam | None
+    prefix: str
+    seed_of: SeedOf = row_seed
 
 
 class Generator:
@@ -76,33 +82,38 @@ class Generator:
         if isinstance(drafter, str) and drafter in _BUILT_IN:
             loaded = Pretrained.load(model, options, mesh)
             return cls(loaded, _BUILT_IN[drafter], auto=drafter == "auto")
-        folder = locate(Path(drafter))
+        folder = locate(path_of(drafter))
         require(
             folder.exists(),
             f"there is no drafter {drafter}: --drafter takes auto, none, copy, "
             "or the output folder of `specdec train`",
         )
         card, loaded = Card.read(folder), Pretrained.load(model, options, mesh)
-        card.require_model(folder, model, loaded.fingerprint)
+        card.require_model(folder, model, loaded.identity.fingerprint)
         return cls(loaded, load_drafter(folder, card, loaded.verifier), card.prefix)
 
     def engine(self, options: DecodeOptions) -> Engine:
         prefix, model = options.prefix.strip(), self.model
         if self._auto and prefix not in self._by_prefix:
-            drafter = bundled_drafter(model.verifier, model.fingerprint, prefix)
+            drafter = bundled_drafter(model.verifier, model.identity.fingerprint, prefix)
             own = drafter and Engine(model.verifier, drafter, model.layout)
             self._by_prefix[prefix] = own or self._engine
         return self._by_prefix.get(prefix, self._engine)
 
     def results(
-        self, texts: Iterable[str | None], options: DecodeOptions, first_row: int = 0
+        self,
+        texts: Iterable[str | None],
+        options: DecodeOptions,
+        first_row: int = 0,
+        seed_of: SeedOf = row_seed,
     ) -> Iterator[Result]:
         """Checks the options at once, and then reads and decodes as results are asked for.
 
         A None among the texts asks for the results so far. Every host passes the same texts,
         decodes its share of them, and gets all the results.
         """
-        return self._results(texts, options, self._plan(options), first_row)
+        plan = dataclasses.replace(self._plan(options), seed_of=seed_of)
+        return self._results(self.model.fitting(texts, options), options, plan, first_row)
 
     def stream(self, text: str, options: DecodeOptions) -> Iterator[str]:
         require(options.num_beams == 1, "beam search cannot stream: its best output is known last")
@@ -111,11 +122,15 @@ class Generator:
         self.model.warn_of_cuts(source.truncated, 1, options)
 
         def outputs() -> Iterator[list[int]]:
-            if text.strip():
-                with if_out_of_memory(_LESS_MEMORY):
-                    yield from plan.engine.follow(Task(0, source.ids), plan.policy, plan.widths)
+            if is_blank(text):
+                return
+            task = Task(0, source.ids, row_seed(0, source.ids))
+            with if_out_of_memory(_LESS_MEMORY):
+                for ids in plan.engine.follow(task, plan.policy, plan.widths):
+                    yield ids
+            warn_of_capped(_finish_reason(ids, source, plan) == "length", 1, options)
 
-        return self.model.tokenizer.pieces_of(outputs())
+        return self.model.tokenizer.pieces_of(outputs(), options.prefix + text)
 
     def steady_block_size(self, options: DecodeOptions, count: int | None) -> int:
         """One k for a whole job of `count` texts, which no timing changes."""
@@ -127,7 +142,9 @@ class Generator:
     ) -> Iterator[Result]:
         shards, rows, count, cut = self.model.layout.data, 1, 0, 0
         for window in windows(texts, shard_rows(options.batch_size, shards) * shards):
-            numbered = {number: text for number, text in enumerate(window, first) if text.strip()}
+            numbered = {
+                number: text for number, text in enumerate(window, first) if not is_blank(text)
+            }
             # Only ever more rows, so that a short last window compiles nothing new.
             rows = max(rows, shard_rows(options.batch_size, shards, len(numbered)))
             finished = self._decode(numbered, plan, rows)
@@ -146,12 +163,15 @@ class Generator:
     ) -> Iterator[tuple[int, Result]]:
         share, tokenizer, rules = self.model.layout.share, self.model.tokenizer, plan.policy.rules
         sources = {n: plan.encode(texts[n]) for n in list(texts)[share.index :: share.count]}
-        tasks = [Task(number, source.ids) for number, source in sources.items()]
+        tasks = [Task(n, source.ids, plan.seed_of(n, source.ids)) for n, source in sources.items()]
 
         def described(number: int, output: Decoded) -> tuple[int, Result, Decoded]:
-            text, ended = tokenizer.decode(output.ids), output.ids[-1] in rules.end_tokens
-            cut = sources[number].truncated
-            result = Result(text, output.ids, output.steps, "eos" if ended else "length", cut)
+            source, text = (
+                sources[number],
+                tokenizer.decode(output.ids, plan.prefix + texts[number]),
+            )
+            reason = _finish_reason(output.ids, source, plan)
+            result = Result(text, output.ids, output.steps, reason, source.truncated)
             return number, result, output
 
         with if_out_of_memory(_LESS_MEMORY):
@@ -168,11 +188,12 @@ class Generator:
                 yield number, with_trace(result, trace)
 
     def _plan(self, options: DecodeOptions) -> _Plan:
+        require_no_fork()
         model, engine = self.model, self.engine(options)
         policy = Policy(model.rules(options), sampling=model.defaults.sampling(options))
         beam = model.defaults.beam(options) if options.num_beams > 1 else None
         if options.beta > 1 and engine.drafter:
-            relaxation = Relaxation(int(options.beta), float(options.tau))
+            relaxation = Relaxation(options.beta, options.tolerance)
             policy = dataclasses.replace(policy, relaxation=relaxation)
         if beam and engine.drafter and not self._auto:
             warnings.warn("beam search uses no drafter", stacklevel=4)
@@ -182,18 +203,38 @@ class Generator:
                 f"and may guess badly with {options.prefix!r}",
                 stacklevel=4,
             )
+        for unused in options.unused(drafting=engine.drafter is not None):
+            warnings.warn(unused, stacklevel=4)
         model.defaults.warn_if_unasked(model.name, options)
-        return _Plan(engine, model.encoder(options), policy, self._widths(options), beam)
+        return _Plan(
+            engine, model.encoder(options), policy, self._widths(options), beam, options.prefix
+        )
 
     def _widths(self, options: DecodeOptions) -> tuple[int, ...]:
         drafter, k = self.engine(options).drafter, options.block_size
         if drafter is None:
             return (0,)
         if k is None:  # relaxed output depends on k, so there it stays fixed
-            return (drafter.block_size,) if options.beta > 1 else widths_of(drafter)
-        most = drafter.max_block_size or k
-        # With `auto` the user named no drafter, and so could not know its limit.
-        require(
-            k <= most or self._auto, f"--block-size is {k}, but this drafter drafts at most {most}"
+            own = within_limit(drafter, drafter.block_size)
+            return (own,) if options.beta > 1 else widths_of(drafter)
+        if (most := within_limit(drafter, k)) < k:
+            problem = f"--block-size is {k}, but this drafter drafts at most {most}"
+            # With `auto` the user named no drafter, and so could not know its limit.
+            require(self._auto, problem)
+            warnings.warn(problem, stacklevel=5)
+        return (most,)
+
+
+def _finish_reason(ids: list[int], source: Encoded, plan: _Plan) -> Literal["eos", "length"]:
+    """An end token that the cap forced does not count."""
+    rules = plan.policy.rules
+    forced = rules.forced_last and len(ids) == rules.cap(len(source.ids))
+    return "eos" if ids[-1] in rules.end_tokens and not forced else "length"
+
+
+def warn_of_capped(capped: int, count: int, options: DecodeOptions) -> None:
+    if capped and options.max_new_tokens is None:
+        warnings.warn(
+            f"{capped} of {count} outputs were cut at the cap; max_new_tokens raises it",
+            stacklevel=3,
         )
-        return (int(min(k, most)),)

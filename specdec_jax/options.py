@@ -4,27 +4,82 @@ import dataclasses
 import math
 import numbers
 import re
+from collections.abc import Iterable, Mapping
 from typing import Literal
 
-from specdec_jax.errors import flag, require
+from specdec_jax.data.paths import path_of
+from specdec_jax.errors import flag, nearest, require, shown
 
 MAX_BLOCK_SIZE = 256
+MAX_NEW_TOKENS = 16_384
+MAX_SOURCE_TOKENS = 32_768
+MAX_BATCH_SIZE = 65_536
+MAX_NGRAM_SIZE = 256
+MAX_BEAMS = 1000
+MAX_COUNT = 10**9  # for counts that cost no memory
+_COLDEST = 1e-20  # a lower temperature is greedy decoding, and could round to 0 in float32
+_DEFAULT_TAU = 1.0
+
+# What transformers and CTranslate2 call our options.
+_PEER_NAMES = {
+    "num_beams": "beam_size",
+    "temperature": "do_sample sampling_temperature",
+    "top_k": "sampling_topk",
+    "top_p": "sampling_topp",
+    "max_new_tokens": "max_length max_decoding_length",
+    "min_new_tokens": "min_length min_decoding_length",
+    "max_source_tokens": "max_input_length",
+    "truncate": "truncation",
+    "batch_size": "max_batch_size",
+    "block_size": "num_assistant_tokens prompt_lookup_num_tokens",
+    "source_lang": "src_lang",
+    "target_lang": "tgt_lang forced_bos_token_id target_prefix",
+    "drafter": "assistant_model",
+    "dtype": "compute_type torch_dtype",
+}
+OUR_NAMES = {theirs: ours for ours, names in _PEER_NAMES.items() for theirs in names.split()}
 
 
-def check_range(
-    options: object, name: str, low: float, high: float = math.inf, *, whole: bool = True
-) -> None:
-    """Checks that a numeric option is unset or from `low` to `high`."""
+def suggestion(name: str, known: Iterable[str]) -> str:
+    """For the message that refuses an unknown option."""
+    known = list(known)
+    if OUR_NAMES.get(name) in known:
+        return f"ours is {OUR_NAMES[name]!r}"
+    return f"the nearest is {nearest(name, known)!r}"
+
+
+def check_range(options: object, name: str, low: float, high: float, *, whole: bool = True) -> None:
+    """Checks that a numeric option is unset or from `low` to `high`, and makes it a plain number.
+
+    A NumPy scalar would give the compiled program its own type.
+    """
     value = getattr(options, name)
     if value is None and getattr(type(options), name) is None:  # and so is its default
         return
-    kind = "a whole number" if whole else "a number"
-    bounds = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
+    kind = numbers.Integral if whole else numbers.Real
     require(
-        isinstance(value, numbers.Integral if whole else numbers.Real)
-        and low <= float(value) <= high,
-        f"{flag(name)} must be {kind} {bounds}, not {value!r}",
+        isinstance(value, kind) and low <= value <= high,  # type: ignore[operator]
+        f"{flag(name)} must be a {'whole ' * whole}number of at least {low:,} and at most "
+        f"{high:,}, not {shown(value)}",
     )
+    object.__setattr__(options, name, int(value) if whole else float(min(value, 1e30)))
+
+
+def without_effect(options: object, needs: Mapping[str, tuple[object, str]]) -> list[str]:
+    """`needs` says for some options whether what each depends on is there, and what that is."""
+    return [
+        f"{flag(name)} has no effect without {what}"
+        for name, (met, what) in needs.items()
+        if not met and getattr(options, name, None) != getattr(type(options), name, None)
+    ]
+
+
+def at_revision(model: str, revision: str | None) -> str:
+    """One name for a hub id and its revision, as in `owner/model@v2`, which runs can store."""
+    if revision is None:
+        return model
+    require(not path_of(model).is_dir(), f"--revision is for a hub id, and {model} is a folder")
+    return f"{model.partition('@')[0]}@{revision}"
 
 
 def check_dtype(dtype: str, name: str = "dtype") -> None:
@@ -37,7 +92,7 @@ def check_dtype(dtype: str, name: str = "dtype") -> None:
 def mesh_sizes(text: str | None) -> dict[str, int]:
     """`data=4,model=2` as a dictionary. Either may be left out."""
     require(isinstance(text, str | None), f"--mesh takes the form data=4,model=2, not {text!r}")
-    parts = [re.fullmatch(r"\s*(data|model)=([1-9]\d*)\s*", p) for p in (text or "").split(",")]
+    parts = [re.fullmatch(r"\s*(data|model)=([1-9]\d{0,5})\s*", p) for p in (text or "").split(",")]
     sizes = {part[1]: int(part[2]) for part in parts if part}
     require(
         text is None or len(sizes) == len(parts),
@@ -48,6 +103,8 @@ def mesh_sizes(text: str | None) -> dict[str, int]:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class LoadOptions:
+    revision: str | None = None
+    """A branch, tag or commit of the model on the hub."""
     dtype: str = "float32"
     """The type of the weights: float32 or bfloat16."""
     quantize: Literal["int8"] | None = None
@@ -73,8 +130,8 @@ class HostOptions:
     """With --coordinator: this host's number, from 0."""
 
     def __post_init__(self) -> None:
-        check_range(self, "num_processes", 1)
-        check_range(self, "process_id", 0, (self.num_processes or math.inf) - 1)
+        check_range(self, "num_processes", 1, 100_000)
+        check_range(self, "process_id", 0, (self.num_processes or 100_000) - 1)
         given = [
             part is not None for part in (self.coordinator, self.num_processes, self.process_id)
         ]
@@ -103,19 +160,36 @@ class TaskOptions:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class RuleOptions(TaskOptions):
+class LengthOptions:
+    max_new_tokens: int | None = None
+    """The cap on output tokens. By default the checkpoint's, or twice the source, at least 256."""
+    truncate: bool = False
+    """Cut a source that is over the limit, instead of refusing it."""
+    max_source_tokens: int | None = None
+    """Cut sources to this many tokens. The default limit is the model's positions; 8192 for T5."""
+
+    def __post_init__(self) -> None:
+        check_range(self, "max_new_tokens", 1, MAX_NEW_TOKENS)
+        check_range(self, "max_source_tokens", 3, MAX_SOURCE_TOKENS)
+        require(
+            self.truncate in (True, False), f"--truncate is on or off, not {shown(self.truncate)}"
+        )
+
+    @property
+    def cuts_sources(self) -> bool:
+        return self.truncate or self.max_source_tokens is not None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class RuleOptions(LengthOptions, TaskOptions):
     """Changes to the checkpoint's generation config."""
 
-    max_new_tokens: int | None = None
-    """The cap on output tokens. By default the checkpoint's, or 256."""
     min_new_tokens: int | None = None
     """Output tokens before the end token is allowed. By default the checkpoint's."""
     no_repeat_ngram_size: int | None = None
     """Never repeat a run of this many tokens; 0 allows it. By default the checkpoint's."""
     repetition_penalty: float | None = None
     """Above 1, lowers the scores of tokens already written. By default the checkpoint's."""
-    max_source_tokens: int | None = None
-    """Cut sources to this many tokens. By default the model's positions, or 1024 for T5."""
     length_penalty: float | None = None
     """Beam search divides a score by the length to this power. By default the checkpoint's."""
     early_stopping: Literal["full", "likely", "never"] | None = None
@@ -123,11 +197,10 @@ class RuleOptions(TaskOptions):
 
     def __post_init__(self) -> None:
         TaskOptions.__post_init__(self)
-        check_range(self, "max_new_tokens", 1, 1_000_000)
-        check_range(self, "min_new_tokens", 0)
-        check_range(self, "no_repeat_ngram_size", 0)
+        LengthOptions.__post_init__(self)
+        check_range(self, "min_new_tokens", 0, MAX_NEW_TOKENS)
+        check_range(self, "no_repeat_ngram_size", 0, MAX_NGRAM_SIZE)
         check_range(self, "repetition_penalty", 0.001, 1000, whole=False)
-        check_range(self, "max_source_tokens", 3)
         check_range(self, "length_penalty", -10, 10, whole=False)
         require(
             self.early_stopping in (None, "full", "likely", "never", True, False),
@@ -143,8 +216,8 @@ class DecodeOptions(RuleOptions):
     """k, the tokens drafted in each step. By default it follows what is measured to be fastest."""
     beta: int = 1
     """Accept a draft among the model's best beta tokens. Above 1, the output is not greedy's."""
-    tau: float = 1.0
-    """With beta above 1: how far a draft's log-probability may be below the best."""
+    tau: float | None = None
+    """With beta above 1: how far a draft's log-probability may be below the best. By default 1."""
     num_beams: int = 1
     """Above 1, decode by beam search, which uses no drafter."""
     temperature: float | None = None
@@ -154,15 +227,15 @@ class DecodeOptions(RuleOptions):
     top_p: float | None = None
     """Sample among the fewest best tokens that have this much probability."""
     seed: int = 0
-    """With the row's number, decides what is sampled."""
+    """With the source and its row's number, decides what is sampled."""
 
     def __post_init__(self) -> None:
         RuleOptions.__post_init__(self)
-        check_range(self, "batch_size", 1)
+        check_range(self, "batch_size", 1, MAX_BATCH_SIZE)
         check_range(self, "block_size", 0, MAX_BLOCK_SIZE)
         check_range(self, "beta", 1, 1_000_000)
-        check_range(self, "tau", 0, whole=False)
-        check_range(self, "num_beams", 1, 1000)
+        check_range(self, "tau", 0, math.inf, whole=False)
+        check_range(self, "num_beams", 1, MAX_BEAMS)
         check_range(self, "temperature", 0, 1000, whole=False)
         check_range(self, "top_k", 1, 1_000_000)
         check_range(self, "top_p", 1e-6, 1, whole=False)
@@ -173,4 +246,24 @@ class DecodeOptions(RuleOptions):
 
     @property
     def samples(self) -> bool:
-        return self.temperature != 0 and any((self.temperature, self.top_k, self.top_p))
+        cold = self.temperature is not None and self.temperature < _COLDEST
+        return not cold and any((self.temperature, self.top_k, self.top_p))
+
+    @property
+    def tolerance(self) -> float:
+        return _DEFAULT_TAU if self.tau is None else self.tau
+
+    def unused(self, drafting: bool) -> list[str]:
+        """A sentence for each option that was given and has no effect."""
+        beams, drafting = self.num_beams > 1, drafting and self.num_beams == 1
+        needs = {
+            "block_size": (drafting or not self.block_size, "a drafter in use"),
+            "beta": (drafting and self.block_size != 0, "drafts"),
+            "tau": (self.beta > 1, "--beta above 1"),
+            "length_penalty": (beams, "--num-beams above 1"),
+            "early_stopping": (beams, "--num-beams above 1"),
+            "top_k": (self.samples, "a --temperature above 0"),
+            "top_p": (self.samples, "a --temperature above 0"),
+            "seed": (self.samples, "--temperature, --top-k or --top-p"),
+        }
+        return without_effect(self, needs)

@@ -30,7 +30,7 @@ class Result(_Traced):
     steps: int
     """The verifier's decoder passes."""
     finish_reason: Literal["eos", "length", "empty"]
-    """An end token, the cap on new tokens, or a blank source, which is not decoded."""
+    """The model's own end token, the cap on new tokens, or a blank source, which is not decoded."""
     truncated: bool
     """Whether the source was cut to fit."""
 

@@ -35,8 +35,9 @@ _LEGEND = (
     "Each box is one pass of the model: <ins>drafts that it accepted</ins> "
     "<del>drafts that it rejected</del> <b>its own token</b>"
 )
-_PAGE = """<!doctype html>
-<html lang="en"><meta charset="utf-8"><title>Speculative decoding, step by step</title>
+PAGE_START = """<!doctype html>
+<html lang="en"><meta charset="utf-8"><title>Speculative decoding, step by step</title>"""
+_PAGE = f"""{PAGE_START}
 <meta name="viewport" content="width=device-width"><meta name="color-scheme" content="light dark">
 <body style="margin: 2em auto; max-width: 60em; padding: 0 1em">"""
 

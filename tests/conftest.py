@@ -6,16 +6,32 @@ import tempfile
 # Before JAX is imported. libtpu would otherwise ask a cloud metadata server where it is, and
 # compiled code must neither come from the user's cache nor go to it.
 os.environ["TPU_SKIP_MDS_QUERY"] = "1"
-_cache = tempfile.TemporaryDirectory(prefix="specdec-tests-")
-os.environ["SPECDEC_CACHE"] = _cache.name
+if "PYTEST_XDIST_WORKER" not in os.environ:  # the workers inherit this folder, and share it
+    _cache = tempfile.TemporaryDirectory(prefix="specdec-tests-")
+    os.environ["SPECDEC_CACHE"] = _cache.name
 # A shell's background job ignores Ctrl-C, and the commands under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
+import jax  # noqa: E402
 import local_datasets  # noqa: E402
 import pytest  # noqa: E402
 import tiny  # noqa: E402
 
 from specdec_jax.cli.main import main  # noqa: E402
+from specdec_jax.decoding.programs import keep_compiled_code  # noqa: E402
+
+
+def pytest_configure(config):
+    """Tiny models take far longer to compile than to run, so XLA is told to optimise little.
+
+    The reference tests run real models, compiled as a user's are.
+    """
+    if "not reference" in config.option.markexpr:
+        flags = ["--xla_backend_optimization_level=0", "--xla_llvm_disable_expensive_passes=true"]
+        if jax.__version_info__ < (0, 11):  # XLA stops at a flag that it no longer has
+            flags.append("--xla_cpu_use_fusion_emitters=false")
+        os.environ.setdefault("XLA_FLAGS", " ".join(flags))
+    keep_compiled_code()
 
 
 @pytest.fixture(scope="session")

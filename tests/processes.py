@@ -11,10 +11,10 @@ PATIENCE = 600  # seconds; only a hang takes this long
 
 
 @contextlib.contextmanager
-def started(*argv, devices=1, **options):
+def started(*argv, devices=1, runner=("-m", "specdec_jax"), **options):
     environment = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(devices)}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True} | options
-    command = [sys.executable, "-m", "specdec_jax", *map(str, argv)]
+    command = [sys.executable, *map(str, [*runner, *argv])]
     with subprocess.Popen(command, env=environment, **pipes) as process:
         try:
             yield process

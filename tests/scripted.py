@@ -52,6 +52,9 @@ class ScriptedVerifier:
         logits[np.arange(len(tokens)), tokens] = 1.5
         return cls(jnp.array(logits))
 
+    def as_output(self, ids):
+        return ids
+
     def encode(self, source):
         return jnp.zeros((*source.ids.shape, 1))
 

@@ -2,7 +2,6 @@ import json
 
 import chex
 import flax.struct
-import huggingface_hub
 import jax
 import numpy as np
 import oracle
@@ -45,7 +44,7 @@ def test_results_say_why_they_ended(greedy):
     for result in greedy:
         assert (result.finish_reason == "eos") == (result.ids[-1] == tiny.END)
         assert result.finish_reason == "eos" or len(result.ids) == 20
-        assert result.text.split() == [f"w{token}" for token in result.ids if token > 2]
+        assert result.text.split() == [f"w{t}" if t > 2 else "⁇" for t in result.ids if t > 1]
 
 
 @pytest.mark.parametrize("batch_size", [1, 3, 64])
@@ -114,7 +113,7 @@ def test_the_older_way_to_force_the_first_token(tmp_path):
     assert {row[0] for row in ids(SpecDec.from_pretrained(tmp_path).generate(TEXTS))} == {9}
 
 
-def test_the_cap_is_256_where_the_checkpoint_names_none(tmp_path):
+def test_the_cap_is_256_for_a_short_source_where_the_checkpoint_names_none(tmp_path):
     folder = tiny.write_t5(tmp_path, generation={"max_length": None, "eos_token_id": None})
     assert len(SpecDec.from_pretrained(folder).generate("w3")[0].ids) == 256
 
@@ -149,7 +148,7 @@ def test_smaller_weights_are_their_own_greedy_and_the_same_model(
     monkeypatch.setenv("SPECDEC_KERNELS", path)
     half = SpecDec.from_pretrained(t5_folder, **smaller)
     assert half._generator.model.verifier.embedding.weight.dtype in smaller.values()
-    assert half._generator.model.fingerprint == model._generator.model.fingerprint
+    assert half._generator.model.identity == model._generator.model.identity
     own = ids(half.generate(TEXTS, block_size=0))
     assert ids(half.generate(TEXTS, block_size=3)) == own
     assert sum(map(list.__eq__, own, ids(greedy))) > len(TEXTS) / 2
@@ -179,34 +178,6 @@ def test_every_parameter_names_its_axes(family):
 def test_mistakes_raise_one_kind_of_error(model, texts, options, message):
     with pytest.raises(SpecDecError, match=message):
         model.generate(texts, **options)
-
-
-def test_an_unreachable_hub_is_not_taken_for_a_missing_file(t5_folder, monkeypatch):
-    def download(repository, filename, revision):
-        if filename == "generation_config.json":
-            raise huggingface_hub.errors.LocalEntryNotFoundError("no network")
-        if not (t5_folder / filename).exists():
-            raise huggingface_hub.errors.EntryNotFoundError("absent")
-        return t5_folder / filename
-
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
-    monkeypatch.setattr(huggingface_hub, "is_offline_mode", lambda: False)
-    with pytest.raises(SpecDecError, match="did not give its generation_config"):
-        SpecDec.from_pretrained("tests/tiny")
-
-
-def test_a_models_files_all_come_from_one_commit(t5_folder, monkeypatch):
-    asked = []
-
-    def download(repository, filename, revision):
-        asked.append(revision)
-        if not (t5_folder / filename).exists():
-            raise huggingface_hub.errors.EntryNotFoundError("absent")
-        return t5_folder / filename
-
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
-    SpecDec.from_pretrained("tests/tiny")
-    assert (asked[0], set(asked[1:])) == (None, {t5_folder.name})
 
 
 def test_a_drafter_may_have_no_state_but_must_be_a_pytree(t5_folder, greedy):

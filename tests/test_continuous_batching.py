@@ -71,3 +71,10 @@ def test_endless_input_is_read_a_window_at_a_time():
         assert 32 <= len(next(windows(itertools.repeat(text), 8))) <= 512
     assert next(windows(itertools.repeat("w3"), 1)) == ["w3"]
     assert next(windows(["w3", "w4", None, "w5"], 8)) == ["w3", "w4"]
+
+
+def test_each_buckets_steps_are_timed_apart(t5_folder, monkeypatch):
+    real, paces = Pace.observe, set()
+    monkeypatch.setattr(Pace, "observe", lambda pace, *args: paces.add(pace) or real(pace, *args))
+    SpecDec.from_pretrained(t5_folder, "none").generate(["w3", "w3 " * 40, "w4"], batch_size=1)
+    assert len(paces) == 2

@@ -1,5 +1,6 @@
 import jax.numpy as jnp
 import pytest
+from scripted import ScriptedVerifier
 
 from specdec_jax.decoding.batching import pad_sources
 from specdec_jax.drafters.copy import CopyDrafter
@@ -9,7 +10,7 @@ from specdec_jax.drafters.protocol import NO_GUESS, Progress
 def draft_after(source, output, k=3):
     """Settles the output a token at a time, and drafts."""
     drafter = CopyDrafter()
-    state = drafter.start(None, pad_sources([source], 1), None, 0)
+    state = drafter.start(ScriptedVerifier(None), pad_sources([source], 1), None, 0)
     tokens = jnp.array([[0, *output, 9, 9]])
     for cursor in range(len(output) + 1):
         progress = Progress(tokens, jnp.array([cursor]), jnp.array([False]))

@@ -54,7 +54,7 @@ def test_json_lines_in_and_out(cli, t5_folder, results, tmp_path):
 
 
 def test_a_newline_in_an_output_does_not_make_two_rows(cli, t5_folder, source, monkeypatch):
-    monkeypatch.setattr(Tokenizer, "decode", lambda self, ids: "one\r\ntwo\nthree")
+    monkeypatch.setattr(Tokenizer, "decode", lambda *_: "one\r\ntwo\nthree")
     assert cli("decode", "--model", t5_folder, "--input", source)[1] == (
         "one two three\n\none two three\n"
     )
@@ -98,7 +98,7 @@ def test_bad_input(refused, t5_folder, source, data, flags, message):
 def test_bad_options_leave_the_output_alone(refused, t5_folder, source, tmp_path, flags, message):
     output = tmp_path / "out.txt"
     output.write_text("earlier work")
-    common = ["--model", t5_folder, "--input", source, "--output", output]
+    common = ["--model", t5_folder, "--input", source, "--output", output, "--overwrite"]
     assert message in refused("decode", *common, *flags)
     assert output.read_text() == "earlier work"
 

@@ -43,7 +43,7 @@ def test_the_shards_hold_greedys_output_in_input_order(t5_folder, source_file, d
     greedy = SpecDec.from_pretrained(t5_folder, "none").generate(
         lines, prefix="w3 ", max_new_tokens=16
     )
-    assert Manifest.read(data).shards > 2
+    assert Manifest.read(Path(data)).shards > 2
     assert outputs(data)[:100] == [result.ids for result in greedy]
 
 
@@ -117,7 +117,7 @@ def test_a_bad_last_line_is_found_before_any_work(refused, distilling, source_fi
 def test_a_training_config_serves(cli, distilling, tmp_path):
     (tmp_path / "run.yaml").write_text("num_beams: 2\nwidth: 64\nminutes: 5\n")
     assert cli(*distilling, "--config", tmp_path / "run.yaml", "--output", tmp_path / "out")[0] == 0
-    assert Manifest.read(tmp_path / "out").num_beams == 2
+    assert Manifest.read(Path(tmp_path / "out")).num_beams == 2
 
 
 def test_a_full_disk_is_foreseen_and_the_folder_stays_free(

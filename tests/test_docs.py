@@ -8,7 +8,7 @@ import pytest
 from specdec_jax import SpecDec
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("specdec_jax/bundled/*/*.md")]
+PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("specdec_jax/bundled/*/*.md")]
 
 
 def test_the_new_drafter_is_exact_and_saves_steps(t5_folder):

@@ -85,7 +85,9 @@ def test_json_lines_resume_to_the_same_steps_whatever_the_timing(
     assert cli(*flags)[0] == 0
     rows = (tmp_path / "out").read_bytes().splitlines(keepends=True)
     (tmp_path / "out").write_bytes(b"".join(rows[:-2]))
-    assert "not in --format text" in refused(*flags, "--resume", "--format", "text")
+    assert "--format was 'jsonl' and is now 'text'" in refused(
+        *flags, "--resume", "--format", "text"
+    )
     monkeypatch.setattr(Pace, "pick", lambda pace, _: pace._widths[-1])
     assert cli(*flags, "--resume")[0] == 0
     assert (tmp_path / "out").read_bytes() == b"".join(rows)
@@ -98,7 +100,10 @@ def test_redirection_and_a_bad_pipe_lose_no_file(t5_folder, tmp_path):
         cases = {
             "also the input file": (["--output", path], {"stdin": read}),
             "output is the input file": (["--input", path], {"stdout": appended}),
-            "not valid JSON": (["--output", tmp_path / "old", "--field", "en"], {"stdin": read}),
+            "not valid JSON": (
+                ["--output", tmp_path / "old", "--field", "en", "--overwrite"],
+                {"stdin": read},
+            ),
         }
         (tmp_path / "old").write_text("earlier work")
         for message, (flags, streams) in cases.items():

@@ -87,3 +87,19 @@ def test_a_dataset_reads_as_its_lines_do(cli, t5_folder, datasets, tmp_path):
 def test_a_dataset_that_cannot_be_read(datasets, name, field, message):
     with pytest.raises(SpecDecError, match=message):
         list(Rows(Path(f"tfds:{name}"), field))
+
+
+@pytest.mark.parametrize("name", ["set.jsonl", "set.JSON"])
+def test_records_with_no_field_are_refused_with_their_keys(rows, name):
+    with pytest.raises(SpecDecError, match="--field, one of: en, de"):
+        list(rows(b'\n{"en": "a", "de": "b"}\n', name=name))
+    with pytest.raises(SpecDecError, match="one record a line"):
+        list(rows(b'[\n{"en": "a"}\n]', name=name))
+    with pytest.warns(UserWarning, match="one of: en"):
+        assert list(rows(b'{"en": "a"}', name="set.txt")) == ['{"en": "a"}']
+
+
+@pytest.mark.parametrize("value", [b"[" * 100_000, b"1" * 5000])
+def test_json_that_python_cannot_hold_is_refused(rows, value):
+    with pytest.raises(SpecDecError, match="line 1 is not valid JSON"):
+        list(rows(b'{"en": ' + value + b"}", "en"))

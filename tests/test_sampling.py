@@ -70,4 +70,13 @@ def test_a_seed_gives_one_output_whatever_the_drafter_k_or_batch(t5_folder, trai
 def test_a_temperature_of_zero_and_a_top_k_of_one_are_greedy(t5_folder):
     model = SpecDec.from_pretrained(t5_folder, "none")
     assert model.generate(TEXTS, temperature=0) == model.generate(TEXTS, top_k=1)
+    assert model.generate(TEXTS, temperature=1e-50) == model.generate(TEXTS)
     assert model.generate(TEXTS, temperature=0, top_k=9) == model.generate(TEXTS)
+
+
+def test_separate_calls_draw_apart_for_different_sources(t5_folder):
+    """At this temperature the model has no say, so the same noise would give the same ids."""
+    model, options = SpecDec.from_pretrained(t5_folder, "none"), {"temperature": 1000}
+    calls = [model.generate(text, min_new_tokens=8, **options)[0].ids for text in TEXTS[:4] * 2]
+    assert len({tuple(ids[:8]) for ids in calls}) == 4
+    assert calls[:4] == calls[4:]

@@ -55,8 +55,8 @@ def test_the_run_distils_again_and_keeps_its_drafter_until_it_has_a_better(
     def drafted():
         return SpecDec.from_pretrained("tiny-t5", "run").generate(tiny.sentences(8), prefix="w3 ")
 
-    before, speeds = drafted(), iter([9.0] if stored.joinpath("run/weights").exists() else [])
-    monkeypatch.setattr(judge, "replay", lambda *_: Acceptance(next(speeds, 1.0), []))
+    before = drafted()
+    monkeypatch.setattr(judge, "replay", lambda *_: Acceptance(1.0, []))
     shutil.rmtree(stored / "run/distilled")
     flags = ["--config", "config.yaml", "--input", "source.txt", "--output", "run"]
     assert cli("train", *flags, "--steps", 200)[0] == 0
@@ -69,9 +69,9 @@ def test_the_run_still_refuses_other_input(refused, stored):
 
 
 def test_a_run_that_was_still_distilling_keeps_its_shards(cli, stored):
-    for name in ("checkpoints", "weights"):
-        shutil.rmtree(stored / "run" / name, ignore_errors=True)
-    (stored / "run/drafter.json").unlink()
+    shutil.rmtree(stored / "run/checkpoints")
+    for name in ("drafter.json", "weights.safetensors", "run.json"):
+        (stored / "run" / name).unlink()
     flags = ["--config", "config.yaml", "--input", "source.txt", "--output", "run"]
     assert cli("train", *flags, "--steps", 1)[0] == 0
     lines = sum(len(Shard(path).lengths) for path in stored.glob("run/distilled/*.safetensors"))
@@ -79,9 +79,7 @@ def test_a_run_that_was_still_distilling_keeps_its_shards(cli, stored):
 
 
 def test_the_verifier_decodes_as_it_did_and_trains_on(cli, stored):
-    if not (stored / "verifier").exists():
-        pytest.skip("this version had no verifiers")
-    flags = ["--input", "source.txt"]
+    flags = ["--input", "source.txt", "--truncate"]
     assert cli("decode", "--model", "verifier", *flags)[1] == (stored / "verifier.txt").read_text()
     flags += ["--target", "source.txt", "--output", "verifier", "--steps", 301]
     assert "for 301 steps" in cli("train", *flags)[2]
@@ -99,3 +97,13 @@ def test_the_drafter_can_be_adapted(cli, stored):
         "adapted",
     ]
     assert cli("train", *flags, "--steps", 1)[0] == 0
+
+
+def test_data_of_version_2_goes_on_cutting_where_it_did(cli, tmp_path, monkeypatch):
+    """`long` is what that version distilled from these two lines, less its shard."""
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(VERSIONS[0] / "long", "long")
+    Path("source").write_text("w4 " * 1500 + "\nw5\n")
+    flags = ["--model", tiny.write_t5(Path("tiny-t5")), "--input", "source", "--output", "long"]
+    assert cli("distill", *flags)[0] == 0
+    assert Shard("long/00000.safetensors").lengths[:, 0].tolist() == [1024, 2]

@@ -2,6 +2,7 @@
 
 import re
 import shutil
+import types
 
 import jax
 import jax.numpy as jnp
@@ -11,9 +12,12 @@ import tiny
 from runs import scalars
 
 from specdec_jax import SpecDec
+from specdec_jax.data.paths import Path
+from specdec_jax.decoding.pretrained import Pretrained
 from specdec_jax.drafters.card import Card
 from specdec_jax.drafters.storage import read_weights
 from specdec_jax.training import attached, distill, judge
+from specdec_jax.training.adapt import adapted_network
 from specdec_jax.training.replay import Acceptance
 from specdec_jax.training.update import Updater
 
@@ -157,6 +161,19 @@ def test_adapting_puts_the_new_texts_tokens_on_the_shortlist(cli, command, tmp_p
     assert old != fresh == new
 
 
+def test_a_token_that_joins_the_shortlist_does_not_get_the_evicted_ones_bias(t5_folder, copy):
+    weights = read_weights(copy)
+    (newcomer, *_), kept = set(range(tiny.VOCAB)) - set(weights["shortlist"]), weights["shortlist"]
+    corpus = types.SimpleNamespace(
+        shortlist=lambda *_, **__: np.append(kept[:-1], newcomer), shares=np.full(tiny.VOCAB, 0.25)
+    )
+    verifier = Pretrained.load(str(t5_folder)).verifier
+    network = adapted_network(Path(copy), Card.read(copy), verifier, corpus)
+    assert network.shortlist[-1] == newcomer
+    expected = np.append(weights["output_bias"][:-1], np.log(0.25))
+    np.testing.assert_allclose(network.output_bias[...], expected, rtol=1e-6)
+
+
 def test_a_start_of_another_shape_or_model_is_refused(refused, command, trained, tmp_path):
     flags = ["--start-from", trained, "--output", tmp_path / "out"]
     assert "--width is 64, but the drafter" in refused(*command, *flags, "--width", 64)
@@ -183,10 +200,8 @@ def test_a_finished_drafter_is_never_trained_over_from_nothing(refused, command,
     assert "finished drafter" in refused(*command, "--output", copy, "--steps", 300)
 
 
-@pytest.mark.parametrize(
-    "name", ["distilled/00000.safetensors", "checkpoints/300/default/_METADATA"]
-)
-def test_a_damaged_run_is_named(cli, command, copy, name):
+def test_a_damaged_shard_is_named(cli, command, copy):
+    name = "distilled/00000.safetensors"
     (copy / name).write_bytes((copy / name).read_bytes()[:99])
     status, _, err = cli(*command, "--output", copy, "--steps", 301)
     assert status == 2

@@ -10,6 +10,7 @@ from specdec_jax.cli.main import main
 
 SMALL = ["--width", 32, "--heads", 2, "--mlp-dim", 64, "--depth", 1, "--encoder-depth", 1]
 SMALL += ["--vocab-size", 300, "--positions", 16, "--batch-tokens", 512, "--evaluations", 2]
+SMALL += ["--truncate"]
 WORDS = {"red": "rot", "cat": "Kätzchen", "dog": "Hund", "big": "groß", "runs": "läuft"}
 WORDS |= {"old": "alt", "man": "Mann", "sees": "sieht"}
 
@@ -44,7 +45,7 @@ def verifier(training, tmp_path_factory):
 
 def accuracy(folder):
     sources = sentences(50, 1)
-    results = SpecDec.from_pretrained(folder).generate(sources)
+    results = SpecDec.from_pretrained(folder).generate(sources, truncate=True)
     return np.mean([r.text == translated(s) for r, s in zip(results, sources, strict=True)])
 
 
@@ -72,7 +73,7 @@ def test_it_resumes_and_refuses_other_text(cli, refused, training, verifier, tmp
 def test_a_student_learns_from_distilled_data_in_its_own_vocabulary(
     cli, training, verifier, tmp_path
 ):
-    flags = ["--model", verifier, "--input", training[4], "--kind", "independent"]
+    flags = ["--model", verifier, "--input", training[4], "--kind", "independent", "--truncate"]
     assert cli("distill", *flags, "--output", tmp_path / "data")[0] == 0
     flags = ["--distilled", tmp_path / "data", *SMALL, "--steps", 600, "--learning-rate", 0.02]
     flags += ["--dropout", 0, "--seed", 1, "--output", tmp_path / "student"]
@@ -102,3 +103,8 @@ def test_unequal_files_are_refused_before_any_work(refused, training, source_fil
     assert "has 1501 and" in message and "has 600" in message
     assert "--target" in refused(*training[:5], "--output", tmp_path / "out")
     assert not (tmp_path / "out").exists()
+
+
+def test_a_target_over_the_cap_is_refused(refused, training, tmp_path):
+    flags = [word for word in SMALL if word != "--truncate"]
+    assert "is over the cap of 16 tokens" in refused(*training, *flags, "--output", tmp_path)

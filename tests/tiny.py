@@ -6,6 +6,8 @@ import zlib
 
 import numpy as np
 import safetensors.numpy
+import sentencepiece
+import torch_files
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 from specdec_jax.data.tokenizer import Tokenizer as OurTokenizer
@@ -27,6 +29,8 @@ WORDS = [f"w{index}" for index in range(3, VOCAB)]
 ATTACHED = ["--width", "32", "--heads", "2", "--mlp-dim", "64", "--block-size", "4"]
 ATTACHED += ["--learning-rate", "0.01", "--batch-tokens", "512", "--evaluations", "3"]
 ATTACHED += ["--max-new-tokens", "16"]  # one length bucket, since each takes long to compile
+# What transformers gives for `write_marian`'s model. A reference test checks that it still does.
+MARIAN_OUTPUTS = {"w3 w4 w5": "w5 w14 w6 w12 w8 w20 w15", "w22 w9": "w5 w6 w12 w8 w20 w15 w3"}
 
 
 def model(family, kernels=None, dtype="float32"):
@@ -47,8 +51,18 @@ def sentences(count, seed=0, longest=12):
     return [" ".join(random.choice(WORDS, random.integers(2, longest))) for _ in range(count)]
 
 
+def _filled(shapes, seed):
+    """The values depend on the seed alone, in every NumPy version: stored drafters rely on it."""
+
+    def fill(name, shape):
+        random = np.random.RandomState(zlib.crc32(f"{seed} {name}".encode()))
+        scale = 1 if name == "shared.weight" else shape[-1] ** -0.5
+        return (random.randn(*shape) * scale + (len(shape) == 1)).astype(np.float32)
+
+    return {name: fill(name, shape) for name, shape in shapes.items()}
+
+
 def write_t5(folder, seed=0, config=None, generation=None, heads=2):
-    """The weights depend on the seed alone, in every NumPy version: stored drafters rely on it."""
     folder.mkdir(exist_ok=True)
     width, mlp = 16, 24
     shapes = {"shared.weight": (VOCAB, width), "lm_head.weight": (VOCAB, width)}
@@ -62,12 +76,7 @@ def write_t5(folder, seed=0, config=None, generation=None, heads=2):
         shapes[f"{base}.{len(kinds)}.DenseReluDense.wi.weight"] = (mlp, width)
         shapes[f"{base}.{len(kinds)}.DenseReluDense.wo.weight"] = (width, mlp)
 
-    def fill(name, shape):
-        random = np.random.RandomState(zlib.crc32(f"{seed} {name}".encode()))
-        scale = 1 if name == "shared.weight" else shape[-1] ** -0.5
-        return (random.randn(*shape) * scale + (len(shape) == 1)).astype(np.float32)
-
-    weights = {name: fill(name, shape) for name, shape in shapes.items()}
+    weights = _filled(shapes, seed)
     safetensors.numpy.save_file(weights, folder / "model.safetensors")
 
     sizes = {"d_model": width, "d_kv": width // heads, "d_ff": mlp, "num_heads": heads}
@@ -86,6 +95,42 @@ def write_t5(folder, seed=0, config=None, generation=None, heads=2):
     return folder
 
 
+def write_marian(folder):
+    """Like many opus-mt checkpoints, it has its weights in `pytorch_model.bin` alone."""
+    folder.mkdir(exist_ok=True)
+    width, mlp, pad = 16, 24, VOCAB - 1
+    shapes = {"model.shared.weight": (VOCAB, width), "final_logits_bias": (1, VOCAB)}
+    for stack, kinds in {"encoder": ["self"], "decoder": ["self", "encoder"]}.items():
+        parts = {"fc1": (mlp, width), "fc2": (width, mlp), "final_layer_norm": (width,)}
+        for kind in kinds:
+            parts |= {f"{kind}_attn.{x}_proj": (width, width) for x in ("q", "k", "v", "out")}
+            parts[f"{kind}_attn_layer_norm"] = (width,)
+        for name, shape in parts.items():
+            base = f"model.{stack}.layers.0.{name}"
+            shapes |= {f"{base}.weight": shape, f"{base}.bias": shape[:1]}
+    weights = _filled(shapes, seed=0)
+    weights |= {name: part - 1 for name, part in weights.items() if name.endswith(".bias")}
+    torch_files.save(folder / "pytorch_model.bin", weights)
+
+    config = {"model_type": "marian", "vocab_size": VOCAB, "d_model": width, "max_length": 9}
+    for stack in ("encoder", "decoder"):
+        config |= {f"{stack}_layers": 1, f"{stack}_attention_heads": 2, f"{stack}_ffn_dim": mlp}
+    config |= {"max_position_embeddings": POSITIONS, "activation_function": "swish"}
+    config |= {"scale_embedding": True, "no_repeat_ngram_size": 1, "forced_eos_token_id": 0}
+    config |= {"eos_token_id": 0, "pad_token_id": pad, "decoder_start_token_id": pad}
+    (folder / "config.json").write_text(json.dumps(config))
+
+    pieces = ["</s>", "<unk>", *(f"▁{word}" for word in WORDS), "<pad>"]
+    (folder / "vocab.json").write_text(json.dumps({p: i for i, p in enumerate(pieces)}))
+    for name in ("source.spm", "target.spm"):
+        with (folder / name).open("wb") as file:
+            sentencepiece.SentencePieceTrainer.train(
+                sentence_iterator=iter(WORDS), model_writer=file, model_type="word",
+                vocab_size=VOCAB, character_coverage=1, minloglevel=2, num_threads=1,
+            )  # fmt: skip
+    return folder
+
+
 def byte_tokenizer(folder):
     """A token for each byte."""
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
@@ -93,4 +138,4 @@ def byte_tokenizer(folder):
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.save(str(folder / "tokenizer.json"))
-    return OurTokenizer("", lambda name: None, lambda name: folder / name)
+    return OurTokenizer("tiny", "", {"tokenizer.json": folder / "tokenizer.json"}.get)

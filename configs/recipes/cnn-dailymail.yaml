@@ -3,6 +3,7 @@
 format_version: 1
 input: tfds:cnn_dailymail:train
 field: article
+truncate: true
 max_new_tokens: 142
 optimizer: adam
 batch_tokens: 32768

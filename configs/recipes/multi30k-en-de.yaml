@@ -3,6 +3,7 @@
 format_version: 1
 input: multi30k/train.en
 max_new_tokens: 96
+truncate: true
 optimizer: muon
 schedule: linear
 learning_rate: 5e-3

@@ -3,6 +3,7 @@
 format_version: 1
 input: tfds:wmt14_translate/de-en:train
 field: en
+truncate: true
 optimizer: adam
 schedule: inverse-sqrt
 batch_tokens: 32768

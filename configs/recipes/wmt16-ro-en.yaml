@@ -4,6 +4,7 @@
 format_version: 1
 input: tfds:wmt16_translate/ro-en:train
 field: ro
+truncate: true
 optimizer: adam
 schedule: inverse-sqrt
 batch_tokens: 32768

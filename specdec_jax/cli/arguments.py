@@ -2,24 +2,47 @@
 
 import dataclasses
 import importlib.util
-from typing import TYPE_CHECKING, TypeVar
+import re
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import tyro
 
-from specdec_jax.data.paths import Path, is_remote, same_file
+from specdec_jax.data.paths import Path, matching, path_of
 from specdec_jax.data.rows import Rows
-from specdec_jax.errors import require
-from specdec_jax.options import DecodeOptions, HostOptions, LoadOptions
+from specdec_jax.errors import flag, require
+from specdec_jax.options import OUR_NAMES, DecodeOptions, HostOptions, LoadOptions
 
 if TYPE_CHECKING:
     from specdec_jax.generator import Generator
 
 Arguments = TypeVar("Arguments")
+_MODEL_FILE = re.compile(
+    r".*\.(safetensors|bin|spm|model)|merges\.txt"
+    r"|.*(config|index|vocab|tokenizer|tokens|tokens_map|drafter|run)\.json"
+)
+_PATHS = tyro.constructors.ConstructorRegistry()
+
+
+@_PATHS.primitive_rule
+def _path_rule(found: tyro.constructors.PrimitiveTypeInfo) -> Any:
+    if found.type is not Path:
+        return None
+    return tyro.constructors.PrimitiveConstructorSpec(
+        nargs=1,
+        metavar="PATH",
+        instance_from_str=lambda words: path_of(words[0]),
+        is_instance=lambda value: isinstance(value, Path),
+        str_from_instance=lambda path: [str(path)],
+    )
 
 
 def parse(
     kind: type[Arguments], command: str, description: str | None, argv: list[str]
 ) -> Arguments:
+    known = {field.name for field in dataclasses.fields(kind)}  # type: ignore[arg-type]
+    for name in flag_names(argv):
+        ours = OUR_NAMES.get(name, "")
+        require(ours not in known, f"there is no flag {flag(name)}; ours is {flag(ours)}")
     # tyro wraps an error from the constructor in a page of its own, so check afterwards.
     unchecked: type[Arguments] = type(kind.__name__, (kind,), {"__post_init__": lambda self: None})
     parsed = tyro.cli(
@@ -28,8 +51,13 @@ def parse(
         description=description,
         args=argv,
         config=(tyro.conf.FlagCreatePairsOff, tyro.conf.DisallowNone),
+        registry=_PATHS,
     )
     return kind(**vars(parsed))
+
+
+def flag_names(argv: list[str]) -> list[str]:
+    return [word.partition("=")[0][2:].replace("-", "_") for word in argv if word[:2] == "--"]
 
 
 def require_extra(user: str, extra: str, *modules: str) -> None:
@@ -49,20 +77,6 @@ def join_hosts(options: HostOptions) -> bool:
     return hosts.is_first()
 
 
-def check_destination(path: Path | None, *others: Path | None) -> None:
-    """Fails now, not after the work, and leaves an existing file as it is."""
-    if path is None:
-        return
-    if not is_remote(path):
-        require(path.parent.is_dir(), f"cannot write {path}: there is no folder {path.parent}")
-        require(not path.is_dir(), f"cannot write {path}: it is a folder")
-    for other in filter(None, others):
-        require(
-            not same_file(path, other) and (path != other or str(path).startswith("/dev/")),
-            f"{path} is also the input file, or another output; writing to it would lose that",
-        )
-
-
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Inputs(LoadOptions):
     model: str
@@ -77,6 +91,13 @@ class Inputs(LoadOptions):
     @property
     def rows(self) -> Rows:
         return Rows(self.input, self.field)
+
+    def model_files(self) -> list[Path]:
+        """Those of the model and the drafter, where they are folders."""
+        files = (
+            path for name in (self.model, self.drafter) for path in matching(path_of(name), "*")
+        )
+        return [path for path in files if _MODEL_FILE.fullmatch(path.name)]
 
     def load(self) -> "Generator":
         from specdec_jax.generator import Generator

@@ -8,12 +8,13 @@ import itertools
 from typing import TYPE_CHECKING
 
 from specdec_jax.cli import bench_shape
-from specdec_jax.cli.arguments import Job, check_destination, parse, require_extra
-from specdec_jax.cli.settings import flag_names
+from specdec_jax.cli.arguments import Job, flag_names, parse, require_extra
+from specdec_jax.cli.destinations import check_report
 from specdec_jax.data.paths import Path
+from specdec_jax.data.rows import is_blank
 from specdec_jax.data.stored import write_record
 from specdec_jax.errors import require
-from specdec_jax.options import check_range
+from specdec_jax.options import MAX_COUNT, check_range
 
 if TYPE_CHECKING:
     from specdec_jax.evaluation.report import Report, Spread
@@ -34,9 +35,9 @@ class Arguments(Job):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_range(self, "limit", 1)
-        check_range(self, "repeats", 1)
-        check_destination(self.json, self.input)
+        check_range(self, "limit", 1, MAX_COUNT)
+        check_range(self, "repeats", 1, 1000)
+        check_report(self.json, self.input)
         require(self.num_beams == 1, "`specdec eval` times beam search; this command does not")
         require(not (self.peers and self.samples), "the peers are timed on greedy decoding alone")
 
@@ -45,7 +46,7 @@ def main(argv: list[str]) -> None:
     if "shape" in flag_names(argv):
         return bench_shape.main(argv)
     args = parse(Arguments, "bench", __doc__, argv)
-    texts = list(itertools.islice(filter(None, args.rows), args.limit))
+    texts = list(itertools.islice(itertools.filterfalse(is_blank, args.rows), args.limit))
     require(texts, "the input has no text to decode")
     if args.peers:
         require_extra("--peers", "peers", "ctranslate2", "torch", "transformers")

@@ -3,11 +3,19 @@
 import dataclasses
 from typing import Literal
 
-from specdec_jax.cli.arguments import check_destination, parse, require_extra
+from specdec_jax.cli.arguments import parse, require_extra
+from specdec_jax.cli.destinations import check_report
 from specdec_jax.data.paths import Path
 from specdec_jax.data.stored import write_record
-from specdec_jax.errors import require
-from specdec_jax.options import MAX_BLOCK_SIZE, LoadOptions, check_range
+from specdec_jax.errors import flag, require
+from specdec_jax.options import (
+    MAX_BATCH_SIZE,
+    MAX_BLOCK_SIZE,
+    MAX_SOURCE_TOKENS,
+    LoadOptions,
+    at_revision,
+    check_range,
+)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -31,14 +39,16 @@ class Arguments(LoadOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_range(self, "source_tokens", 1)
-        check_range(self, "repeats", 1)
-        check_destination(self.json)
-        require(min(self.batch_size, default=0) >= 1, "--batch-size takes numbers of at least 1")
-        require(
-            self.block_size and all(1 <= k <= MAX_BLOCK_SIZE for k in self.block_size),
-            f"--block-size takes numbers from 1 to {MAX_BLOCK_SIZE}",
-        )
+        check_range(self, "source_tokens", 1, MAX_SOURCE_TOKENS)
+        check_range(self, "repeats", 1, 1000)
+        check_report(self.json)
+        for name, most in {"batch_size": MAX_BATCH_SIZE, "block_size": MAX_BLOCK_SIZE}.items():
+            sizes = getattr(self, name)
+            require(
+                sizes and all(1 <= size <= most for size in sizes),
+                f"{flag(name)} takes numbers from 1 to {most}",
+            )
+        object.__setattr__(self, "shape", at_revision(self.shape, self.revision))
 
 
 def main(argv: list[str]) -> None:

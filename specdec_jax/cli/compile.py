@@ -6,13 +6,14 @@ import sys
 from typing import TYPE_CHECKING, Any, Literal
 
 from specdec_jax.cli import train
-from specdec_jax.cli.arguments import check_destination, parse, require_extra
+from specdec_jax.cli.arguments import parse, require_extra
 from specdec_jax.cli.config_file import as_flags
+from specdec_jax.cli.destinations import check_report
 from specdec_jax.cli.recipe_file import is_recipe, read_recipe
 from specdec_jax.data.paths import Path
 from specdec_jax.data.stored import write_record
 from specdec_jax.errors import require
-from specdec_jax.options import DecodeOptions, LoadOptions, check_range
+from specdec_jax.options import MAX_NEW_TOKENS, DecodeOptions, LoadOptions, check_range
 
 if TYPE_CHECKING:
     from specdec_jax.evaluation.topology import Compiled
@@ -48,8 +49,8 @@ class Arguments(DecodeOptions, LoadOptions):
     def __post_init__(self) -> None:
         DecodeOptions.__post_init__(self)
         LoadOptions.__post_init__(self)
-        check_range(self, "training_tokens", 2)
-        check_destination(self.json, self.config)
+        check_range(self, "training_tokens", 2, MAX_NEW_TOKENS)
+        check_report(self.json, self.config)
         require(self.model or self.config, "give --model, or a --config")
         require(self.num_beams == 1, "this compiles the speculative loop, and not beam search")
 
@@ -96,7 +97,12 @@ def _runs(args: Arguments) -> dict[str, Any]:
         runs = [stages[name].config for name in ("verifier", "drafter") if name in stages]
         require(runs, f"{args.config} trains nothing")
     else:
-        given = {"config": args.config, "model": args.model, "output": os.devnull}
+        given = {
+            "config": args.config,
+            "model": args.model,
+            "revision": args.revision,
+            "output": os.devnull,
+        }
         runs = [train.read_config(as_flags({key: value for key, value in given.items() if value}))]
     return {"verifier_training" if run.kind == "verifier" else "training": run for run in runs}
 

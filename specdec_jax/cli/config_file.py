@@ -1,6 +1,8 @@
 """Reads a YAML config as flags, so that it gets the command line's types and checks."""
 
 import dataclasses
+import itertools
+import textwrap
 import typing
 from typing import Any
 
@@ -9,16 +11,39 @@ import yaml
 from specdec_jax.data.paths import Path
 from specdec_jax.data.stored import check_version
 from specdec_jax.data.text import decode_utf8
-from specdec_jax.errors import SpecDecError, flag, nearest, require
+from specdec_jax.errors import SpecDecError, flag, require
+from specdec_jax.options import suggestion
 
 FORMAT_VERSION = 1
+_MOST_CHARACTERS, _MOST_VALUES = 100_000, 10_000
+
+
+def parse_yaml(text: str, where: object) -> Any:
+    """Aliases let a few lines stand for billions of values, so the values are counted first."""
+    require(len(text) <= _MOST_CHARACTERS, f"{where} is over {_MOST_CHARACTERS:,} characters")
+    try:
+        waiting, count = [yaml.compose(text, yaml.SafeLoader)], 0
+        while waiting:
+            node, count = waiting.pop(), count + 1
+            require(
+                count + len(waiting) <= _MOST_VALUES,
+                f"{where} holds over {_MOST_VALUES:,} values, with its aliases written out",
+            )
+            if isinstance(node, yaml.CollectionNode):
+                paired = isinstance(node, yaml.MappingNode)
+                waiting += itertools.chain.from_iterable(node.value) if paired else node.value
+        values = yaml.safe_load(text)
+        repr(values)  # as flags, they must be printable, and a huge number is not
+        return values
+    except SpecDecError:
+        raise
+    except Exception as error:  # a bad date, a huge number and deep nesting each have their own
+        problem = textwrap.shorten(str(error), 300)
+        raise SpecDecError(f"{where} is not valid YAML: {problem}") from error
 
 
 def read_yaml(path: Path) -> dict[Any, Any]:
-    try:
-        values = yaml.safe_load(decode_utf8(path.read_bytes(), str(path)))
-    except yaml.YAMLError as error:
-        raise SpecDecError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from error
+    values = parse_yaml(decode_utf8(path.read_bytes(), str(path)), path)
     require(isinstance(values, dict), f"{path} must hold lines of the form `key: value`")
     check_version(values.pop("format_version", FORMAT_VERSION), FORMAT_VERSION, path)
     return values
@@ -32,7 +57,7 @@ def checked(values: dict[Any, Any], where: object, *configs: type) -> dict[str, 
         name = str(key).replace("-", "_")
         require(
             name in types,
-            f"{where} has the unknown key {key!r}; the nearest is {nearest(name, types)!r}",
+            f"{where} has the unknown key {key!r}; {suggestion(name, types)}",
         )
         if types[name] is bool:
             require(isinstance(value, bool), f"{where}: {key} must be true or false")

@@ -1,21 +1,27 @@
 """Decode each line of a file."""
 
+import collections
 import contextlib
 import dataclasses
 import itertools
 import json
 import sys
 import time
+import warnings
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from tqdm import tqdm
 
-from specdec_jax.cli.arguments import Job, check_destination, join_hosts, parse
-from specdec_jax.data.output import open_output, whole_rows
-from specdec_jax.data.paths import Path, same_file
+from specdec_jax.cli import resume
+from specdec_jax.cli.arguments import Job, join_hosts, parse
+from specdec_jax.cli.destinations import check_destination, check_trace
+from specdec_jax.data.job_record import JobRecord
+from specdec_jax.data.lock import lock_file
+from specdec_jax.data.output import open_output
+from specdec_jax.data.paths import Path, has_content, same_file
 from specdec_jax.errors import require
-from specdec_jax.options import HostOptions
+from specdec_jax.options import DecodeOptions, HostOptions
 from specdec_jax.result import Result, trace_of
 from specdec_jax.trace import open_page
 
@@ -30,7 +36,9 @@ class Arguments(HostOptions, Job):
     format: Literal["text", "jsonl"] = "text"
     """jsonl gives text, ids, steps, finish_reason and truncated."""
     resume: bool = False
-    """Keep the rows that --output has, and decode the rest."""
+    """Keep the rows that this job wrote to --output, and decode the rest."""
+    overwrite: bool = False
+    """Start again over an --output that is unfinished, or that we did not write."""
     trace: Path | None = None
     """Write an HTML page that shows each step's drafts, accepted and rejected."""
 
@@ -38,6 +46,8 @@ class Arguments(HostOptions, Job):
         HostOptions.__post_init__(self)
         Job.__post_init__(self)
         require(self.output or not self.resume, "--resume needs --output")
+        require(self.output or not self.overwrite, "--overwrite needs --output")
+        require(not (self.resume and self.overwrite), "give --resume or --overwrite, not both")
         require(
             (self.rows.repeatable and self.output) or not self.distributed,
             "--distributed needs an --input file and an --output",
@@ -54,81 +64,135 @@ def main(argv: list[str]) -> None:
     from specdec_jax import hosts
 
     require(len({*hosts.pooled([checksum])}) == 1, f"{args.rows} differs between the hosts")
-    done = int(hosts.highest(_prepare_output(args) if writes else 0))
-    generator, began = args.load(), time.perf_counter()
-    if args.output and args.format == "jsonl":  # a resumed file must get the same `steps`
-        args = dataclasses.replace(args, block_size=generator.steady_block_size(args, total))
-    results = generator.results(_after(done, args), args, first_row=done)
-    rows = tokens = steps = 0
-    for result in _written(results, args, done, total) if writes else results:
-        rows, tokens, steps = rows + 1, tokens + len(result.ids), steps + result.steps
+    with contextlib.ExitStack() as locks:
+        kept = _claim_outputs(args, locks) if writes else None
+        done, has_tail = hosts.highest([kept.count, kept.has_tail] if kept else [0, 0]).tolist()
+        generator = args.load()
+        record = JobRecord(_settings(args, generator, total, checksum))
+        if kept and args.output:
+            resume.require_same_job(args.output, record.settings)
+        if total is not None:
+            collections.deque(generator.model.fitting(args.rows, args), maxlen=0)
+        options, began = args, time.perf_counter()
+        if args.output and args.format == "jsonl" and args.num_beams == 1:
+            # A resumed file must get the same `steps`.
+            k = args.block_size or generator.steady_block_size(args, total)
+            options = dataclasses.replace(args, block_size=k)
+        texts = _not_done(options, generator, kept, done, bool(has_tail))
+        results = generator.results(texts, options, first_row=done)
+        counts: collections.Counter[str] = collections.Counter()
+        for result in _written(results, args, record, done, total) if writes else results:
+            counts.update([result.finish_reason, "rows"])
+            counts.update(tokens=len(result.ids), steps=result.steps)
     if writes:
-        compiling = generator.engine(args).programs.compiling
-        seconds = time.perf_counter() - began - compiling
-        print(
-            f"{rows} rows, {tokens} tokens in {seconds:.2f} s ({tokens / seconds:.0f} tokens/s) "
-            f"and {compiling:.1f} s of compiling; {tokens / max(steps, 1):.2f} tokens per step"
-            f"{_method(generator, args)}",
-            file=sys.stderr,
-        )
+        print(_summary(counts, time.perf_counter() - began, generator, args), file=sys.stderr)
 
 
-def _prepare_output(args: Arguments) -> int:
-    """Refuses to write where that would lose something. Gives the rows that are done."""
-    source = args.input or Path("/dev/stdin")
-    check_destination(args.output, source)
-    check_destination(args.trace, source, args.output)
+def _claim_outputs(args: Arguments, locks: contextlib.ExitStack) -> resume.KeptRows | None:
+    """Refuses to write where that would lose something. Gives the rows to resume from."""
+    read = [args.input or Path("/dev/stdin"), *args.model_files()]
+    if args.output:
+        check_destination(args.output, *read)
+    else:
+        require(sys.stdout, "standard output is closed; give --output")
+        require(not same_file(Path("/dev/stdout"), read[0]), "standard output is the input file")
+    check_trace(args.trace, *read, args.output or Path("/dev/stdout"))
+    for path in (args.output, args.trace):
+        locks.enter_context(lock_file(path))
+    if args.output and not (args.resume or args.overwrite):
+        resume.require_replaceable(args.output)
+    if not (args.output and args.resume):
+        return None
+    kept = resume.KeptRows(args.output)
     require(
-        args.output or not same_file(Path("/dev/stdout"), source),
-        "standard output is the input file",
-    )
-    count = 0
-    for count, row in enumerate(whole_rows(args.output) if args.output and args.resume else (), 1):
-        require(
-            count > 1 or row.startswith(b'{"text": ') == (args.format == "jsonl"),
-            f"{args.output} is not in --format {args.format}",
-        )
-    require(
-        not (count and args.trace and args.trace.exists()),
+        not (kept.count and args.trace and args.trace.exists()),
         f"{args.trace} shows the earlier rows; give --trace a new file for the rest",
     )
-    return count
+    return kept
 
 
-def _after(done: int, args: Arguments) -> Iterator[str | None]:
-    rows = args.rows.with_pauses()
-    passed = sum(1 for _ in itertools.islice((row for row in rows if row is not None), done))
-    require(
-        passed == done,
-        f"{args.output} has {done} rows and {args.rows} only {passed}, so it is another job's",
-    )
-    yield from rows
+def _settings(
+    args: Arguments, generator: "Generator", total: int | None, checksum: int
+) -> dict[str, Any]:
+    """All that decides the output's rows. Only in relaxed mode do the drafts count."""
+    names = {*vars(DecodeOptions()), "dtype", "quantize", "format", "field"}
+    names -= {"batch_size", "block_size", "truncate"}
+    names |= {"drafter", "block_size"} if args.beta > 1 else set()
+    settings = {name: getattr(args, name) for name in sorted(names)}
+    settings["model"] = f"weights {generator.model.identity.digest}"
+    if total is not None:
+        settings["input"] = f"{total} rows with the checksum {checksum:08x}"
+    return settings
+
+
+def _not_done(
+    args: Arguments, generator: "Generator", kept: resume.KeptRows | None, done: int, has_tail: bool
+) -> Iterator[str | None]:
+    """The texts after the `done` rows, once those have proved to be this job's."""
+    from specdec_jax.decoding.sampling import row_seed
+
+    def too_few(passed: int) -> str:
+        return (
+            f"{args.output} has {done} rows and {args.rows} only {passed}, so it is another job's"
+        )
+
+    wanted = resume.sampled(done, has_tail)
+    samples, rest = resume.after(done, args.rows.with_pauses(), wanted, too_few)
+    # An earlier release seeded a row by its number alone, and may have written some of these.
+    seedings = [row_seed, lambda number, _: number][: 1 + args.samples]
+    with warnings.catch_warnings(action="ignore"):
+        again = {
+            number: [
+                _row(result, args)
+                for seed_of in seedings
+                for result in generator.results([samples[number]], args, number, seed_of)
+            ]
+            for number in sorted(samples)
+        }
+    if kept:
+        kept.require_ours(again)
+    return rest
+
+
+def _row(result: Result, args: Arguments) -> bytes:
+    if args.format == "jsonl":
+        return f"{json.dumps(vars(result), ensure_ascii=False)}\n".encode()
+    return f"{' '.join(result.text.splitlines())}\n".encode()
 
 
 def _written(
-    results: Iterator[Result], args: Arguments, done: int, total: int | None
+    results: Iterator[Result], args: Arguments, record: JobRecord, done: int, total: int | None
 ) -> Iterator[Result]:
     # Rows that scroll by on a terminal are progress enough, and a bar would garble them.
     quiet = True if args.output is None and sys.stdout.isatty() else None
     # A job that fails before its first row leaves the files as they were.
-    results = itertools.chain(list(itertools.islice(results, 1)), results)
+    first = list(itertools.islice(results, 1))
+    for path in () if first or args.resume or args.overwrite else (args.output, args.trace):
+        require(
+            not (path and has_content(path)), f"{args.rows} has no rows, so {path} is left alone"
+        )
     with contextlib.ExitStack() as stack:
         add = args.trace and stack.enter_context(open_page(args.trace))
         write = stack.enter_context(open_output(args.output, args.resume))
-        bar = tqdm(results, "decoding", total, leave=False, unit="row", initial=done, disable=quiet)
+        if args.output:
+            record.write(args.output)
+        rows = itertools.chain(first, results)
+        bar = tqdm(rows, "decoding", total, leave=False, unit="row", initial=done, disable=quiet)
         for number, result in enumerate(stack.enter_context(bar), done + 1):
-            if args.format == "jsonl":
-                row = json.dumps(vars(result), ensure_ascii=False)
-            else:
-                row = " ".join(result.text.splitlines())
-            write(f"{row}\n".encode())
+            write(_row(result, args))
             if add and (trace := trace_of(result)):
                 add(number, trace)
             yield result
+    if args.output:
+        record.finish(args.output)
 
 
-def _method(generator: "Generator", args: Arguments) -> str:
-    used = [k for k, steps in generator.engine(args).steps_by_k.most_common() if steps]
+def _summary(
+    counts: collections.Counter[str], seconds: float, generator: "Generator", args: Arguments
+) -> str:
+    engine, tokens = generator.engine(args), counts["tokens"]
+    compiling, seconds = engine.programs.compiling, seconds - engine.programs.compiling
+    used = [k for k, steps in engine.steps_by_k.most_common() if steps]
     widths = f" at k={','.join(map(str, used))}" if used else ""
     mode = "sampling" if args.samples else "exact mode"
     if args.num_beams > 1:
@@ -137,4 +201,10 @@ def _method(generator: "Generator", args: Arguments) -> str:
         mode = "relaxed mode"
     layout, kernels = generator.model.layout, generator.model.verifier.kernels
     mesh = f", mesh data={layout.data},model={layout.model}" if layout.mesh.size > 1 else ""
-    return f"{widths}; {mode}, {args.quantize or args.dtype}, {kernels.name}{mesh}"
+    capped = f"\n{counts['length']} of {counts['rows']} outputs were cut at the cap; "
+    return (
+        f"{counts['rows']} rows, {tokens} tokens in {seconds:.2f} s ({tokens / seconds:.0f} "
+        f"tokens/s) and {compiling:.1f} s of compiling; {tokens / max(counts['steps'], 1):.2f} "
+        f"tokens per step{widths}; {mode}, {args.quantize or args.dtype}, {kernels.name}{mesh}"
+        + (f"{capped}--max-new-tokens raises it" if counts["length"] else "")
+    )

@@ -1,6 +1,7 @@
 """Decode source text once, as data for any number of training runs."""
 
 import sys
+import warnings
 
 from specdec_jax.cli import settings
 from specdec_jax.cli.arguments import join_hosts, parse
@@ -16,6 +17,8 @@ def main(argv: list[str]) -> None:
     description = f"{__doc__} {settings.CONFIG_HELP}"
     config = parse(DistillConfig, "distill", description, as_flags(values) + flags)
     rows, reports = config.rows, join_hosts(config)
+    for unused in config.unused():
+        warnings.warn(unused, stacklevel=1)
 
     from specdec_jax.decoding.pretrained import Pretrained
     from specdec_jax.training.distill import distill

@@ -3,12 +3,21 @@
 import dataclasses
 from typing import TYPE_CHECKING, Literal
 
-from specdec_jax.cli.arguments import Inputs, check_destination, join_hosts, parse, require_extra
+from specdec_jax.cli.arguments import Inputs, join_hosts, parse, require_extra
+from specdec_jax.cli.destinations import check_plots, check_report
 from specdec_jax.data.paths import Path
-from specdec_jax.data.rows import Rows, pairs
+from specdec_jax.data.rows import Rows, is_blank, pairs
 from specdec_jax.data.stored import write_record
 from specdec_jax.errors import require
-from specdec_jax.options import DecodeOptions, HostOptions, LoadOptions, RuleOptions, check_range
+from specdec_jax.options import (
+    MAX_BEAMS,
+    MAX_COUNT,
+    DecodeOptions,
+    HostOptions,
+    LoadOptions,
+    RuleOptions,
+    check_range,
+)
 
 if TYPE_CHECKING:
     from specdec_jax.evaluation.study import Study
@@ -42,8 +51,8 @@ class Arguments(HostOptions, RuleOptions, Inputs):
     def __post_init__(self) -> None:
         for parent in (HostOptions, RuleOptions, LoadOptions):
             parent.__post_init__(self)
-        check_range(self, "limit", 1)
-        check_range(self, "num_beams", 1, 1000)
+        check_range(self, "limit", 1, MAX_COUNT)
+        check_range(self, "num_beams", 1, MAX_BEAMS)
         for name in ("block_size", "beta", "tau", "batch_size"):
             for value in getattr(self, name):
                 DecodeOptions(**{name: value})
@@ -53,6 +62,10 @@ class Arguments(HostOptions, RuleOptions, Inputs):
             "give --reference, or --reference-field with --input",
         )
 
+    def check_outputs(self) -> None:
+        check_report(self.json, self.input, self.reference)
+        check_plots(self.plots)
+
     def test_set(self) -> list[tuple[str, str]]:
         """Each source and its reference. Also checks that they can be scored and drawn."""
         scorer = "rouge_score" if self.metric == "rouge" else "sacrebleu"
@@ -60,14 +73,14 @@ class Arguments(HostOptions, RuleOptions, Inputs):
         if self.plots:
             require_extra("--plots", "plots", "matplotlib")
         references = Rows(self.reference or self.input, self.reference_field)
-        texts = [pair for pair in pairs(self.rows, references) if pair[0]]
+        texts = [pair for pair in pairs(self.rows, references) if not is_blank(pair[0])]
         require(texts, "the input has no text to decode")
         return texts[: self.limit]
 
 
 def main(argv: list[str]) -> None:
     args = parse(Arguments, "eval", __doc__, argv)
-    check_destination(args.json, args.input, args.reference)
+    args.check_outputs()
     texts, reports = args.test_set(), join_hosts(args)
 
     from specdec_jax.evaluation.study import methods, run_study

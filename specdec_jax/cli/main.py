@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from specdec_jax.cli.signals import Terminated, stoppable
-from specdec_jax.errors import SpecDecError, first_line
+from specdec_jax.errors import SpecDecError, first_line, if_out_of_memory
 
 _COMMANDS = {
     "decode": "Decode each line of a file.",
@@ -34,7 +34,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         commands.add_parser(name, help=summary)
     name = parser.parse_args(argv[:1]).command
     try:
-        with stoppable(), warnings.catch_warnings():
+        with stoppable(), warnings.catch_warnings(), if_out_of_memory("use smaller sizes"):
             warnings.showwarning = _show_warning
             importlib.import_module(f"specdec_jax.cli.{name}").main(argv[1:])
     except BrokenPipeError:  # the reader left

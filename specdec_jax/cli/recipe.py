@@ -3,14 +3,17 @@
 Each section of the config holds the flags of one command. The same command again resumes it.
 """
 
+import contextlib
 import dataclasses
 import sys
 
 from specdec_jax.cli import distill, eval, train
-from specdec_jax.cli.arguments import parse
+from specdec_jax.cli.arguments import join_hosts, parse
 from specdec_jax.cli.recipe_file import read_recipe
-from specdec_jax.data.paths import Path
+from specdec_jax.data.lock import lock_folder
+from specdec_jax.data.paths import Path, prepare_for_writing
 from specdec_jax.options import HostOptions
+from specdec_jax.training.records import DATA, RUN, require_ours
 
 _COMMANDS = {"distill": distill, "redistill": distill, "eval": eval}  # the other stages train
 
@@ -29,9 +32,14 @@ def main(argv: list[str]) -> None:
     args = parse(Arguments, "recipe", __doc__, argv)
     hosts = {name: vars(args)[name] for name in vars(HostOptions()) if vars(args)[name] is not None}
     stages = read_recipe(args.config, args.output, args.set, hosts)
-    if "eval" in stages:  # now, and not after the training
-        stages["eval"].config.test_set()
-    args.output.mkdir(parents=True, exist_ok=True)
-    for name, stage in stages.items():
-        print(f"specdec: {name}", file=sys.stderr)
-        _COMMANDS.get(name, train).main(stage.flags)
+    prepare_for_writing(args.output)
+    with lock_folder(args.output) if join_hosts(args) else contextlib.nullcontext():
+        for name, stage in stages.items():  # now, and not after the training
+            if name == "eval":
+                stage.config.check_outputs()
+                stage.config.test_set()
+            else:
+                require_ours(stage.config.output, DATA if name in _COMMANDS else RUN)
+        for name, stage in stages.items():
+            print(f"specdec: {name}", file=sys.stderr)
+            _COMMANDS.get(name, train).main(stage.flags)

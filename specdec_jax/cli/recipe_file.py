@@ -3,14 +3,12 @@
 from collections.abc import Container, Iterable
 from typing import Any, NamedTuple
 
-import yaml
-
 from specdec_jax.cli import eval
 from specdec_jax.cli.arguments import parse
-from specdec_jax.cli.config_file import as_flags, checked, read_yaml
+from specdec_jax.cli.config_file import as_flags, checked, parse_yaml, read_yaml
 from specdec_jax.cli.settings import names, without_displaced
 from specdec_jax.data.paths import Path
-from specdec_jax.errors import explained, require
+from specdec_jax.errors import require
 from specdec_jax.training.config import DistillConfig
 from specdec_jax.training.kinds import CONFIGS, VerifierConfig
 
@@ -42,6 +40,8 @@ def read_recipe(
             continue
         own = checked(section, f"{path}, {name},", config)
         common = {key: value for key, value in shared.items() if key in names(config)}
+        if "model" in wired:  # that one is a folder of the recipe's own
+            common.pop("revision", None)
         if name == "eval":
             common.pop("batch_size", None)
             require("input" in own, f"{path}: eval needs an input of its own")
@@ -87,8 +87,7 @@ def _changed(path: Path, changes: Iterable[str]) -> tuple[dict[str, Any], dict[s
             not section or section in sections,
             f"{path} has no section {section!r}; it has {', '.join(sections)}",
         )
-        with explained(f"--set {change} is not valid YAML"):
-            value = text if key == "prefix" else yaml.safe_load(text)
+        value = text if key == "prefix" else parse_yaml(text, f"--set {place}")
         for name in [section] if section else sections:
             if section or name != "eval" or key not in _TEST_SET:
                 sections[name] = without_displaced(sections[name], [key])

@@ -4,8 +4,9 @@ import argparse
 import dataclasses
 from typing import Any
 
+from specdec_jax.cli.arguments import flag_names
 from specdec_jax.cli.config_file import checked, read_yaml
-from specdec_jax.data.paths import Path
+from specdec_jax.data.paths import path_of
 from specdec_jax.drafters.card import Card, locate
 from specdec_jax.errors import require
 from specdec_jax.training.kinds import CONFIGS
@@ -27,7 +28,7 @@ def split_config(argv: list[str]) -> tuple[dict[str, Any], list[str]]:
     found, flags = _peek(argv, "config")
     if not found:
         return {}, argv
-    path = Path(found["config"])
+    path = path_of(found["config"])
     stored = checked(read_yaml(path), path, *CONFIGS.values())
     return without_displaced(stored, flag_names(flags)), flags
 
@@ -39,16 +40,16 @@ def inherited(stored: dict[str, Any], flags: list[str]) -> tuple[str, dict[str, 
     settings that it began with, so that it resumes the same if a default has changed since.
     """
     given = stored | _peek(flags, "kind", "output", "model", "distilled", "start_from")[0]
-    run = recorded(Path(str(given["output"])), RUN) if "output" in given else {}
+    run = recorded(path_of(str(given["output"])), RUN) if "output" in given else {}
     values: dict[str, Any] = {}
     if given.get("kind") == "verifier" and "model" in given:
         values |= _FINE_TUNING
     if "start_from" in given and not run:
-        card = Card.read(locate(Path(str(given["start_from"]))))
+        card = Card.read(locate(path_of(str(given["start_from"]))))
         values |= {"kind": card.kind, "model": card.model, "prefix": card.prefix, **card.network}
     # A verifier learns from the data as text, and is not its teacher.
     if "distilled" in given and given.get("kind", run.get("kind")) != "verifier":
-        manifest = Manifest.read(Path(str(given["distilled"])))
+        manifest = Manifest.read(path_of(str(given["distilled"])))
         values |= {name: getattr(manifest, name) for name in ("model", *Manifest.SETTINGS)}
     run.pop("input", None)  # a digest there, not a path
     values = without_displaced(values | run, [*stored, *flag_names(flags)])
@@ -58,10 +59,6 @@ def inherited(stored: dict[str, Any], flags: list[str]) -> tuple[str, dict[str, 
     for name in stored:
         require(name in known, f"the config sets {name}, which --kind {kind} does not have")
     return kind, {name: values[name] for name in known if values.get(name) is not None} | stored
-
-
-def flag_names(flags: list[str]) -> list[str]:
-    return [flag.partition("=")[0][2:].replace("-", "_") for flag in flags if flag[:2] == "--"]
 
 
 def without_displaced(values: dict[str, Any], given: list[str]) -> dict[str, Any]:

@@ -8,7 +8,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 
-from specdec_jax.data.paths import Path, is_remote, open_bytes
+from specdec_jax.data.paths import Path, has_content, is_remote, open_bytes
 from specdec_jax.errors import SpecDecError
 
 Write = Callable[[bytes], None]
@@ -16,11 +16,15 @@ Write = Callable[[bytes], None]
 _UPLOAD_SECONDS, _UPLOAD_SHARE = 60, 0.05
 
 
-def whole_rows(path: Path) -> Iterator[bytes]:
-    """What an earlier run finished."""
-    if path.exists():
+def stored_rows(path: Path) -> Iterator[bytes]:
+    """What an earlier run wrote. The last row may be a part of one, with no newline."""
+    if has_content(path):
         with open_bytes(path, "r") as file:
-            yield from (line for line in file if line.endswith(b"\n"))
+            yield from file
+
+
+def _whole_rows(path: Path) -> Iterator[bytes]:
+    return (row for row in stored_rows(path) if row.endswith(b"\n"))
 
 
 def open_output(path: Path | None, resume: bool) -> contextlib.AbstractContextManager[Write]:
@@ -42,7 +46,7 @@ def _to_stdout(row: bytes) -> None:
 
 @contextlib.contextmanager
 def _in_a_file(path: Path, resume: bool) -> Iterator[Write]:
-    size = sum(map(len, whole_rows(path))) if resume else 0
+    size = sum(map(len, _whole_rows(path))) if resume else 0
 
     def write(row: bytes) -> None:
         nonlocal size
@@ -62,7 +66,7 @@ def _in_a_file(path: Path, resume: bool) -> Iterator[Write]:
         size += written
 
     with open(path, "ab" if resume else "wb", buffering=0) as file:  # noqa: PTH123
-        if resume:
+        if has_content(path):
             file.truncate(size)
         yield write
 
@@ -86,7 +90,8 @@ def _in_a_bucket(path: Path, resume: bool) -> Iterator[Write]:
             upload()
 
     with tempfile.TemporaryFile() as rows:
-        rows.writelines(whole_rows(path) if resume else ())
+        rows.writelines(_whole_rows(path) if resume else ())
+        upload()  # so that no earlier job's rows are left for this one to resume from
         try:
             yield write
         finally:

@@ -6,6 +6,7 @@ import itertools
 import pathlib
 import select
 import sys
+import unicodedata
 import warnings
 import zlib
 from collections.abc import Iterator, Mapping
@@ -14,11 +15,42 @@ from typing import IO, Any
 from specdec_jax.data import datasets
 from specdec_jax.data.paths import Path, is_remote
 from specdec_jax.data.text import check_text, decode_utf8, json_object
-from specdec_jax.errors import SpecDecError, require
+from specdec_jax.errors import SpecDecError, require, shown
 
 LONGEST_ROW = 1_000_000  # bytes
 _CHUNK = 1 << 16
 _PATIENCE_SECONDS = 0.02
+_JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+# Characters that show nothing, though Unicode does not class them as spaces or controls.
+_FILLERS = "\u034f\u115f\u1160\u2800\u3164\ufe0e\ufe0f\uffa0"
+
+
+class Row(str):
+    """A text that knows where it came from, so that a later message can say so."""
+
+    place: str
+
+    @classmethod
+    def of(cls, text: str, place: str) -> "Row":
+        row = cls(text)
+        row.place = place
+        return row
+
+
+def place_of(text: str) -> str:
+    return text.place if isinstance(text, Row) else f"the text {shown(text)}"
+
+
+def trimmed(line: str) -> str:
+    """A line of a file, without its byte-order mark and the spaces at its ends."""
+    return line.removeprefix("\ufeff").strip()
+
+
+def is_blank(text: str) -> bool:
+    """Whether it shows nothing. Given such a source, a model invents a sentence."""
+    return all(
+        c.isspace() or c in _FILLERS or unicodedata.category(c) in ("Cc", "Cf") for c in text
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,23 +90,46 @@ class Rows:
         if self.path and datasets.is_dataset(self.path):
             require(self.field, f"{self} needs --field, the name of the feature to read")
             for number, record in enumerate(datasets.records(self.path), 1):
-                yield self._field_of(record, f"{self}, row {number}")
+                where = f"{self}, row {number}"
+                yield Row.of(self._field_of(record, where), where)
             return
-        stdin = contextlib.nullcontext(sys.stdin.buffer)
-        with self.path.open("rb") if self.path else stdin as file:
-            number = 0
+        require(self.path or sys.stdin, "standard input is closed; give --input")
+        with (
+            self.path.open("rb") if self.path else contextlib.nullcontext(sys.stdin.buffer) as file
+        ):
+            number, first = 0, True
             for line in _lines(file):
-                number += line is not None
-                yield None if line is None else self._row(line, f"{self}, line {number}")
+                if line is None:
+                    yield None
+                    continue
+                number += 1
+                where = f"{self}, line {number}"
+                require(len(line) <= LONGEST_ROW, f"{where} is over 1 MB; give one source a line")
+                text = trimmed(decode_utf8(line, where))
+                if text and first:
+                    self._check_first(text, where)
+                    first = False
+                if text and self.field:
+                    text = self._field_of(json_object(text, where), where)
+                yield Row.of(text, where)
 
-    def _row(self, line: bytes, where: str) -> str:
-        require(len(line) <= LONGEST_ROW, f"{where} is over 1 MB; give one source a line")
-        text = decode_utf8(line, where).strip()
-        if "\r" in text and where.endswith(", line 1"):
+    def _check_first(self, text: str, where: str) -> None:
+        """The first line shows whether the file is being read in the wrong way."""
+        if "\r" in text:
             warnings.warn(
                 f"{where} holds carriage returns; only a newline ends a row", stacklevel=2
             )
-        return self._field_of(json_object(text, where), where) if self.field and text else text
+        if self.field or not text.startswith(("{", "[")):
+            return
+        named_json = self.path is not None and self.path.suffix.lower() in _JSON_SUFFIXES
+        try:
+            keys = ", ".join(json_object(text, where))
+        except SpecDecError:
+            require(not named_json, f"{self} is JSON; give it one record a line, and --field")
+            return
+        advice = f"{self} holds JSON records; name the key of the text in --field, one of: {keys}"
+        require(not named_json, advice)
+        warnings.warn(advice, stacklevel=2)  # some models do read JSON
 
     def _field_of(self, record: Mapping[str, Any], where: str) -> str:
         field = self.field or ""

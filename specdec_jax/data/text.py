@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from specdec_jax.data.paths import Path
-from specdec_jax.errors import SpecDecError, require
+from specdec_jax.errors import SpecDecError, first_line, require
 
 
 def decode_utf8(data: bytes, where: str) -> str:
@@ -32,7 +32,7 @@ def read_json(path: Path) -> dict[str, Any]:
 def json_object(text: str, where: str) -> dict[str, Any]:
     try:
         record = json.loads(text)
-    except json.JSONDecodeError as error:
-        raise SpecDecError(f"{where} is not valid JSON: {error.msg}") from error
+    except (ValueError, RecursionError) as error:
+        raise SpecDecError(f"{where} is not valid JSON: {first_line(error)}") from error
     require(isinstance(record, dict), f"{where} is not a JSON object")
     return record

@@ -1,14 +1,22 @@
 """Text to ids and back, with the special and language tokens that a checkpoint expects."""
 
 import dataclasses
+import functools
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
-from specdec_jax.data.paths import Path
-from specdec_jax.data.text import check_text, read_json
-from specdec_jax.data.vocabulary import Frame, JsonVocabulary, PieceVocabulary, Vocabulary
+from specdec_jax.data import languages
+from specdec_jax.data.text import check_text
+from specdec_jax.data.tokenizer_files import Find, TokenizerFiles
+from specdec_jax.data.unknown import GAP, fill_gaps
+from specdec_jax.data.vocabulary import Frame, Vocabulary
 from specdec_jax.errors import flag, nearest, require
 from specdec_jax.options import TaskOptions
+
+# `clean_up_tokenization_spaces` takes the spaces out of each of these, in this order.
+_TIGHTENED = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
+# The end of a text that the next tokens may still change: half a character, or the start of those.
+_UNSETTLED = re.compile("(\N{REPLACEMENT CHARACTER}| n'?| '[vr]?| )+$")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -17,75 +25,41 @@ class Encoded:
     truncated: bool
 
 
-@dataclasses.dataclass(frozen=True)
-class Languages:
-    """How a kind of tokenizer names languages."""
-
-    spelling: str = "{}"
-    default: str | None = None  # the source's; None if sources carry no token of their own
-    last: bool = False  # whether the source's token follows the end token, or else comes first
-    target: str = "forced_first"  # the field of Rules that takes it, or "source" to lead the source
-
-
-_LANGUAGES = {
-    "Marian": Languages(">>{}<<", target="source"),
-    "MBart": Languages(default="en_XX", last=True, target="start_token"),
-    "MBart50": Languages(default="en_XX"),
-    "M2M100": Languages("__{}__", default="en"),
-    "Nllb": Languages(default="eng_Latn"),
-}
-# No file of M2M100's need hold these. In this order, they follow its vocabulary.
-_M2M100_CODES = {
-    "m2m100": (
-        "af am ar ast az ba be bg bn br bs ca ceb cs cy da de el en es et fa ff fi fr fy ga gd gl "
-        "gu ha he hi hr ht hu hy id ig ilo is it ja jv ka kk km kn ko lb lg ln lo lt lv mg mk ml "
-        "mn mr ms my ne nl no ns oc or pa pl ps pt ro ru sd si sk sl so sq sr ss su sv sw ta th "
-        "tl tn tr uk ur uz vi wo xh yi yo zh zu "
-    ),
-    "wmt21": "en ha is ja cs ru zh de",
-}
-_CONFIG = "tokenizer_config.json"
-
-
 class Tokenizer:
-    def __init__(self, kind: str, find: Callable[[str], Path | None], file: Callable[[str], Path]):
+    def __init__(self, model: str, kind: str, find: Find):
         """`kind` is transformers' name for its class, unless its own config has one."""
-        self.files: dict[str, Path] = {}
-
-        def used(name: str) -> Path:
-            return self.files.setdefault(name, file(name))
-
-        config = read_json(used(_CONFIG)) if find(_CONFIG) else {}
-        self.kind = re.sub("Tokenizer(Fast)?$", "", config.get("tokenizer_class") or kind)
-        self._source: Vocabulary
-        if self.kind == "Marian":
-            ids = "target_vocab.json" if config.get("separate_vocabs") else "vocab.json"
-            self._source = PieceVocabulary(used("source.spm"), used("vocab.json"))
-            self._target: Vocabulary = PieceVocabulary(used("target.spm"), used(ids))
-        elif self.kind == "M2M100":
-            listed = _M2M100_CODES[config.get("language_codes", "m2m100")]
-            codes = [f"__{code}__" for code in listed.split()]
-            model = used("sentencepiece.bpe.model")
-            self._source = self._target = PieceVocabulary(model, used("vocab.json"), codes)
-        else:
-            self._source = self._target = JsonVocabulary(
-                used("tokenizer.json"), self.kind != "Nllb"
-            )
-        self.size, self.languages = self._target.size, _LANGUAGES.get(self.kind)
+        files = TokenizerFiles(model, kind, find)
+        self._source, self._target = files.vocabularies()
+        self.kind, self.files, self._cleans_spaces = files.kind, files.used, files.cleans_spaces
+        self._keeps_end = files.config.get("truncation_side") == "left"
+        self.languages = languages.BY_KIND.get(self.kind)
         if self.languages and self.languages.default:
             self.languages = dataclasses.replace(
                 self.languages,
-                default=config.get("src_lang") or self.languages.default,
-                last=config.get("legacy_behaviour") or self.languages.last,
+                default=files.config.get("src_lang") or self.languages.default,
+                last=files.config.get("legacy_behaviour") or self.languages.last,
             )
+
+    @property
+    def size(self) -> int:
+        return len(self._target.ids)
+
+    @functools.cached_property
+    def _language_tokens(self) -> dict[str, int]:
+        if self.languages is None:
+            return {}
+        ids, pattern = self._source.ids, re.compile(self.languages.spelling.format(r"(\w+)"))
+        marks = ids if self.languages.target == "source" else self._source.special
+        return {match[1]: ids[match[0]] for match in map(pattern.fullmatch, marks) if match}
+
+    @functools.cached_property
+    def _end_token(self) -> int:
+        return self._source.ids["</s>"]
 
     def language(self, code: str, option: str) -> int:
         """The token of a language, which the user gave as `option`."""
-        spelling = (self.languages or Languages()).spelling
-        pattern = spelling.format(r"(\w+)")
-        matches = (re.fullmatch(pattern, token) for token in self._source.marks)
-        codes = {match[1]: self._source.marks[match[0]] for match in matches if match}
-        require(self.languages and codes, f"this model has no language tokens for {flag(option)}")
+        codes = self._language_tokens
+        require(codes, f"this model has no language tokens for {flag(option)}")
         require(
             code in codes,
             f"{flag(option)} is {code!r}, which this model lacks; "
@@ -94,15 +68,14 @@ class Tokenizer:
         return codes[code]
 
     def is_language(self, token: int) -> bool:
-        return self.is_special(token) and not self.piece(token).startswith("<")
+        return token in self._language_tokens.values()
 
     def frame(self, task: TaskOptions) -> Frame:
         """The special tokens about each source."""
         style = self.languages
         if style and style.default:
             token = self.language(task.source_lang or style.default, "source_lang")
-            end = self._source.special["</s>"]
-            return ([], [end, token]) if style.last else ([token], [end])
+            return ([], [self._end_token, token]) if style.last else ([token], [self._end_token])
         require(not task.source_lang, "this model has no language tokens for --source-lang")
         if task.target_lang:
             return [self.language(task.target_lang, "target_lang")], self._source.frame[1]
@@ -110,27 +83,63 @@ class Tokenizer:
 
     def encode(self, text: str, limit: int, frame: Frame | None = None) -> Encoded:
         """At most `limit` ids. A text that is cut keeps its special tokens."""
-        return _framed(self._source, text, limit, frame or self._source.frame)
+        return self._framed(self._source, text, limit, frame or self._source.frame)
 
     def encode_target(self, text: str, limit: int, frame: Frame) -> Encoded:
-        return _framed(self._target, text, limit, frame)
+        return self._framed(self._target, text, limit, frame)
 
-    def decode(self, ids: Sequence[int]) -> str:
-        return self._target.decode(ids)
+    def _framed(self, vocabulary: Vocabulary, text: str, limit: int, frame: Frame) -> Encoded:
+        check_text(text, "a text")
+        ids, (before, after) = vocabulary.encode(text), frame
+        extra = max(len(before) + len(ids) + len(after) - limit, 0)
+        kept = ids[extra:] if self._keeps_end else ids[: len(ids) - extra]
+        return Encoded([*before, *kept, *after], extra > 0)
+
+    def output_ids(self, size: int) -> list[int]:
+        """For each of `size` source ids, the output's id of the same piece, or -1."""
+        ids = self._target.ids
+        return [ids.get(self._source.piece(token), -1) for token in range(size)]
+
+    def decode(self, ids: Sequence[int], source: str = "") -> str:
+        """The output's text. Its unknown characters are taken from `source`, or marked."""
+        text = self._cleaned(self._target.decode(ids))
+        return fill_gaps(text, *self._gaps_in(source)) if GAP in text else text
+
+    def decode_known(self, ids: Sequence[int]) -> str:
+        """The text of the known tokens alone, with their spaces as they are."""
+        return self._target.decode(ids, gap="")
+
+    def decode_source(self, ids: Sequence[int]) -> str:
+        return fill_gaps(self._source.decode(ids))
+
+    def _cleaned(self, text: str) -> str:
+        for spaced in _TIGHTENED if self._cleans_spaces else ():
+            text = text.replace(spaced, spaced.strip())
+        return text
+
+    def _gaps_in(self, source: str) -> tuple[str, list[str]]:
+        """The source as the model reads it, and the text in each of its gaps."""
+        vocabulary, tokens = self._source, self._source.split(source)
+        lost = [text for token, text in tokens if vocabulary.piece(token) == vocabulary.unknown]
+        return vocabulary.decode([token for token, _ in tokens]), lost
 
     def whole_characters(self, ids: Sequence[int]) -> str:
-        """The text, without a last character whose bytes have not all come."""
-        return self.decode(ids).rstrip("\N{REPLACEMENT CHARACTER}")
+        """The tokens' own text, without a last character whose bytes have not all come."""
+        return self.decode_known(ids).rstrip("\N{REPLACEMENT CHARACTER}")
 
-    def pieces_of(self, outputs: Iterable[Sequence[int]]) -> Iterator[str]:
+    def pieces_of(self, outputs: Iterable[Sequence[int]], source: str = "") -> Iterator[str]:
         """The text that each of a series of growing outputs adds."""
         ids: Sequence[int] = ()
-        given = 0
+        given, fillable = 0, bool(self._gaps_in(source)[1])
         for ids in outputs:
-            if piece := self.whole_characters(ids)[given:]:
+            text = self._target.decode(ids)
+            # What fills a gap can depend on the whole output, and the next token may widen it.
+            text = text.partition(GAP)[0] if fillable else text.rstrip(GAP)
+            text = _UNSETTLED.sub("", text) if self._cleans_spaces else text.rstrip("\ufffd")
+            if piece := fill_gaps(self._cleaned(text))[given:]:
                 given += len(piece)
                 yield piece
-        if rest := self.decode(ids)[given:]:
+        if rest := self.decode(ids, source)[given:]:
             yield rest
 
     def is_special(self, token: int) -> bool:
@@ -138,10 +147,3 @@ class Tokenizer:
 
     def piece(self, token: int) -> str:
         return self._target.piece(token)
-
-
-def _framed(vocabulary: Vocabulary, text: str, limit: int, frame: Frame) -> Encoded:
-    check_text(text, "a text")
-    ids, (before, after) = vocabulary.encode(text), frame
-    room = limit - len(before) - len(after)
-    return Encoded([*before, *ids[:room], *after], len(ids) > room)

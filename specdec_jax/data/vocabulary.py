@@ -1,98 +1,187 @@
-"""Pieces of text and their ids, from either kind of file that checkpoints ship."""
+"""Pieces of text and their ids, from each kind of file that checkpoints ship."""
 
+import abc
+import base64
+import json
 import re
-from collections.abc import Collection, Sequence
-from typing import Protocol
+from collections.abc import Mapping, Sequence
 
 import sentencepiece
 import tokenizers
-from tokenizers import pre_tokenizers
+from tokenizers import AddedToken, decoders, normalizers, pre_tokenizers
 
 from specdec_jax.data.paths import Path
-from specdec_jax.data.text import decode_utf8, read_json
-from specdec_jax.errors import explained
+from specdec_jax.data.unknown import GAP
+from specdec_jax.errors import explained, require
 
 Frame = tuple[list[int], list[int]]  # the special tokens before a text, and after it
+Added = Mapping[int, AddedToken]  # by id: tokens that are found in a text before it is split
 
 
-class Vocabulary(Protocol):
+class Vocabulary(abc.ABC):
     frame: Frame
-    special: dict[str, int]  # left out of decoded text
-    marks: dict[str, int]  # these, and any other token that may name a language
-    size: int
+    ids: Mapping[str, int]
+    special: set[str]  # left out of decoded text
+    unknown: str  # the piece for text that it has no other for
+
+    @abc.abstractmethod
+    def split(self, text: str) -> list[tuple[int, str]]:
+        """Each token, without the frame, and the text that it stands for."""
+
+    @abc.abstractmethod
+    def join(self, pieces: list[str]) -> str: ...
+
+    @abc.abstractmethod
+    def piece(self, token: int) -> str:
+        """Empty for an id that only pads the model's tables."""
 
     def encode(self, text: str) -> list[int]:
-        """Without the frame."""
+        return [token for token, _ in self.split(text)]
 
-    def decode(self, ids: Sequence[int]) -> str:
-        """Without special tokens."""
+    def decode(self, ids: Sequence[int], gap: str = GAP) -> str:
+        """Without special tokens, and with `gap` for each unknown one."""
+        pieces = (gap if piece == self.unknown else piece for piece in map(self.piece, ids))
+        return self.join([piece for piece in pieces if piece and piece not in self.special])
 
-    def piece(self, token: int) -> str: ...
 
+class JsonVocabulary(Vocabulary):
+    """A tokenizer of the `tokenizers` library, as in `tokenizer.json`."""
 
-class JsonVocabulary:
-    """A `tokenizer.json`."""
-
-    def __init__(self, path: Path, split_at_spaces: bool):
-        with explained(f"{path} is not a tokenizer"):
-            backend = tokenizers.Tokenizer.from_str(decode_utf8(path.read_bytes(), str(path)))
-            backend.no_padding()
-            backend.no_truncation()
-            # Like SentencePiece and transformers 5, and unlike Flan-T5's file, make no token of a
-            # trailing space.
-            split = backend.pre_tokenizer
-            if split_at_spaces and isinstance(split, pre_tokenizers.Metaspace):
-                steps = [pre_tokenizers.WhitespaceSplit(), split]
-                backend.pre_tokenizer = pre_tokenizers.Sequence(steps)
-            sample = backend.encode("a")
+    def __init__(self, backend: tokenizers.Tokenizer, added: Added, unknown: str):
+        backend.no_padding()
+        backend.no_truncation()
+        present = backend.get_added_tokens_decoder()
+        for index, token in sorted(added.items()):
+            if present.get(index) != token:
+                backend.add_tokens([token])
+                require(
+                    backend.token_to_id(token.content) == index,
+                    f"the tokenizer's files disagree on the id of {token.content!r}",
+                )
+        sample = backend.encode("a")
         inside = [place for place, owner in enumerate(sample.sequence_ids) if owner is not None]
+        require(inside, "the tokenizer is empty; copy the files of the one that the model had")
         self.frame = sample.ids[: inside[0]], sample.ids[inside[-1] + 1 :]
-        added = backend.get_added_tokens_decoder().items()
-        self.special = {token.content: index for index, token in added if token.special}
-        self.marks = self.special
-        self._backend, self.size = backend, backend.get_vocab_size()
+        tokens = backend.get_added_tokens_decoder().values()
+        self.special = {token.content for token in tokens if token.special}
+        self.backend, self.unknown = backend, unknown
+
+    @property
+    def ids(self) -> Mapping[str, int]:  # type: ignore[override]
+        return self.backend.get_vocab()
+
+    def split(self, text: str) -> list[tuple[int, str]]:
+        found = self.backend.encode(text, add_special_tokens=False)
+        return [(i, text[a:b]) for i, (a, b) in zip(found.ids, found.offsets, strict=True)]
 
     def encode(self, text: str) -> list[int]:
-        return self._backend.encode(text, add_special_tokens=False).ids
+        return self.backend.encode(text, add_special_tokens=False).ids
 
-    def decode(self, ids: Sequence[int]) -> str:
-        return self._backend.decode(list(ids), skip_special_tokens=True)
+    def join(self, pieces: list[str]) -> str:
+        decoder = self.backend.decoder
+        return decoder.decode(pieces) if decoder else " ".join(pieces)
 
     def piece(self, token: int) -> str:
-        return self._backend.id_to_token(token) or ""
+        return self.backend.id_to_token(token) or ""
 
 
-class PieceVocabulary:
-    """A SentencePiece model, whose pieces get their ids from a JSON file: Marian's and M2M100's."""
+def split_as_sentencepiece(backend: tokenizers.Tokenizer, strip: bool, by_word: bool) -> None:
+    """Sets how spaces are read, as transformers 5 does for a class whatever its file says.
 
-    def __init__(self, model: Path, ids: Path, languages: Collection[str] = ()):
-        """`languages` that the file lacks take the ids after its own, in order."""
-        with explained(f"{model} is not a SentencePiece model"):
-            self._model = sentencepiece.SentencePieceProcessor(model_proto=model.read_bytes())
-        self._ids: dict[str, int] = read_json(ids)
-        for language in languages:
-            self._ids.setdefault(language, len(self._ids))
-        self._pieces, self.size = {i: piece for piece, i in self._ids.items()}, len(self._ids)
-        marks = [
-            name for name in ("<s>", "</s>", "<pad>", "<unk>", *languages) if name in self._ids
-        ]
-        self._pattern = re.compile(f"(^>>.*?<<|{'|'.join(map(re.escape, marks))})")
-        self.special = {name: self._ids[name] for name in marks}
-        self.marks = {piece: i for piece, i in self._ids.items() if self._pattern.fullmatch(piece)}
-        with explained(f"{ids} lacks a special token"):
-            self.frame: Frame = [], [self._ids["</s>"]]
-            self._unknown = self._ids["<unk>"]
+    `strip` drops the spaces at a text's end, and `by_word` makes no token of any space by itself.
+    """
+    stored = json.loads(backend.normalizer.__getstate__()) if backend.normalizer else {}
+    for step in stored.get("normalizers", [stored]):
+        if table := step.get("precompiled_charsmap"):
+            steps: list[normalizers.Normalizer] = [normalizers.Precompiled(base64.b64decode(table))]
+            steps += [normalizers.Strip(left=False, right=True)] * strip
+            steps += [normalizers.Replace(tokenizers.Regex(" {2,}"), " ")]
+            backend.normalizer = normalizers.Sequence(steps)
+    splits = [pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace()][not by_word :]
+    backend.pre_tokenizer, backend.decoder = pre_tokenizers.Sequence(splits), decoders.Metaspace()
 
-    def encode(self, text: str) -> list[int]:
+
+class _ListedVocabulary(Vocabulary):
+    """Finds the added tokens in a text, and leaves what is between them to `pieces_in`."""
+
+    def __init__(self, ids: Mapping[str, int], added: Added, unknown: str):
+        self.ids = {**ids, **{token.content: index for index, token in added.items()}}
+        self._pieces = {index: piece for piece, index in self.ids.items()}
+        self.special = {token.content for token in added.values() if token.special}
+        self._added = {token.content for token in added.values()}
+        longest_first = sorted(added.values(), key=lambda token: -len(token.content))
+        self._pattern = re.compile(f"({'|'.join(map(_pattern_of, longest_first))})")
+        with explained("the tokenizer's vocabulary lacks a special token"):
+            self.frame = [], [self.ids["</s>"]]
+            self.unknown, self._unknown_id = unknown, self.ids[unknown]
+
+    @abc.abstractmethod
+    def pieces_in(self, text: str) -> list[str]: ...
+
+    def split(self, text: str) -> list[tuple[int, str]]:
         pieces: list[str] = []
         for place, part in enumerate(self._pattern.split(text)):
-            pieces += [part] if place % 2 else self._model.encode(part, out_type=str)
-        return [self._ids.get(piece, self._unknown) for piece in pieces]
-
-    def decode(self, ids: Sequence[int]) -> str:
-        pieces = [piece for piece in map(self.piece, ids) if piece and piece not in self.special]
-        # It leaves the mark of a space in pieces that are the other language's alone.
-        return self._model.decode_pieces(pieces).replace("▁", " ").strip()
+            if place % 2:
+                pieces.append(part if part in self._added else part.strip())
+            else:
+                pieces += self.pieces_in(part)
+        return [(self.ids.get(p, self._unknown_id), p.replace("▁", " ")) for p in pieces]
 
     def piece(self, token: int) -> str:
         return self._pieces.get(token, "")
+
+
+def _pattern_of(token: AddedToken) -> str:
+    pattern = re.escape(token.content)
+    if token.single_word:
+        pattern = f"(?<![^ ]){pattern}(?![^ ])"
+    return r"\s*" * token.lstrip + pattern + r"\s*" * token.rstrip
+
+
+def read_sentencepiece(path: Path) -> sentencepiece.SentencePieceProcessor:
+    with explained(f"{path} is not a SentencePiece model"):
+        return sentencepiece.SentencePieceProcessor(model_proto=path.read_bytes())
+
+
+class PieceVocabulary(_ListedVocabulary):
+    """A SentencePiece model, whose pieces have the ids that the checkpoint gives them."""
+
+    def __init__(
+        self,
+        model: sentencepiece.SentencePieceProcessor,
+        ids: Mapping[str, int],
+        added: Added,
+        unknown: str,
+    ):
+        super().__init__(ids, added, unknown)
+        self._model = model
+
+    def pieces_in(self, text: str) -> list[str]:
+        return self._model.encode(text, out_type=str)
+
+    def join(self, pieces: list[str]) -> str:
+        return decoders.Metaspace().decode(pieces)
+
+
+class TranslationVocabulary(PieceVocabulary):
+    """Marian's and M2M100's. A text may start with a language, as in `>>fra<<`."""
+
+    def pieces_in(self, text: str) -> list[str]:
+        language = re.match(">>.*?<<", text)
+        lead = [language[0]] if language else []
+        return lead + super().pieces_in(text.removeprefix("".join(lead)))
+
+    def join(self, pieces: list[str]) -> str:
+        # It leaves the mark of a space in pieces that are the other language's alone.
+        return self._model.decode_pieces(pieces).replace("▁", " ").strip()
+
+
+class ByteVocabulary(_ListedVocabulary):
+    """ByT5's, with a piece for each byte."""
+
+    def pieces_in(self, text: str) -> list[str]:
+        return list(text.encode().decode("latin-1"))
+
+    def join(self, pieces: list[str]) -> str:
+        parts = (p.encode("utf-8" if p in self._added or p == GAP else "latin-1") for p in pieces)
+        return b"".join(parts).decode(errors="ignore")

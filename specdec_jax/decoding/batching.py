@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 
 from specdec_jax import hosts
+from specdec_jax.decoding.rules import Rules
 from specdec_jax.errors import SpecDecError
 from specdec_jax.models.protocol import Source
 
@@ -19,6 +20,11 @@ _WINDOW_BATCHES, _WINDOW_CHARACTERS = 4, 2048
 def bucket(length: int, shortest: int = _SHORTEST_BUCKET) -> int:
     """The power of two that holds `length`."""
     return max(shortest, 1 << int(max(length - 1, 0)).bit_length())
+
+
+def output_slots(rules: Rules, width: int) -> int:
+    """Room for the start token and the longest output, for sources in a bucket of `width`."""
+    return bucket(rules.cap(width)) + 1
 
 
 def shard_rows(batch_size: int | None, shards: int, count: int | None = None) -> int:

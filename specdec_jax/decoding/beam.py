@@ -71,11 +71,12 @@ def beam_search(
 
 def _step(verifier: EncoderDecoder, search: _Search, rules: Rules, beam: Beam) -> _Search:
     running, size = search.running, beam.size
+    caps = rules.caps(search.cache.source_lengths)  # for each hypothesis
     batch, _, slots = running.tokens.shape
     tokens, cursor = running.tokens.reshape(-1, slots), running.lengths.ravel()
     span = Span(cursor, (~search.done).repeat(size).astype(jnp.int32))
     scored, cache = verifier.score(search.cache, tokens[:, cursor[0], None], span)
-    scores = apply_rules(rules, jax.nn.log_softmax(scored.logits), tokens, cursor)
+    scores = apply_rules(rules, jax.nn.log_softmax(scored.logits), tokens, cursor, caps)
     if beam.renormalize:
         scores = jax.nn.log_softmax(scores)
     scores = running.scores[:, :, None] + scores.reshape(batch, size, -1)
@@ -86,7 +87,7 @@ def _step(verifier: EncoderDecoder, search: _Search, rules: Rules, beam: Beam) -
     parents, token = jnp.divmod(choices, verifier.vocab_size)
     length, before = cursor[0] + 1, running.pick(parents)
     candidates = Hypotheses(before.tokens.at[:, :, length].set(token), before.lengths + 1, scores)
-    ended = among(token, rules.end_tokens) | (length == rules.max_new_tokens)
+    ended = among(token, rules.end_tokens) | (length == caps[::size, None])
 
     scores_on, going_on = jax.lax.top_k(jnp.where(ended, -jnp.inf, scores), size)
     kept = candidates.pick(going_on)
@@ -101,7 +102,7 @@ def _step(verifier: EncoderDecoder, search: _Search, rules: Rules, beam: Beam) -
     pool = jax.tree.map(lambda *parts: jnp.concatenate(parts, axis=1), search.finished, entrants)
     finished = pool.pick(jax.lax.top_k(pool.scores, size)[1])
     if beam.early_stopping == "never":
-        penalty = jnp.maximum(penalty, jnp.float32(rules.max_new_tokens) ** beam.length_penalty)
+        penalty = jnp.maximum(penalty, caps[::size].astype(jnp.float32) ** beam.length_penalty)
     worst = finished.scores[:, -1]
     full = jnp.isfinite(worst) & (beam.early_stopping == "full")
     return _Search(

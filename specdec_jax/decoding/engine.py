@@ -7,7 +7,7 @@ from typing import Any
 import jax
 
 from specdec_jax import hosts
-from specdec_jax.decoding.batching import Sources, bucket, groups, pad_sources
+from specdec_jax.decoding.batching import Sources, groups, output_slots, pad_sources
 from specdec_jax.decoding.beam import Beam, beam_search
 from specdec_jax.decoding.loop import Policy
 from specdec_jax.decoding.pace import ACCELERATOR, CPU_KERNELS, XLA_ON_CPU, Pace
@@ -31,7 +31,7 @@ class Engine:
         self.drafter = drafter
         self.programs = Programs(verifier, jax.device_put(drafter, layout.sharding()), layout)
         self.steps_by_k: collections.Counter[int] = collections.Counter()
-        self._paces: dict[tuple[int, tuple[int, ...]], Pace] = {}
+        self._paces: dict[tuple[int, int, tuple[int, ...]], Pace] = {}
         self._device = XLA_ON_CPU if jax.default_backend() == "cpu" else ACCELERATOR
         if isinstance(verifier.kernels, CpuKernels):
             self._device = CPU_KERNELS
@@ -72,13 +72,14 @@ class Engine:
         budget: Callable[[Slots], int],
     ) -> Iterator[Slots]:
         programs = self.programs
-        pace = self._paces.setdefault((rows, widths), Pace(widths, rows, self._device))
         fewest = 2 * rows * len(programs.layout.share.shards) if rows > 1 else 1
 
         def pick() -> int:
             return pace.pick(max(programs.compile_seconds["run"], default=0))
 
         for order, width in groups([task.source for task in tasks], fewest):
+            # Each bucket has programs of its own, and a step costs more in a wider one.
+            pace = self._paces.setdefault((rows, width, widths), Pace(widths, rows, self._device))
             drafting = bool(hosts.highest(programs.watched or max(pick(), pace.k) > 0))
             shape = Shape(rows, width, max(widths), drafting)
             slots = Slots(programs, (tasks[index] for index in order), policy, shape)
@@ -95,8 +96,8 @@ class Engine:
     def search(
         self, tasks: Sequence[Task], rules: Rules, beam: Beam, rows: int
     ) -> Iterator[tuple[int, Decoded]]:
-        slots, sources = bucket(rules.max_new_tokens) + 1, [task.source for task in tasks]
-        for index, found in self.in_batches(best_beam, sources, rows, (rules, beam), slots=slots):
+        sources = [task.source for task in tasks]
+        for index, found in self.in_batches(best_beam, sources, rows, rules, beam):
             tokens, length, steps = found
             yield tasks[index].number, Decoded(tokens[1 : length + 1].tolist(), int(steps))
 
@@ -105,8 +106,8 @@ class Engine:
         function: Callable[..., Any],
         sources: Sources,
         rows: int,
-        shared: tuple[Any, ...],
-        **static: Any,
+        rules: Rules,
+        beam: Beam,
     ) -> Iterator[tuple[int, Any]]:
         """Each source's index, and its row of what a function for `Programs.call` makes of it."""
         layout = self.programs.layout
@@ -115,7 +116,8 @@ class Engine:
             for first in range(0, int(hosts.highest(len(order))), size):
                 indices = order[first : first + size]
                 source = layout.spread(pad_sources([sources[i] for i in indices], size, width))
-                result = self.programs.call(function, (source,), shared, **static)
+                slots = output_slots(rules, width)
+                result = self.programs.call(function, (source,), (rules, beam), slots=slots)
                 result = jax.tree.map(own_rows, result)
                 for row, index in enumerate(indices):
                     yield index, jax.tree.map(lambda part, r=row: part[r], result)

@@ -1,6 +1,7 @@
 """Reads a checkpoint's generation config, and applies the user's options to it."""
 
 import dataclasses
+import math
 import re
 import warnings
 from typing import Any
@@ -10,11 +11,27 @@ import numpy as np
 from specdec_jax.decoding.beam import Beam
 from specdec_jax.decoding.rules import Rules
 from specdec_jax.decoding.sampling import Sampling
-from specdec_jax.errors import require
+from specdec_jax.errors import explained, require, shown
 from specdec_jax.models.checkpoint import Checkpoint
-from specdec_jax.options import DecodeOptions
+from specdec_jax.options import MAX_COUNT, MAX_NEW_TOKENS, MAX_NGRAM_SIZE, DecodeOptions
 
-DEFAULT_MAX_NEW_TOKENS = 256
+# Where a checkpoint names no cap, it grows with the source from the first of these to the second.
+_SHORTEST_CAP, _LONGEST_CAP = 256, 8192
+# The numbers that we read, each with its type and its bounds.
+_NUMBERS: dict[str, tuple[type, float, float]] = {
+    "max_length": (int, 2, math.inf),  # this and min_length count the decoder's start token
+    "max_new_tokens": (int, 1, math.inf),
+    "min_length": (int, -1, MAX_NEW_TOKENS),
+    "min_new_tokens": (int, 0, MAX_NEW_TOKENS),
+    "no_repeat_ngram_size": (int, 0, MAX_NGRAM_SIZE),
+    "num_beams": (int, 0, math.inf),
+    "top_k": (int, 0, MAX_COUNT),
+    "repetition_penalty": (float, 0.001, 1000),
+    "length_penalty": (float, -100, 100),
+    "temperature": (float, 0, 1000),
+    "top_p": (float, 0, 1),
+}
+_TOKEN = (int, 0, 2**24)
 
 # Settings that change transformers' output and not ours, each with the value that turns it off.
 _NOT_APPLIED: dict[str, Any] = {
@@ -73,9 +90,9 @@ class Defaults:
         top_k, top_p = self._chosen(options, "top_k", 0), self._chosen(options, "top_p", 1)
         return Sampling(
             np.uint32(options.seed),
-            float(self._chosen(options, "temperature", 1)) or 1.0,
+            max(float(self._chosen(options, "temperature", 1)) or 1.0, 1e-20),
             int(top_k) or None,
-            float(top_p) if top_p < 1 else None,
+            max(float(top_p), 1e-6) if top_p < 1 else None,
         )
 
     def warn_if_unasked(self, model: str, options: DecodeOptions) -> None:
@@ -93,7 +110,30 @@ def read_defaults(checkpoint: Checkpoint) -> Defaults:
     """Like transformers, falls back to config.json when there is no generation_config.json."""
     own = checkpoint.generation_config() or {}
     config = {key: value for key, value in (own or checkpoint.config).items() if value is not None}
-    words = config.pop("bad_words_ids", [])
+
+    def number(key: str, value: Any, kind: type, low: float, high: float) -> Any:
+        """Files that were edited by hand have numbers such as "64" and 64.0."""
+        problem = f"the generation config of {checkpoint.name} has {key}={shown(value)}"
+        with explained(problem):
+            found = kind(float(value))
+        require(
+            found == float(value) and low <= found <= high,
+            f"{problem}, which must be a {'whole ' * (kind is int)}number from {low} to {high}",
+        )
+        return found
+
+    def ids(key: str, value: Any = None) -> tuple[int, ...]:
+        value = config.get(key, []) if value is None else value
+        listed = value if isinstance(value, list | tuple) else [value]
+        return tuple(number(key, token, *_TOKEN) for token in listed)
+
+    config |= {key: number(key, config[key], *_NUMBERS[key]) for key in _NUMBERS if key in config}
+    require(
+        config.get("early_stopping", False) in (True, False, "never"),
+        f"the early_stopping of {checkpoint.name} must be true, false or never",
+    )
+    with explained(f"the bad_words_ids of {checkpoint.name} are not lists of ids"):
+        words = [list(ids("bad_words_ids", word)) for word in config.pop("bad_words_ids", [])]
     config["bad_words_ids"] = [word for word in words if len(word) > 1]
     off_values = {key: None for key in own if not _UNDERSTOOD.fullmatch(key)} | _NOT_APPLIED
     ignored = [
@@ -107,19 +147,15 @@ def read_defaults(checkpoint: Checkpoint) -> Defaults:
             stacklevel=2,
         )
 
-    def ids(key: str) -> tuple[int, ...]:
-        value = config.get(key, ())
-        return (value,) if isinstance(value, int) else tuple(value)
-
     if config.get("force_bos_token_to_be_generated"):  # the older spelling
         config.setdefault("forced_bos_token_id", ids("bos_token_id"))
     start = ids("decoder_start_token_id") or ids("bos_token_id")
     require(start, f"{checkpoint.name} names no decoder_start_token_id")
-    # max_length and min_length count the decoder's start token.
-    longest = config.get("max_length", DEFAULT_MAX_NEW_TOKENS + 1) - 1
+    named = config.get("max_new_tokens", config.get("max_length", 1) - 1)
     banned = {word[0] for word in words if len(word) == 1} - set(ids("eos_token_id"))
     rules = Rules(
-        max_new_tokens=config.get("max_new_tokens", longest),
+        max_new_tokens=min(named, MAX_NEW_TOKENS) or _SHORTEST_CAP,
+        longest_output=0 if named else _LONGEST_CAP,
         min_new_tokens=config.get("min_new_tokens", max(config.get("min_length", 0) - 1, 0)),
         start_token=start[0],
         end_tokens=ids("eos_token_id"),
@@ -134,33 +170,38 @@ def read_defaults(checkpoint: Checkpoint) -> Defaults:
 
 
 def as_generation_config(defaults: Defaults, rules: Rules) -> dict[str, Any]:
-    """What `read_defaults` reads as these defaults with these rules."""
-    kept = ("length_penalty", "early_stopping", "renormalize_logits")
-    return {name: defaults.settings[name] for name in kept if name in defaults.settings} | {
-        "max_new_tokens": rules.max_new_tokens,
-        "min_new_tokens": rules.min_new_tokens,
+    """What `read_defaults` and transformers both read as these defaults with these rules."""
+
+    def tokens(ids: tuple[int, ...]) -> int | list[int]:
+        return ids[0] if len(ids) == 1 else list(ids)
+
+    kept = ("length_penalty", "early_stopping", "renormalize_logits", "pad_token_id")
+    config = {name: defaults.settings.get(name) for name in kept} | {
+        "max_new_tokens": None if rules.longest_output else rules.max_new_tokens,
+        "min_new_tokens": rules.min_new_tokens or None,
         "decoder_start_token_id": rules.start_token,
-        "eos_token_id": rules.end_tokens,
-        "forced_bos_token_id": rules.forced_first,
-        "forced_eos_token_id": rules.forced_last,
-        "suppress_tokens": rules.suppressed,
-        "begin_suppress_tokens": rules.suppressed_first,
+        "eos_token_id": tokens(rules.end_tokens),
+        "forced_bos_token_id": tokens(rules.forced_first),
+        "forced_eos_token_id": tokens(rules.forced_last),
+        "suppress_tokens": list(rules.suppressed),
+        "begin_suppress_tokens": list(rules.suppressed_first),
         "no_repeat_ngram_size": rules.no_repeat_ngram_size,
         "repetition_penalty": rules.repetition_penalty,
     }
+    return {name: value for name, value in config.items() if value not in (None, [])}
 
 
 def with_options(rules: Rules, options: DecodeOptions, max_positions: int | None) -> Rules:
     names = ("max_new_tokens", "min_new_tokens", "no_repeat_ngram_size", "repetition_penalty")
     changes = {name: value for name in names if (value := getattr(options, name)) is not None}
+    asked, most = options.max_new_tokens, max_positions or MAX_NEW_TOKENS
+    require(
+        (asked or 0) <= most,
+        f"--max-new-tokens is {asked}, but this model has only {max_positions} positions",
+    )
+    changes["max_new_tokens"] = asked or min(rules.max_new_tokens, most)
+    changes["longest_output"] = 0 if asked else min(rules.longest_output, most)
     rules = dataclasses.replace(rules, **changes)
-    if max_positions and rules.max_new_tokens > max_positions:
-        require(
-            options.max_new_tokens is None,
-            f"--max-new-tokens is {rules.max_new_tokens}, "
-            f"but this model has only {max_positions} positions",
-        )
-        rules = dataclasses.replace(rules, max_new_tokens=max_positions)
     require(
         (options.min_new_tokens or 0) <= rules.max_new_tokens,
         f"--min-new-tokens is {rules.min_new_tokens}, above the cap of {rules.max_new_tokens}; "

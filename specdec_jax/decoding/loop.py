@@ -39,24 +39,26 @@ class LoopState:
     """The first axis of every array in it is the row."""
 
     progress: Progress
-    numbers: Array  # [B]: each row's place in the input
+    source_lengths: Array  # [B]
+    seeds: Array  # [B]: each row's own, for sampling
     history: History
     cache: Any
     drafter: Any = None
 
 
 def prefill(
-    verifier: Verifier, source: Source, numbers: Array, start_token: int, slots: int, widest: int
+    verifier: Verifier, source: Source, seeds: Array, start_token: int, slots: int, widest: int
 ) -> tuple[LoopState, Array]:
     """A state with no drafter yet, and the encoder's output for starting one.
 
     `slots` must exceed the cap on new tokens, and no k may exceed `widest`.
     """
-    memory, shape = verifier.encode(source), (len(numbers), slots)
+    memory, shape = verifier.encode(source), (len(seeds), slots)
     tokens = jnp.full(shape, start_token, jnp.int32)
     state = LoopState(
         progress=Progress(tokens, jnp.zeros_like(source.lengths), done=source.lengths == 0),
-        numbers=numbers,
+        source_lengths=source.lengths,
+        seeds=seeds,
         history=History(jnp.zeros(shape, jnp.int32), jnp.zeros((*shape, widest), jnp.int32)),
         cache=verifier.new_cache(memory, source.lengths, slots),
     )
@@ -86,7 +88,8 @@ def step(
 ) -> LoopState:
     """Drafts k tokens, verifies them in one pass, and settles 1 to k + 1 in each running row."""
     before, rules, k = state.progress, policy.rules, policy.k
-    room = jnp.where(before.done, 0, rules.max_new_tokens - before.cursor)
+    caps = rules.caps(state.source_lengths)
+    room = jnp.where(before.done, 0, caps - before.cursor)
 
     with jax.named_scope("draft"):
         drafts = jnp.zeros((len(room), 0), jnp.int32)
@@ -100,9 +103,9 @@ def step(
         last = jnp.take_along_axis(before.tokens, before.cursor[:, None], axis=1)
         span = Span(before.cursor, jnp.minimum(1 + offered.sum(1, dtype=jnp.int32), room))
         scored, cache = verifier.score(state.cache, jnp.concatenate([last, drafts], axis=1), span)
-        scores = apply_rules(rules, scored.logits, _append(before, drafts), before.cursor)
+        scores = apply_rules(rules, scored.logits, _append(before, drafts), before.cursor, caps)
         if policy.sampling is not None:
-            scores = perturb(policy.sampling, scores, state.numbers, before.cursor)
+            scores = perturb(policy.sampling, scores, state.seeds, before.cursor)
         best = verifier.kernels.argmax(scores)
 
     with jax.named_scope("accept"):

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from specdec_jax.drafters.protocol import Drafter
+from specdec_jax.drafters.protocol import Drafter, within_limit
 
 _WIDTHS = (0, 1, 3, 5, 7, 15)
 _FIRST_PASS_RATE, _GUESS_WEIGHT = 0.75, 4  # the guess counts as this many drafts
@@ -34,7 +34,7 @@ CPU_KERNELS, XLA_ON_CPU, ACCELERATOR = Device(10), Device(20, block_cost=1.2), D
 
 def widths_of(drafter: Drafter) -> tuple[int, ...]:
     widths = {*_WIDTHS, drafter.block_size}
-    return tuple(sorted(k for k in widths if k <= (drafter.max_block_size or k)))
+    return tuple(sorted(k for k in widths if k == within_limit(drafter, k)))
 
 
 class Pace:

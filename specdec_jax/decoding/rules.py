@@ -5,6 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+_GROWTH = 2  # output tokens that are allowed for each source token
+
 
 @flax.struct.dataclass
 class Rules:
@@ -12,6 +14,7 @@ class Rules:
 
     max_new_tokens: int
     min_new_tokens: int = 0
+    longest_output: int = 0  # a long source raises its cap above max_new_tokens, as far as this
     start_token: int = flax.struct.field(pytree_node=False, default=0)
     end_tokens: tuple[int, ...] = flax.struct.field(pytree_node=False, default=())
     forced_first: tuple[int, ...] = flax.struct.field(pytree_node=False, default=())
@@ -21,12 +24,21 @@ class Rules:
     no_repeat_ngram_size: int = flax.struct.field(pytree_node=False, default=0)
     repetition_penalty: float = flax.struct.field(pytree_node=False, default=1.0)
 
+    def cap(self, source_length: int) -> int:
+        """The most output tokens for a source of this length."""
+        return max(self.max_new_tokens, min(_GROWTH * source_length, self.longest_output))
+
+    def caps(self, source_lengths: Array) -> Array:
+        """`cap`, for each row of a batch."""
+        grown = jnp.minimum(_GROWTH * source_lengths, self.longest_output)
+        return jnp.maximum(self.max_new_tokens, grown)
+
 
 def among(tokens: Array, ids: tuple[int, ...]) -> Array:
     return jnp.isin(tokens, np.array(ids, np.int32))
 
 
-def apply_rules(rules: Rules, logits: Array, tokens: Array, cursor: Array) -> Array:
+def apply_rules(rules: Rules, logits: Array, tokens: Array, cursor: Array, caps: Array) -> Array:
     """Turns `logits[B, T, V]` into the scores that greedy decoding ranks, in transformers' order.
 
     `tokens[B, slots]` holds the drafts after the cursor. Position t of the block follows
@@ -61,7 +73,7 @@ def apply_rules(rules: Rules, logits: Array, tokens: Array, cursor: Array) -> Ar
         scores = jnp.where(repeats, -jnp.inf, scores)
     scores = ban(scores, written < rules.min_new_tokens, rules.end_tokens)
     scores = force(scores, written == 0, rules.forced_first)
-    scores = force(scores, written == rules.max_new_tokens - 1, rules.forced_last)
+    scores = force(scores, written == caps[:, None, None] - 1, rules.forced_last)
     scores = ban(scores, True, rules.suppressed)
     return ban(scores, written == (1 if rules.forced_first else 0), rules.suppressed_first)
 

@@ -1,8 +1,11 @@
 """Sampling as an argmax, so that the loop verifies it as it does greedy decoding.
 
-The best of scores plus Gumbel noise is a sample from their softmax. The noise depends on the seed,
-the input row and the output position alone, so no drafter, k or batch can change what is sampled.
+The best of scores plus Gumbel noise is a sample from their softmax. The noise depends only on the
+job's seed, the row's seed and the output position, so no drafter, k or batch changes the sample.
 """
+
+import zlib
+from collections.abc import Sequence
 
 import flax.struct
 import jax
@@ -19,8 +22,13 @@ class Sampling:
     top_p: float | None = None
 
 
-def perturb(sampling: Sampling, scores: Array, numbers: Array, cursor: Array) -> Array:
-    """`scores[B, T, V]` of input rows `numbers[B]`, from output position `cursor[B]` on."""
+def row_seed(number: int, source: Sequence[int]) -> int:
+    """Differs between the rows of a job, and between sources that are row 0 of separate jobs."""
+    return zlib.crc32(np.array([number, *source], "<i8").tobytes()) >> 1
+
+
+def perturb(sampling: Sampling, scores: Array, seeds: Array, cursor: Array) -> Array:
+    """`scores[B, T, V]` of rows with these `seeds[B]`, from output position `cursor[B]` on."""
     scores = (scores - scores.max(axis=-1, keepdims=True)) / sampling.temperature
     if sampling.top_k is not None:
         scores = _leading(scores, jnp.ones(scores.shape, jnp.int32), sampling.top_k)
@@ -31,14 +39,12 @@ def perturb(sampling: Sampling, scores: Array, numbers: Array, cursor: Array) ->
         weights = jnp.round(weights * unit).astype(jnp.int32)
         scores = _leading(scores, weights, sampling.top_p * weights.sum(axis=-1, keepdims=True))
 
-    def noise(number: Array, position: Array) -> Array:
-        key = jax.random.fold_in(
-            jax.random.fold_in(jax.random.key(sampling.seed), number), position
-        )
+    def noise(seed: Array, position: Array) -> Array:
+        key = jax.random.fold_in(jax.random.fold_in(jax.random.key(sampling.seed), seed), position)
         return jax.random.gumbel(key, scores.shape[2:], jnp.float32)
 
     positions = cursor[:, None] + jnp.arange(scores.shape[1])
-    return scores + jax.vmap(jax.vmap(noise, (None, 0)))(numbers, positions)
+    return scores + jax.vmap(jax.vmap(noise, (None, 0)))(seeds, positions)
 
 
 @jax.named_scope("cut")

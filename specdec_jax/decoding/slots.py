@@ -12,7 +12,7 @@ from jax import Array
 
 from specdec_jax import hosts
 from specdec_jax.decoding import loop
-from specdec_jax.decoding.batching import bucket, pad_sources
+from specdec_jax.decoding.batching import output_slots, pad_sources
 from specdec_jax.decoding.loop import History, LoopState, Policy
 from specdec_jax.decoding.programs import Programs
 from specdec_jax.drafters.protocol import Drafter
@@ -25,6 +25,7 @@ _FREE = -1
 class Task(NamedTuple):
     number: int  # its place in the input
     source: Sequence[int]
+    seed: int = 0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,13 +73,13 @@ class Slots:
     def _admit(self, shards: np.ndarray, rows: np.ndarray, ranks: np.ndarray, group: int) -> None:
         size = len(self._owners) * group
         sources: list[Sequence[int]] = [()] * size
-        numbers, places = np.zeros(size, np.int32), np.full(size, self._shape.rows, np.int32)
+        seeds, places = np.zeros(size, np.int32), np.full(size, self._shape.rows, np.int32)
         for shard, row, rank in zip(shards, rows, ranks, strict=True):
             task, at = self.queue.popleft(), shard * group + rank
-            sources[at], numbers[at], places[at] = task.source, task.number, row
+            sources[at], seeds[at], places[at] = task.source, task.seed, row
             self._owners[shard, row] = task.number
             self._cursors[shard * self._shape.rows + row] = 0
-        own = pad_sources(sources, size, self._shape.width), numbers, places
+        own = pad_sources(sources, size, self._shape.width), seeds, places
         batch = self._programs.layout.spread(own)
         self._state = admit(self._programs, self._state, batch, self._policy, self._shape)
 
@@ -123,15 +124,15 @@ def admit(
     policy: Policy,
     shape: Shape,
 ) -> LoopState:
-    """Encodes sources, with their numbers, into given rows of their shards, if there are such."""
-    source, numbers, places = batch
-    slots = bucket(policy.rules.max_new_tokens) + 1
+    """Encodes sources, with their seeds, into given rows of their shards, if there are such."""
+    source, seeds, places = batch
+    slots = output_slots(policy.rules, shape.width)
     static: dict[str, Any] = {
         "start_token": policy.rules.start_token,
         "slots": slots,
         "widest": shape.widest,
     }
-    fresh, memory = programs.call(prefill, (source, numbers), **static)
+    fresh, memory = programs.call(prefill, (source, seeds), **static)
     if shape.drafting:
         drafter = programs.call(start_drafter, (source, memory), slots=slots)
         fresh = dataclasses.replace(fresh, drafter=drafter)
@@ -151,8 +152,8 @@ def advance(programs: Programs, state: LoopState, policy: Policy, budget: int) -
 # What follows is compiled.
 
 
-def prefill(verifier: Verifier, _: Any, source: Source, numbers: Array, **static: int) -> Any:
-    return loop.prefill(verifier, source, numbers, **static)
+def prefill(verifier: Verifier, _: Any, source: Source, seeds: Array, **static: int) -> Any:
+    return loop.prefill(verifier, source, seeds, **static)
 
 
 def start_drafter(
@@ -163,7 +164,7 @@ def start_drafter(
 
 def widen(_: Any, __: Any, state: LoopState, rows_wanted: int) -> LoopState:
     """Adds rows that are done."""
-    rows = len(state.numbers)
+    rows = len(state.seeds)
     state = jax.tree.map(
         lambda part: jnp.pad(part, [(0, rows_wanted - rows)] + [(0, 0)] * (part.ndim - 1)), state
     )

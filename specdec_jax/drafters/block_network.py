@@ -17,7 +17,7 @@ import numpy as np
 from flax import nnx
 from jax import Array
 
-from specdec_jax.drafters.copy import match_lengths, real_tokens
+from specdec_jax.drafters.copy import copyable, match_lengths
 from specdec_jax.drafters.parts import Context, all_live, waves
 from specdec_jax.kernels.xla import unit_rms
 from specdec_jax.models.builder import Builder
@@ -107,12 +107,12 @@ class BlockNetwork(nnx.Module):
         )
 
     def read(self, verifier: EncoderDecoder, source: Source, memory: Array) -> Reading:
-        x = self.memory(unit_rms(memory), source.lengths)
+        x, tokens = self.memory(unit_rms(memory), source.lengths), copyable(verifier, source)
         x += waves(jnp.arange(memory.shape[1]), self.config.width)
         if self.pointer:
-            x += self.embedding(verifier.embedding.rows(source.ids), source.lengths)
+            x += self.embedding(verifier.embedding.rows(tokens.clip(0)), source.lengths)
         block, head = (Context.of(s, x, source.lengths) for s in (self.layers, self.head_layers))
-        return Reading(block, head, real_tokens(source), x)
+        return Reading(block, head, tokens, x)
 
     def embed(self, verifier: EncoderDecoder, tokens: Array) -> Array:
         return self.embedding(verifier.embedding.rows(tokens))

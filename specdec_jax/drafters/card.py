@@ -11,8 +11,6 @@ FORMAT_VERSION = 2
 KINDS = ("attached", "independent")
 BUNDLED = Path(__file__).parent.parent / "bundled"
 _FILE = "drafter.json"
-# What every drafter of format 1 was, before these were settings.
-V1_NETWORK = {"head_depth": 0, "copying": "disabled"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,11 +29,10 @@ class Card:
             holds_drafter(folder),
             f"{folder} has no {_FILE}, as the output folder of `specdec train` does",
         )
-        record, version = read_record(path, FORMAT_VERSION)
+        record, _ = read_record(path, FORMAT_VERSION, oldest=FORMAT_VERSION)
         kind = record.get("kind")
         require(kind in KINDS, f"{path} is of the unknown kind {kind!r}; upgrade specdec_jax")
         with explained(f"{path} is damaged"):
-            record["network"] = (V1_NETWORK if version == 1 else {}) | record["network"]
             return cls(**record)
 
     def write(self, folder: Path) -> None:

@@ -10,10 +10,10 @@ from specdec_jax.models.protocol import Source, Verifier
 _LONGEST_MATCH = 8
 
 
-def real_tokens(source: Source) -> Array:
-    """The ids, with NO_GUESS for padding."""
+def copyable(verifier: Verifier, source: Source) -> Array:
+    """The source's tokens as drafts, with NO_GUESS for padding."""
     real = jnp.arange(source.ids.shape[1]) < source.lengths[:, None]
-    return jnp.where(real, source.ids, NO_GUESS)
+    return jnp.where(real, verifier.as_output(source.ids), NO_GUESS)
 
 
 def match_lengths(source: Array, recent: Array) -> Array:
@@ -49,7 +49,7 @@ class CopyDrafter:
 
     def start(self, verifier: Verifier, source: Source, memory: Array, slots: int) -> CopyState:
         nowhere = jnp.full_like(source.lengths, -1)
-        return CopyState(real_tokens(source), nowhere, nowhere >= 0)
+        return CopyState(copyable(verifier, source), nowhere, nowhere >= 0)
 
     def draft(self, verifier: Verifier, state: CopyState, progress: Progress, k: int) -> Array:
         places = state.place[:, None] + 1 + jnp.arange(k)

@@ -6,14 +6,18 @@ import jax.numpy as jnp
 from jax import Array
 
 from specdec_jax.drafters.independent_network import MASK, IndependentNetwork, Prefix
-from specdec_jax.drafters.protocol import Progress
+from specdec_jax.drafters.protocol import NO_GUESS, Progress
 from specdec_jax.models.protocol import Source, Span, Verifier
 
 
 @flax.struct.dataclass
-class IndependentDrafter:
-    """Its state is the prefix after the start token, which says nothing and is left empty."""
+class IndependentState:
+    prefix: Prefix  # the output so far. The start token says nothing, so its slot stays empty
+    cached: Array  # [B]: the output tokens in `prefix`. It falls behind while the drafter rests
 
+
+@flax.struct.dataclass
+class IndependentDrafter:
     network: IndependentNetwork
     output_rows: Array
 
@@ -29,18 +33,32 @@ class IndependentDrafter:
     def max_block_size(self) -> int:
         return self.block_size
 
-    def start(self, verifier: Verifier, source: Source, memory: Array, slots: int) -> Prefix:
-        return self.network.begin(source, slots)
+    def start(
+        self, verifier: Verifier, source: Source, memory: Array, slots: int
+    ) -> IndependentState:
+        return IndependentState(self.network.begin(source, slots), jnp.zeros_like(source.lengths))
 
-    def draft(self, verifier: Verifier, state: Prefix, progress: Progress, k: int) -> Array:
+    def draft(
+        self, verifier: Verifier, state: IndependentState, progress: Progress, k: int
+    ) -> Array:
         # Masks see each other, so it fills as many as it was trained with, whatever k is.
         masks = jnp.full((len(progress.cursor), 1, self.block_size), MASK)
-        hidden = self.network.fill(state, masks, progress.cursor[:, None])
+        hidden = self.network.fill(state.prefix, masks, progress.cursor[:, None])
         logits = self.network.logits(hidden[:, :k], self.output_rows)
-        return self.network.shortlist[self.network.kernels.argmax(logits)]
+        drafts = self.network.shortlist[self.network.kernels.argmax(logits)]
+        return jnp.where((state.cached == progress.cursor)[:, None], drafts, NO_GUESS)
 
-    def observe(self, state: Prefix, states: Array, before: Progress, after: Progress) -> Prefix:
-        span = Span(before.cursor + 1, after.cursor - before.cursor)
-        places = span.start[:, None] + jnp.arange(states.shape[1])
-        settled = jnp.take_along_axis(after.tokens, places, axis=1, mode="clip")
-        return self.network.extend(state, settled, span)
+    def observe(
+        self, state: IndependentState, states: Array, before: Progress, after: Progress
+    ) -> IndependentState:
+        """Caches the new tokens: in one pass, or in several after a rest."""
+        size = states.shape[1]
+
+        def extend(state: IndependentState) -> IndependentState:
+            span = Span(state.cached + 1, jnp.minimum(after.cursor - state.cached, size))
+            places = span.start[:, None] + jnp.arange(size)
+            settled = jnp.take_along_axis(after.tokens, places, axis=1, mode="clip")
+            prefix = self.network.extend(state.prefix, settled, span)
+            return IndependentState(prefix, state.cached + span.live)
+
+        return jax.lax.while_loop(lambda state: (state.cached < after.cursor).any(), extend, state)

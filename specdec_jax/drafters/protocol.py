@@ -42,3 +42,8 @@ class Drafter(Protocol):
 
     def observe(self, state: Any, states: Array, before: Progress, after: Progress) -> Any:
         """The state after a verifier pass, whose `states[B, k + 1, :]` start at the old cursor."""
+
+
+def within_limit(drafter: Drafter, k: int) -> int:
+    """`k`, or the most that the drafter can draft if that is less."""
+    return k if drafter.max_block_size is None else min(k, drafter.max_block_size)

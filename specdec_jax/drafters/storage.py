@@ -22,7 +22,7 @@ from specdec_jax.sharding import whole
 Network = BlockNetwork | IndependentNetwork
 Weights = dict[str, np.ndarray]
 
-_FILE, _V1_FOLDER = "weights.safetensors", "weights"
+_FILE = "weights.safetensors"
 
 
 def export_weights(network: Network) -> Weights:
@@ -34,17 +34,11 @@ def export_weights(network: Network) -> Weights:
 def save_drafter(folder: Path, card: Card, weights: Weights) -> None:
     write_whole(folder / _FILE, safetensors.numpy.save(weights))
     card.write(folder)
-    (folder / _V1_FOLDER).rmtree(missing_ok=True)
 
 
 def read_weights(folder: Path) -> Weights:
     with explained(f"cannot read the weights in {folder}"):
-        if (folder / _FILE).exists() or not (folder / _V1_FOLDER).exists():
-            return safetensors.numpy.load_file(local_copy(folder / _FILE))
-        import orbax.checkpoint as ocp  # slow to import, and decoding needs it for nothing else
-
-        with ocp.StandardCheckpointer() as checkpointer:
-            return checkpointer.restore(folder.resolve() / _V1_FOLDER)
+        return safetensors.numpy.load_file(local_copy(folder / _FILE))
 
 
 def build_network(build: Builder, kind: str, shape: dict[str, Any], model: ModelConfig) -> Network:

@@ -20,7 +20,7 @@ from typing import TYPE_CHECKING, Any
 
 from specdec_jax.data.tokenizer import Tokenizer
 from specdec_jax.data.vocabulary import Frame
-from specdec_jax.errors import explained
+from specdec_jax.errors import explained, require
 from specdec_jax.evaluation.system import Run, System, peak_resident_bytes
 from specdec_jax.options import DecodeOptions
 
@@ -33,26 +33,41 @@ Decode = Callable[[list[list[int]]], list[list[int]]]  # source ids -> output id
 @dataclasses.dataclass(frozen=True)
 class Task:
     model: str
+    revision: str | None
     tokenizer: Tokenizer
     prefix: str
     frame: Frame
     source_limit: int
     batch_size: int
     rules: dict[str, Any]  # the fields of Rules
+    caps: list[int]  # by the source's length
     compute_type: str  # CTranslate2's
+
+    def cap(self, sources: list[list[int]]) -> int:
+        return self.caps[max(map(len, sources))]
 
     @classmethod
     def of(cls, model: "Pretrained", options: DecodeOptions, compute_type: str) -> "Task":
         from specdec_jax.decoding.pretrained import source_limit
+        from specdec_jax.models.checkpoint import Checkpoint
+        from specdec_jax.models.repository import Repository
 
+        require(
+            Checkpoint(model.name).adapter is None,
+            "--peers needs a whole checkpoint, and not an adapter; merge it with peft first",
+        )
+        repository, rules = Repository(model.name), model.rules(options)
+        limit = source_limit(model.config, options)
         return cls(
-            model=model.name,
+            model=repository.id,
+            revision=repository.revision,
             tokenizer=model.tokenizer,
             prefix=options.prefix,
             frame=model.tokenizer.frame(options),
-            source_limit=source_limit(model.config, options),
+            source_limit=limit,
             batch_size=options.batch_size or 1,
-            rules=vars(model.rules(options)),
+            rules=vars(rules),
+            caps=list(map(rules.cap, range(limit + 1))),
             compute_type=compute_type,
         )
 
@@ -61,7 +76,7 @@ class Task:
 def start_peers(task: Task) -> Iterator[dict[str, System]]:
     with tempfile.TemporaryDirectory() as folder, _process() as first, _process() as second:
         with explained(f"CTranslate2 cannot load {task.model}"), _process() as converter:
-            converter.submit(_convert, task.model, folder).result()
+            converter.submit(_convert, task, folder).result()
             first.submit(_load, _ctranslate2, task, folder).result()
         with explained(f"transformers cannot load {task.model}"):
             second.submit(_load, _transformers, task).result()
@@ -125,11 +140,12 @@ def _quiet_transformers() -> Any:
     return transformers
 
 
-def _convert(model: str, folder: str) -> None:
+def _convert(task: Task, folder: str) -> None:
     import ctranslate2
 
     _quiet_transformers()
-    ctranslate2.converters.TransformersConverter(model).convert(folder, force=True)
+    converter = ctranslate2.converters.TransformersConverter(task.model, revision=task.revision)
+    converter.convert(folder, force=True)
 
 
 def _ctranslate2(task: Task, folder: str) -> Decode:
@@ -144,19 +160,25 @@ def _ctranslate2(task: Task, folder: str) -> Decode:
     rules = task.rules
     # It cannot force a last token, so it stops one short and we add that token.
     last = list(rules["forced_last"][:1])
-    first = [pieces[token] for token in rules["forced_first"][:1]]
+    # For mBART-cc25 it has no start token, and takes the language from the target's prefix.
+    startless = json.loads(Path(folder, "config.json").read_bytes())["decoder_start_token"] is None
+    start = [rules["start_token"]] * startless
+    first = [pieces[token] for token in [*start, *rules["forced_first"][:1]]]
+    # It has dropped opus-mt's last token, <pad>, which so needs no ban.
+    banned = [[pieces[token]] for token in rules["suppressed"] if token < len(pieces)]
 
     def decode(sources: list[list[int]]) -> list[list[int]]:
+        cap = task.cap(sources) - len(last)
         results = translator.translate_batch(
             [[pieces[token] for token in source] for source in sources],
             target_prefix=[first] * len(sources) if first else None,
             beam_size=1,
             max_input_length=0,
-            max_decoding_length=max(rules["max_new_tokens"] - len(last), 1),
-            min_decoding_length=min(rules["min_new_tokens"], rules["max_new_tokens"] - len(last)),
+            max_decoding_length=max(cap, 1),
+            min_decoding_length=min(rules["min_new_tokens"], cap),
             no_repeat_ngram_size=rules["no_repeat_ngram_size"],
             repetition_penalty=rules["repetition_penalty"],
-            suppress_sequences=[[pieces[token]] for token in rules["suppressed"]] or None,
+            suppress_sequences=banned or None,
             return_end_token=True,
         )
         return [[ids[piece] for piece in result.hypotheses[0]] + last for result in results]
@@ -169,8 +191,10 @@ def _transformers(task: Task) -> Decode:
 
     device = "cuda" if torch.cuda.is_available() else "cpu"
     loader = _quiet_transformers().AutoModelForSeq2SeqLM
-    model = loader.from_pretrained(task.model, dtype=torch.float32).to(device)
-    names = ("max_new_tokens", "min_new_tokens", "no_repeat_ngram_size", "repetition_penalty")
+    model = loader.from_pretrained(task.model, revision=task.revision, dtype=torch.float32).to(
+        device
+    )
+    names = ("min_new_tokens", "no_repeat_ngram_size", "repetition_penalty")
     settings = {name: task.rules[name] for name in names} | {"num_beams": 1, "do_sample": False}
     settings["decoder_start_token_id"] = task.rules["start_token"]
     settings["forced_bos_token_id"] = next(iter(task.rules["forced_first"]), None)
@@ -179,7 +203,8 @@ def _transformers(task: Task) -> Decode:
     def decode(sources: list[list[int]]) -> list[list[int]]:
         rows = [torch.tensor(source, device=device) for source in sources]
         ids = torch.nn.utils.rnn.pad_sequence(rows, True, padding_value=-1)
-        outputs = model.generate(ids.clamp(0), attention_mask=(ids >= 0).long(), **settings)
+        mask, cap = (ids >= 0).long(), task.cap(sources)
+        outputs = model.generate(ids.clamp(0), attention_mask=mask, max_new_tokens=cap, **settings)
         return outputs[:, 1:].tolist()
 
     return decode

@@ -2,28 +2,25 @@
 
 import io
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from specdec_jax.data.paths import Path, write_whole
+from specdec_jax.evaluation.plot_files import PIXELS, PLOTS
 from specdec_jax.evaluation.study import Row, Study
 
 _MARKERS = "osD^vP*Xph<>"
+_DPI = 110
 
 
 def draw(study: Study, folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     methods = dict.fromkeys(row.method for row in study.rows)
-    plots: dict[str, Callable[[Axes, Sequence[Row], dict[str, str]], None]] = {
-        "quality-speed": _quality,
-        "latency-throughput": _latency,
-        "acceptance": _acceptance,
-    }
-    for name, plot in plots.items():
-        figure = Figure(figsize=(7, 3.8), layout="constrained")
+    for name, plot in zip(PLOTS, (_quality, _latency, _acceptance), strict=True):
+        figure = Figure(figsize=(PIXELS[0] / _DPI, PIXELS[1] / _DPI), layout="constrained")
         axes = figure.subplots()
         for index, (method, marker) in enumerate(zip(methods, itertools.cycle(_MARKERS))):
             style = {"label": str(method), "marker": marker, "color": f"C{index}"}
@@ -32,8 +29,8 @@ def draw(study: Study, folder: Path) -> None:
         if axes.lines:
             figure.legend(loc="outside right upper", frameon=False)
         image = io.BytesIO()
-        figure.savefig(image, format="png", dpi=110)
-        write_whole(folder / f"{name}.png", image.getvalue())
+        figure.savefig(image, format="png", dpi=_DPI)
+        write_whole(folder / name, image.getvalue())
 
 
 def _quality(axes: Axes, rows: Sequence[Row], style: dict[str, str]) -> None:

@@ -22,6 +22,8 @@ from specdec_jax.sharding import Layout
 from specdec_jax.training.config import DrafterConfig, TrainConfig
 from specdec_jax.training.verifier import new_model
 
+_USUAL_SOURCE_TOKENS = 1024  # for a model with no position table, whose limit few jobs come near
+
 
 class Part(NamedTuple):
     description: str
@@ -52,8 +54,10 @@ class PodJob:
             k <= most or isinstance(drafter, CopyDrafter),
             f"--block-size is {k}, but this drafter drafts at most {most}",
         )
+        if not (self._model.max_positions or options.max_source_tokens):
+            options = dataclasses.replace(options, max_source_tokens=_USUAL_SOURCE_TOKENS)
         rules = with_options(self._defaults.rules, options, self._model.max_positions)
-        relaxation = Relaxation(options.beta, options.tau) if options.beta > 1 else None
+        relaxation = Relaxation(options.beta, options.tolerance) if options.beta > 1 else None
         policy = Policy(rules, relaxation, k, self._defaults.sampling(options))
         rows, tokens = (
             shard_rows(options.batch_size, self.layout.data),
@@ -61,7 +65,7 @@ class PodJob:
         )
         return self._part(
             f"batch {rows * self.layout.data}, k={k}, {loading.quantize or loading.dtype}, "
-            f"{tokens} source and {rules.max_new_tokens} new tokens",
+            f"{tokens} source and {rules.cap(tokens)} new tokens",
             topology.decoding,
             (loading, drafter, policy, Shape(rows, bucket(tokens), k, drafting=k > 0)),
         )

@@ -6,7 +6,7 @@ import statistics
 import warnings
 from collections.abc import Iterator, Sequence
 
-from specdec_jax.drafters.protocol import Drafter
+from specdec_jax.drafters.protocol import Drafter, within_limit
 from specdec_jax.errors import require
 from specdec_jax.evaluation.quality import score
 from specdec_jax.evaluation.system import System
@@ -70,7 +70,7 @@ def methods(
     if drafter is None:
         return
     for k in ks or [drafter.block_size]:
-        most = drafter.max_block_size or k
+        most = within_limit(drafter, k)
         require(k <= most, f"--block-size is {k}, but this drafter drafts at most {most}")
         yield Method("exact", k)
         for beta, tau in itertools.product(betas, taus):
@@ -87,7 +87,8 @@ def run_study(
     metric: str,
 ) -> Study:
     """The first of `compared` is greedy."""
-    order = longest_first(generator, [source for source, _ in pairs], options)
+    unbeamed = dataclasses.replace(options, length_penalty=None, early_stopping=None)
+    order = longest_first(generator, [source for source, _ in pairs], unbeamed)
     texts, references = ([pairs[index][side] for index in order] for side in (0, 1))
     rows, signatures = [], {}
     for size in batch_sizes:
@@ -102,9 +103,9 @@ def run_study(
         seconds = {m: sum(run.seconds for run in runs) for m, runs in turns.items()}
         beam = next((seconds[method] for method in compared if method.name == "beam"), None)
         for method, runs in turns.items():
-            scores = score(
-                metric, list(map(generator.model.tokenizer.decode, ids[method])), references
-            )
+            sources = (options.prefix + text for text in texts)
+            outputs = list(map(generator.model.tokenizer.decode, ids[method], sources))
+            scores = score(metric, outputs, references)
             signatures = {name: found.signature for name, found in scores.items()}
             tokens, steps = sum(map(len, ids[method])), sum(run.steps for run in runs)
             accepted = [count for run in runs for count in run.accepted]

@@ -45,16 +45,11 @@ def convert(checkpoint: Checkpoint) -> tuple[ModelConfig, Fetch]:
         return StackConfig(hf[f"{stack}_layers"], layer)
 
     encoder, decoder = stack_config("encoder"), stack_config("decoder")
-    root = "model." if any(name.startswith("model.") for name in checkpoint.tensor_files) else ""
-    target, source = f"{root}decoder.embed_tokens.weight", f"{root}encoder.embed_tokens.weight"
-    apart = not hf.get("share_encoder_decoder_embeddings", True)
-    sources = () if apart else (source,)
-    shared = checkpoint.first(target, f"{root}shared.weight", *sources, "lm_head.weight")
-    tables = {
-        "embedding.weight": shared,
-        "source_embedding.weight": checkpoint.first(source, shared),
-        "head.weight": checkpoint.first("lm_head.weight", shared),
-    }
+    root = "model." if any(name.startswith("model.") for name in checkpoint.tensors) else ""
+    tables, apart = checkpoint.tables(root), not hf.get("share_encoder_decoder_embeddings", True)
+    if apart:
+        tables["head"] = checkpoint.first("lm_head.weight", tables["embedding"])
+    shared = tables["embedding"]
     config = ModelConfig(
         vocab_size=(apart and hf.get("decoder_vocab_size")) or hf["vocab_size"],
         source_vocab_size=hf["vocab_size"] if apart else None,
@@ -62,9 +57,9 @@ def convert(checkpoint: Checkpoint) -> tuple[ModelConfig, Fetch]:
         decoder=decoder,
         positions=PositionTable(hf["max_position_embeddings"], trained=learned),
         embedding_norm=learned,
-        tied_head=not checkpoint.differ(tables["head.weight"], shared),
-        tied_embeddings=not (apart or checkpoint.differ(tables["source_embedding.weight"], shared)),
-        head_bias="final_logits_bias" in checkpoint.tensor_files,
+        tied_head=not checkpoint.differ(tables["head"], shared),
+        tied_embeddings=not (apart or checkpoint.differ(tables["source_embedding"], shared)),
+        head_bias="final_logits_bias" in checkpoint.tensors,
         embedding_scale=width**0.5 if hf.get("scale_embedding", is_m2m) else 1.0,
     )
 
@@ -95,10 +90,12 @@ def convert(checkpoint: Checkpoint) -> tuple[ModelConfig, Fetch]:
             case [_, "positions"] if is_m2m:
                 places = np.arange(shape[0]) + _POSITION_OFFSET
                 return sinusoids(places, np.geomspace(1, 1e-4, width // 2))
-            case [_, "positions"]:
-                return standard_positions(*shape)
+            case [stack, "positions"]:  # Marian's, which transformers reads if they are stored
+                stored = f"{root}{stack}.embed_positions.weight"
+                present = stored in checkpoint.tensors
+                return checkpoint.tensor(stored) if present else standard_positions(*shape)
             case ["head_bias"]:
                 return checkpoint.tensor("final_logits_bias")[0]
-        return checkpoint.tensor(tables[name])
+        return checkpoint.tensor(tables[name.removesuffix(".weight")])
 
     return config, fetch

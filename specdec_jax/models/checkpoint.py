@@ -1,95 +1,113 @@
-"""The files of a Hugging Face checkpoint, from the hub or a folder."""
+"""A Hugging Face checkpoint: its configs and tensors, with its adapter merged if it has one."""
 
-import contextlib
 import functools
-import shlex
-from collections.abc import Iterator
+import re
+import warnings
 from typing import Any
 
-import huggingface_hub
 import numpy as np
-import safetensors
-from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, LocalEntryNotFoundError
 
-from specdec_jax.data.paths import Path, local_copy
+from specdec_jax.data.paths import Path
 from specdec_jax.data.text import read_json
-from specdec_jax.errors import SpecDecError, explained, require
+from specdec_jax.errors import require
+from specdec_jax.models import lora
+from specdec_jax.models.repository import Repository
+from specdec_jax.models.tensors import Tensors, read_tensors
 
-_CONVERT = (
-    "import sys, transformers as t; [kind.from_pretrained(sys.argv[1]).save_pretrained(sys.argv[2])"
-    " for kind in (t.AutoModelForSeq2SeqLM, t.AutoTokenizer)]"
+_FILES = ("model.safetensors", "pytorch_model.bin")
+# Stored by some releases, and read by none: copies of a tied table, and leftovers of conversion.
+_SPARE = re.compile(
+    r"(model\.)?shared\.weight|.*\.(version|embed_positions\.(weights|_float_tensor))"
+    r"|decoder\.block\.0\.layer\.1\.EncDecAttention\.relative_attention_bias\.weight"
 )
+_TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json")
 
 
 class Checkpoint:
-    """Downloads each file when it is first needed, so a bad config fails before the weights."""
-
     def __init__(self, name: str):
-        self.name = name
-        self._folder = Path(name) if Path(name).is_dir() else None
-        self._found: dict[str, Path | None] = {}
-        self._revision: str | None = None
-        config = self.file("config.json")
-        self.config = read_json(config)
-        # The hub's cache names the folder by its commit. Asking for that commit keeps the files of
-        # one model together, and needs no request for those that are cached.
-        self._revision = config.parent.name
+        self.name, self._read = name, set[str]()
+        self._own = self.base = Repository(name)
+        has_config, adapter = self._own.find("config.json"), self._own.find(lora.CONFIG)
+        self.adapter = read_json(adapter) if adapter else None
+        if self.adapter is not None:
+            lora.check_adapter(name, self.adapter)
+            weights = (f"{file}{index}" for file in _FILES for index in ("", ".index.json"))
+            if not (has_config and any(map(self._own.find, weights))):
+                self.base = Repository(self._base_name(self.adapter))
+        self.config = read_json(has_config or self.base.file("config.json"))
+        method = self.config.get("quantization_config")
+        require(
+            not method,
+            f"{name} has a quantization_config, and quantized checkpoints are not supported; "
+            "give the original, with --quantize int8",
+        )
 
-    def find(self, filename: str) -> Path | None:
-        if self._folder:
-            path = self._folder / filename
-            return path if path.exists() else None
-        if filename not in self._found:
-            with explained(f"{self.name} is not a folder, and the hub did not give its {filename}"):
-                self._found[filename] = _download(self.name, filename, self._revision)
-        return self._found[filename]
+    def _base_name(self, adapter: dict[str, Any]) -> str:
+        base, revision = adapter.get("base_model_name_or_path"), adapter.get("revision")
+        require(
+            base and isinstance(base, str),
+            f"the adapter {self.name} names no base_model_name_or_path in its {lora.CONFIG}",
+        )
+        assert isinstance(base, str)
+        return f"{base}@{revision}" if revision and not Path(base).is_dir() else base
 
-    def file(self, filename: str) -> Path:
-        path = self.find(filename)
-        if path is None:
-            raise self._lacks(filename)
-        return path
-
-    def _lacks(self, filename: str) -> SpecDecError:
-        problem = f"{self.name} has no {filename}"
-        if filename in ("model.safetensors", "tokenizer.json"):
-            command = shlex.join(["python", "-c", _CONVERT, self.name, "converted"])
-            problem += (
-                "; if it is in an older format, such as pytorch_model.bin, install the peers "
-                f"extra, run this, and use --model converted: {command}"
-            )
-        return SpecDecError(problem)
+    def tokenizer_repository(self) -> Repository:
+        """An adapter may bring a tokenizer of its own, with added tokens."""
+        own = self._own is self.base or any(map(self._own.find, _TOKENIZER_FILES))
+        return self._own if own else self.base
 
     def generation_config(self) -> dict[str, Any] | None:
-        path = self.find("generation_config.json")
+        path = self._own.find("generation_config.json") or self.base.find("generation_config.json")
         return read_json(path) if path else None
 
     @functools.cached_property
-    def tensor_files(self) -> dict[str, Path]:
-        """The local file that holds each tensor."""
-        if single := self.find("model.safetensors"):
-            paths = [single]
-        elif index := self.find("model.safetensors.index.json"):
-            paths = [self.file(name) for name in set(read_json(index)["weight_map"].values())]
-        else:
-            raise self._lacks("model.safetensors")
-        files: dict[str, Path] = {}
-        for path in (Path(local_copy(path)) for path in paths):
-            with _opened(path) as tensors:
-                files |= dict.fromkeys(tensors.keys(), path)
-        return files
+    def tensors(self) -> Tensors:
+        base = read_tensors(self.base, _FILES)
+        if self.adapter is None:
+            return base
+        return lora.merged(self.name, self.adapter, base, read_tensors(self._own, lora.FILES))
 
     def tensor(self, name: str) -> np.ndarray:
-        require(name in self.tensor_files, f"{self.name} has no weights named {name}")
-        # Closing the file each time lets go of its mapped pages, which count as our memory.
-        with _opened(self.tensor_files[name]) as tensors:
-            return tensors.get_tensor(name)
+        require(name in self.tensors, f"{self.name} has no weights named {name}")
+        self._read.add(name)
+        value = self.tensors[name]()
+        require(
+            value.dtype.kind not in "iub", f"{name} of {self.name} is quantized to {value.dtype}"
+        )
+        # An infinite bias is a way to ban a token.
+        sound = ~np.isnan(value) if name.endswith("bias") else np.isfinite(value)
+        require(sound.all(), f"{self.name} is damaged: {name} holds NaN or infinity")
+        return value
+
+    def warn_of_unread(self) -> None:
+        """transformers passes over these tensors too, so the output is the same."""
+        unread = sorted(
+            name for name in self.tensors.keys() - self._read if not _SPARE.fullmatch(name)
+        )
+        if unread:
+            names = ", ".join(unread[:5]) + ", ..." * (len(unread) > 5)
+            warnings.warn(
+                f"{len(unread)} tensors of {self.name} are no part of the model that its config "
+                f"describes, and are not used: {names}",
+                stacklevel=2,
+            )
 
     def first(self, *names: str) -> str:
         """The first of these tensors that is stored: tied weights are saved under any one name."""
-        return next((name for name in names if name in self.tensor_files), names[0])
+        return next((name for name in names if name in self.tensors), names[0])
+
+    def tables(self, root: str = "") -> dict[str, str]:
+        """The tensor of each embedding table and of the head: its own, or else the shared one."""
+        own = {
+            "embedding": f"{root}decoder.embed_tokens.weight",
+            "source_embedding": f"{root}encoder.embed_tokens.weight",
+            "head": "lm_head.weight",
+        }
+        shared = self.first(f"{root}shared.weight", *own.values())
+        return {table: self.first(name, shared) for table, name in own.items()}
 
     def differ(self, name: str, other: str) -> bool:
+        self._read |= {name, other}
         return name != other and not np.array_equal(self.tensor(name), self.tensor(other))
 
     def by_head(self, names: list[str], heads: int) -> np.ndarray:
@@ -97,25 +115,3 @@ class Checkpoint:
         parts = [self.tensor(name) for name in names]
         fused = np.stack([part.reshape(heads, -1) for part in parts], axis=1)
         return fused.reshape(-1, *parts[0].shape[1:])
-
-
-def _download(repository: str, filename: str, revision: str | None) -> Path | None:
-    try:
-        return Path(huggingface_hub.hf_hub_download(repository, filename, revision=revision))
-    except LocalEntryNotFoundError as error:
-        # Unreachable is not absent: going on without a generation config changes the output.
-        # A mirror's plain 404 arrives as this error too.
-        cause = error.__cause__
-        answered = isinstance(cause, HfHubHTTPError) and cause.response.status_code == 404
-        known = huggingface_hub.try_to_load_from_cache(repository, filename, revision=revision)
-        if answered or known is not None or huggingface_hub.is_offline_mode():
-            return None
-        raise
-    except EntryNotFoundError:
-        return None
-
-
-@contextlib.contextmanager
-def _opened(path: Path) -> Iterator[Any]:
-    with explained(f"cannot read {path}"), safetensors.safe_open(path, "numpy") as tensors:
-        yield tensors

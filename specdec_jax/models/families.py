@@ -2,12 +2,13 @@
 
 import dataclasses
 import hashlib
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
 from specdec_jax.data.tokenizer import Tokenizer
-from specdec_jax.errors import SpecDecError, require
+from specdec_jax.errors import SpecDecError, require, shown
 from specdec_jax.models import bart, own, t5
 from specdec_jax.models.builder import Builder, Fetch, Fill, Shape
 from specdec_jax.models.checkpoint import Checkpoint
@@ -17,18 +18,27 @@ from specdec_jax.sharding import check_divides
 
 # Each `model_type`, with its importer and the kind of tokenizer that it has unless it says so.
 _FAMILIES = {
-    "t5": (t5.convert, ""),
-    "mt5": (t5.convert, ""),
-    "bart": (bart.convert, ""),
+    "t5": (t5.convert, "T5"),
+    "mt5": (t5.convert, "T5"),
+    "bart": (bart.convert, "Bart"),
     "marian": (bart.convert, "Marian"),
     "mbart": (bart.convert, "MBart"),
     "m2m_100": (bart.convert, "M2M100"),
-    own.FAMILY: (own.convert, ""),
+    own.FAMILY: (own.convert, "T5"),
 }
+_SAMPLED_VALUES = 256  # of each array, for the digest
+
+
+@dataclasses.dataclass(frozen=True)
+class Identity:
+    """Two checksums of a model's weights, which no type, layout or name changes."""
+
+    fingerprint: str  # of a few rows. Saved drafters hold it, so its definition must never change
+    digest: str  # of values from every array, so that it also tells a model from its LoRA
 
 
 def family_of(checkpoint: Checkpoint) -> str:
-    family = checkpoint.config.get("model_type", "unnamed")
+    family = str(checkpoint.config.get("model_type", "unnamed"))
     require(
         family in _FAMILIES,
         f"{checkpoint.name} is of the model family {family!r}; "
@@ -40,36 +50,55 @@ def family_of(checkpoint: Checkpoint) -> str:
 def load_tokenizer(checkpoint: Checkpoint) -> Tokenizer:
     usual = _FAMILIES[family_of(checkpoint)][1]
     kind = checkpoint.config.get("tokenizer_class") or usual
-    return Tokenizer(kind, checkpoint.find, checkpoint.file)
+    files = checkpoint.tokenizer_repository()
+    return Tokenizer(files.name, kind, files.find)
 
 
 def import_model(checkpoint: Checkpoint) -> tuple[ModelConfig, Fetch]:
+    convert, where = _FAMILIES[family_of(checkpoint)][0], f"the config.json of {checkpoint.name}"
     try:
-        config, fetch = _FAMILIES[family_of(checkpoint)][0](checkpoint)
+        config, fetch = convert(checkpoint)
+        _check_numbers(config, where)
     except KeyError as key:
-        raise SpecDecError(f"the config.json of {checkpoint.name} has no {key}") from key
+        raise SpecDecError(f"{where} has no {key}") from key
+    except (TypeError, AttributeError, ArithmeticError) as error:
+        raise SpecDecError(f"{where} has a value of the wrong kind: {error}") from error
     activation = config.decoder.layer.activation
     require(
-        activation in ACTIVATIONS,
+        str(activation) in ACTIVATIONS,
         f"{checkpoint.name} uses the activation {activation!r}, which is not supported",
     )
     return config, fetch
 
 
-def build_model(build: Builder, config: ModelConfig) -> tuple[EncoderDecoder, str]:
-    """The model, and a fingerprint of its weights that no type, layout or name changes.
+def _check_numbers(config: Any, where: str) -> None:
+    for field in dataclasses.fields(config):
+        value = getattr(config, field.name)
+        if dataclasses.is_dataclass(value):
+            _check_numbers(value, where)
+        elif field.type in (int, float):
+            require(
+                isinstance(value, field.type | int) and 0 < value < 2**24,
+                f"{where} makes the model's {field.name} {shown(value)}, which cannot be",
+            )
 
-    Saved drafters hold the fingerprint, so its definition must never change.
-    """
+
+def build_model(build: Builder, config: ModelConfig) -> tuple[EncoderDecoder, Identity]:
     if build.layout:
         check_divides(build.layout.mesh, config.split_sizes)
-    sample = hashlib.sha256()
+    fingerprint, samples = hashlib.sha256(), {}
+
+    def rounded(values: np.ndarray) -> bytes:
+        return values.astype(jnp.bfloat16).astype("<f4").tobytes()
 
     def fetch(name: str, shape: Shape, fill: Fill) -> np.ndarray:
         value = build.fetch(name, shape, fill)
         if name == "embedding.weight" or name.endswith("mlp.down.weight"):
-            sample.update(value[:4].astype(jnp.bfloat16).astype("<f4").tobytes())
+            fingerprint.update(rounded(value[:4]))
+        if not name.endswith("positions"):  # sines may round differently on another machine
+            samples[name] = rounded(value.flat[:: value.size // _SAMPLED_VALUES + 1])
         return value
 
     model = EncoderDecoder(dataclasses.replace(build, fetch=fetch), config)
-    return model, sample.hexdigest()[:16]
+    digest = hashlib.sha256(b"".join(samples[name] for name in sorted(samples)))
+    return model, Identity(fingerprint.hexdigest()[:16], digest.hexdigest()[:16])

@@ -42,6 +42,9 @@ class Verifier(Protocol):
     @property
     def kernels(self) -> Kernels: ...
 
+    def as_output(self, ids: Array) -> Array:
+        """Source tokens by their ids in the output's vocabulary; -1 for one that it lacks."""
+
     def encode(self, source: Source) -> Array:
         """The encoder's output, `[B, S, width]`."""
 

@@ -2,8 +2,9 @@
 
 from typing import Any
 
-from specdec_jax.data.paths import Path
+from specdec_jax.data.paths import path_of
 from specdec_jax.models.checkpoint import Checkpoint
+from specdec_jax.models.tensors import Tensors
 
 
 def _t5(width: int, head_dim: int, heads: int, mlp: int, depth: int) -> dict[str, Any]:
@@ -38,18 +39,19 @@ SHAPES = {
 class ConfigOnly(Checkpoint):
     """A checkpoint whose weights are never read. Its config says which of them are tied."""
 
-    tensor_files: dict[str, Path] = {}  # noqa: RUF012
+    tensors: Tensors = {}  # noqa: RUF012
 
     def __init__(self, name: str):
-        self._named = name in SHAPES and not Path(name).is_dir()
+        self._named = name in SHAPES and not path_of(name).is_dir()
         if self._named:
             self.name, self.config = name, SHAPES[name]
         else:
             super().__init__(name)
 
-    def find(self, filename: str) -> Path | None:
-        return None if self._named else super().find(filename)
+    def generation_config(self) -> dict[str, Any] | None:
+        return None if self._named else super().generation_config()
 
     def differ(self, name: str, other: str) -> bool:
         tied = self.config.get("tie_word_embeddings", True)
-        return name != other and not (tied and self.config.get("scale_decoder_outputs", True))
+        tied &= self.config.get("scale_decoder_outputs", True)
+        return name == "lm_head.weight" and not tied

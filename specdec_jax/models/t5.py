@@ -22,13 +22,7 @@ def convert(checkpoint: Checkpoint) -> tuple[ModelConfig, Fetch]:
         epsilon=hf.get("layer_norm_epsilon", 1e-6),
         scale_queries=False,
     )
-    shared = checkpoint.first(
-        "shared.weight",
-        "encoder.embed_tokens.weight",
-        "decoder.embed_tokens.weight",
-        "lm_head.weight",
-    )
-    head = checkpoint.first("lm_head.weight", shared)
+    tables = checkpoint.tables()
     # transformers 4 scales the output of tied models. Version 5 calls every T5 tied and records
     # the scaling apart, so only the weights tell whether there is a head.
     scaled = hf.get("scale_decoder_outputs", hf.get("tie_word_embeddings", True))
@@ -40,7 +34,8 @@ def convert(checkpoint: Checkpoint) -> tuple[ModelConfig, Fetch]:
             hf.get("relative_attention_num_buckets", 32),
             hf.get("relative_attention_max_distance", 128),
         ),
-        tied_head=not checkpoint.differ(head, shared),
+        tied_head=not checkpoint.differ(tables["head"], tables["embedding"]),
+        tied_embeddings=not checkpoint.differ(tables["source_embedding"], tables["embedding"]),
         output_scale=layer.width**-0.5 if scaled and not multilingual else 1.0,
     )
     mlp = {"gate": "wi_0", "up": "wi_1" if layer.gated else "wi", "down": "wo"}
@@ -66,6 +61,6 @@ def convert(checkpoint: Checkpoint) -> tuple[ModelConfig, Fetch]:
             case [stack, "positions"]:
                 base = f"{stack}.block.0.layer.0.SelfAttention"
                 return checkpoint.tensor(f"{base}.relative_attention_bias.weight")
-        return checkpoint.tensor({"embedding.weight": shared, "head.weight": head}[name])
+        return checkpoint.tensor(tables[name.removesuffix(".weight")])
 
     return config, fetch

@@ -116,6 +116,8 @@ class EncoderDecoder(nnx.Module):
         )
         self.encoder = Stack(build / "encoder", config, config.encoder, EncoderLayer)
         self.decoder = Stack(build / "decoder", config, config.decoder, DecoderLayer)
+        # With two vocabularies: each source token's id in the output's, or -1. The tokenizer knows.
+        self.output_ids: Array | None = nnx.data(None)
 
     @property
     def vocab_size(self) -> int:
@@ -124,6 +126,9 @@ class EncoderDecoder(nnx.Module):
     @property
     def output_matrix(self) -> Linear:
         return self.head or self.embedding
+
+    def as_output(self, ids: Array) -> Array:
+        return ids if self.output_ids is None else self.output_ids[ids]
 
     @jax.named_scope("encode")
     def encode(self, source: Source, drop: Dropout = keep_all) -> Array:

@@ -34,6 +34,9 @@ def adapted_network(folder: Path, card: Card, verifier: EncoderDecoder, corpus: 
         newcomers = wanted[~np.isin(wanted, shortlist)]
         places = np.flatnonzero(~np.isin(shortlist, wanted))[::-1][: len(newcomers)]
         shortlist[places] = newcomers
-        weights["shortlist"] = shortlist
+        # A place's bias was learned for the token that has left it. A new run starts from these.
+        bias = np.array(weights["output_bias"])
+        bias[places] = np.log(corpus.shares[newcomers])
+        weights |= {"shortlist": shortlist, "output_bias": bias}
         build = Builder(given_weights(weights), XlaKernels())
         return build_network(build, card.kind, card.network, verifier.config)

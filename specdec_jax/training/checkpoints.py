@@ -2,6 +2,9 @@
 
 import contextlib
 import dataclasses
+import logging
+import threading
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,8 +14,8 @@ import optax
 import orbax.checkpoint as ocp
 from flax import nnx
 
-from specdec_jax.data.paths import Path
-from specdec_jax.errors import explained
+from specdec_jax.data.paths import Path, absolute
+from specdec_jax.errors import SpecDecError, explained
 
 _FOLDER = "checkpoints"
 
@@ -46,59 +49,111 @@ class Checkpoints:
     def open(cls, run: Path) -> Iterator["Checkpoints"]:
         """Leaving waits for a save that is under way, whatever the reason for leaving."""
         options = ocp.CheckpointManagerOptions(max_to_keep=2, cleanup_tmp_directories=True)
-        handler = ocp.StandardCheckpointHandler()
-        folder = run.resolve() / _FOLDER
-        with ocp.CheckpointManager(folder, options=options, item_handlers=handler) as manager:
-            yield cls(manager)
+        handler, folder = ocp.StandardCheckpointHandler(), absolute(run) / _FOLDER
+        with _no_tracebacks():
+            with explained(f"cannot open the checkpoints in {folder}"):
+                manager = ocp.CheckpointManager(folder, options=options, item_handlers=handler)
+            checkpoints = cls(manager)
+            try:
+                yield checkpoints
+            finally:
+                with checkpoints._writing():
+                    manager.close()
+
+    def _writing(self) -> contextlib.AbstractContextManager[None]:
+        """A save goes on in the background, so its error comes out of a later call."""
+        return explained(
+            f"cannot write a checkpoint in {self._manager.directory}; the same command resumes "
+            "from the one before. The cause"
+        )
 
     def save(self, state: RunState) -> None:
         """Returns once the arrays have left the devices, and writes them meanwhile."""
-        self._manager.save(state.steps, args=ocp.args.StandardSave(_named(vars(state))))
+        with self._writing():
+            self._manager.save(state.steps, args=ocp.args.StandardSave(_named(vars(state))))
+
+    def _wait(self) -> None:
+        with self._writing():
+            self._manager.wait_until_finished()
 
     def discard(self, steps: int) -> None:
         """Falls back from the checkpoint of this step, if there is one and an earlier one."""
-        self._manager.wait_until_finished()
+        self._wait()
         if steps in sorted(self._manager.all_steps())[1:]:
             self._manager.delete(steps)
 
-    def shapes(self) -> dict[str, Any]:
-        """What the latest checkpoint holds."""
-        with explained(f"cannot read the checkpoint in {self._manager.directory}"):
-            return dict(self._manager.item_metadata(self._manager.latest_step()).tree)
-
-    def resume(self, fresh: RunState, accumulate: int) -> RunState:
-        """The latest state, sharded as `fresh` is. In a new run `fresh` is the first checkpoint."""
-        step = self._manager.latest_step()
-        if step is None:
+    def resume(self, fresh: RunState) -> RunState:
+        """The latest state that can be read, sharded as `fresh` is. A new run saves `fresh`."""
+        steps = sorted(self._manager.all_steps())
+        if not steps:
             self.save(fresh)
-            self._manager.wait_until_finished()
+            self._wait()
             return fresh
-        stored = self.shapes()
-        with explained(f"the checkpoint in {self._manager.directory} does not fit the run"):
-            trees = {"trained": fresh.trained, "frozen": fresh.frozen, "moments": fresh.moments}
+        arrays = {"trained": fresh.trained, "frozen": fresh.frozen, "moments": fresh.moments}
+        shapes = jax.tree.map(ocp.utils.to_shape_dtype_struct, arrays)
+        for array in jax.tree.leaves(arrays):  # or both states would have to fit
+            array.delete()
+        try:
+            return self._restored(steps[-1], shapes)
+        except SpecDecError as error:
+            if len(steps) == 1:
+                raise
+            state = self._restored(steps[-2], shapes)
+            warnings.warn(f"{error}; going on from step {steps[-2]}", stacklevel=2)
+            self._manager.delete(steps[-1])
+            return state
+
+    def _restored(self, step: int, shapes: dict[str, Any]) -> RunState:
+        try:
+            stored = dict(self._manager.item_metadata(step).tree)
             averaged = any(name.startswith("average.") for name in stored)
-            trees["average"] = fresh.trained if averaged else None
+            trees = shapes | {"average": shapes["trained"] if averaged else None}
             wanted = {name: np.zeros(part.shape, part.dtype) for name, part in stored.items()}
-            wanted |= jax.tree.map(ocp.utils.to_shape_dtype_struct, _named(trees))
-            for array in jax.tree.leaves(trees):  # or both states would have to fit
-                array.delete()
-            saved = self._manager.restore(step, args=ocp.args.StandardRestore(wanted))
+            restore = ocp.args.StandardRestore(wanted | _named(trees))
+            saved = self._manager.restore(step, args=restore)
             arrays = [saved[name] for name in _named(trees)]
-            return RunState(
-                **jax.tree.unflatten(jax.tree.structure(trees), arrays),
-                # Format 1 has none of these three.
-                key=saved.get("key", fresh.key),
-                averaged=int(saved.get("averaged", 0)),
-                position=int(saved.get("position", step * accumulate)),
-                steps=step,
-                seconds=float(saved["seconds"]),
-            )
+        except Exception as error:  # Orbax's and TensorStore's own words would not help
+            if "RESOURCE_EXHAUSTED" in str(error):
+                raise
+            raise SpecDecError(
+                f"the checkpoint {self._manager.directory / str(step)} cannot be read: "
+                "it is cut short, damaged or another run's"
+            ) from error
+        return RunState(
+            **jax.tree.unflatten(jax.tree.structure(trees), arrays),
+            key=saved["key"],
+            averaged=int(saved["averaged"]),
+            position=int(saved["position"]),
+            steps=step,
+            seconds=float(saved["seconds"]),
+        )
+
+
+@contextlib.contextmanager
+def _no_tracebacks() -> Iterator[None]:
+    """Orbax logs a failure from each of its threads, and then raises it where we report it."""
+    loggers = [logging.getLogger(name) for name in ("absl", "asyncio")]
+    levels, hook = [logger.level for logger in loggers], threading.excepthook
+
+    def unless_orbax(event: threading.ExceptHookArgs) -> None:
+        if not type(event.thread).__module__.startswith("orbax"):
+            hook(event)
+
+    threading.excepthook = unless_orbax
+    for logger in loggers:
+        logger.setLevel(logging.CRITICAL)
+    try:
+        yield
+    finally:
+        threading.excepthook = hook
+        for logger, level in zip(loggers, levels, strict=True):
+            logger.setLevel(level)
 
 
 def _named(tree: Any) -> dict[str, Any]:
     return {
         jax.tree_util.keystr(path, simple=True, separator="."): (
-            leaf if isinstance(leaf, jax.Array) else np.asarray(leaf)
+            leaf if isinstance(leaf, jax.Array | jax.ShapeDtypeStruct) else np.asarray(leaf)
         )
         for path, leaf in jax.tree.leaves_with_path(tree)
     }

@@ -1,46 +1,66 @@
 """The settings of distillation, and those that training runs share. Imports no JAX."""
 
 import dataclasses
+import math
 from typing import Any, ClassVar, Literal
 
 from specdec_jax.data.paths import Path
 from specdec_jax.data.rows import Rows
 from specdec_jax.errors import require
 from specdec_jax.options import (
+    MAX_BATCH_SIZE,
+    MAX_BEAMS,
     MAX_BLOCK_SIZE,
+    MAX_COUNT,
     DecodeOptions,
     HostOptions,
+    LengthOptions,
     LoadOptions,
     TaskOptions,
+    at_revision,
     check_dtype,
     check_range,
     mesh_sizes,
+    without_effect,
 )
 
 DEFAULT_MINUTES = 20.0
 # Where things are and where it runs. A run knows its model and its input by their content.
 _NOT_RECORDED = {"output", "input", "distilled", "start_from", "field", "target", "target_field"}
-_NOT_RECORDED |= {"mesh", "shard_weights", *vars(HostOptions())}
+_NOT_RECORDED |= {"revision", "mesh", "shard_weights", *vars(HostOptions())}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class JobConfig(TaskOptions, HostOptions):
+class JobConfig(LengthOptions, TaskOptions, HostOptions):
     output: Path
     """The folder to write. Running the same command again resumes it."""
     input: Path | None = None
     """Source text, one a line, or tfds:NAME:SPLIT. By default standard input."""
     field: str | None = None
     """Read JSON Lines or a dataset, and take the text under this key."""
-    max_new_tokens: int | None = None
-    """The cap on each output. By default the checkpoint's, or 256."""
+    revision: str | None = None
+    """A branch, tag or commit of the model on the hub."""
     mesh: str | None = None
     """As in data=4,model=2: rows go over `data`, the model over `model`. By default all `data`."""
 
     def __post_init__(self) -> None:
         TaskOptions.__post_init__(self)
         HostOptions.__post_init__(self)
-        check_range(self, "max_new_tokens", 1)
+        LengthOptions.__post_init__(self)
         mesh_sizes(self.mesh)
+        model = vars(self).get("model")
+        require(model or not self.revision, "--revision needs --model")
+        object.__setattr__(self, "model", model and at_revision(model, self.revision))
+
+    def unused(self) -> list[str]:
+        """A sentence for each setting that was given and has no effect."""
+        settings = vars(self)
+        needs = {
+            "length_penalty": (settings.get("num_beams", 1) > 1, "--num-beams above 1"),
+            "adam_beta2": (settings.get("optimizer") == "adam", "--optimizer adam"),
+            "field": (not settings.get("distilled"), "--input"),
+        }
+        return without_effect(self, needs)
 
     @property
     def rows(self) -> Rows:
@@ -54,7 +74,7 @@ class JobConfig(TaskOptions, HostOptions):
 
     @property
     def decoding(self) -> DecodeOptions:
-        names = (*vars(TaskOptions()), "max_new_tokens", "num_beams", "length_penalty")
+        names = (*vars(TaskOptions()), *vars(LengthOptions()), "num_beams", "length_penalty")
         return DecodeOptions(**{name: getattr(self, name) for name in names if hasattr(self, name)})
 
 
@@ -75,8 +95,8 @@ class DistillConfig(JobConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for name in ("num_beams", "distill_batch_size"):
-            check_range(self, name, 1)
+        check_range(self, "num_beams", 1, MAX_BEAMS)
+        check_range(self, "distill_batch_size", 1, MAX_BATCH_SIZE)
         check_range(self, "length_penalty", -10, 10, whole=False)
         check_dtype(self.distill_dtype, "distill_dtype")
 
@@ -135,11 +155,14 @@ class TrainConfig(JobConfig):
         check_range(self, "learning_rate", 1e-9, 1, whole=False)
         check_range(self, "adam_beta2", 0, 0.99999, whole=False)
         check_range(self, "warmup", 1e-6, 0.5, whole=False)
-        check_range(self, "checkpoint_seconds", 0, whole=False)
+        check_range(self, "checkpoint_seconds", 0, math.inf, whole=False)
         check_range(self, "average", 1, 100)
-        check_range(self, "seed", 0)
-        for name in ("steps", "evaluations", "batch_tokens", "batch_size", "accumulate"):
-            check_range(self, name, 1)
+        check_range(self, "seed", 0, 2**64 - 1)
+        check_range(self, "batch_tokens", 1, 2**22)
+        check_range(self, "batch_size", 1, MAX_BATCH_SIZE)
+        check_range(self, "accumulate", 1, 4096)
+        for name in ("steps", "evaluations"):
+            check_range(self, name, 1, MAX_COUNT)
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -179,8 +202,8 @@ class DrafterConfig(TrainConfig, DistillConfig):
     def __post_init__(self) -> None:
         super().__post_init__()
         check_range(self, "block_size", 1, MAX_BLOCK_SIZE)
-        for name in ("shortlist", "blocks"):
-            check_range(self, name, 1)
+        check_range(self, "shortlist", 1, MAX_COUNT)
+        check_range(self, "blocks", 1, 1024)
 
     def blocks_for(self, output_slots: int) -> int:
         return self.blocks or -(-output_slots // self.SLOTS_FOR_A_BLOCK)

@@ -16,7 +16,15 @@ _MOST_HELD_OUT = 256
 
 
 class Corpus:
-    def __init__(self, paths: Sequence[Path], vocab_size: int, start_token: int, seed: int):
+    def __init__(
+        self,
+        paths: Sequence[Path],
+        vocab_size: int,
+        start_token: int,
+        seed: int,
+        output_ids: np.ndarray | None = None,
+    ):
+        """With two vocabularies, `output_ids` has each source token's id in the output's."""
         self._paths, self.start_token = [Path(local_copy(path)) for path in paths], start_token
         self.held_out = self._hold_out(np.random.default_rng(seed))
         held = {sentence.source.tobytes() for sentence in self.held_out}
@@ -34,7 +42,8 @@ class Corpus:
             self._longest = np.maximum(self._longest, shard.lengths.max(axis=0))
             for source, output in itertools.compress(zip(sources, outputs, strict=True), kept):
                 np.add.at(self._written, output, 1)
-                np.add.at(self._copied, output, (output[:, None] == source).any(axis=1))
+                copies = source if output_ids is None else output_ids[source]
+                np.add.at(self._copied, output, (output[:, None] == copies).any(axis=1))
         self._before = counts.cumsum(axis=0)  # each bucket's lines before each shard
         self.sizes = {bucket: int(size) for bucket, size in enumerate(self._before[-1]) if size}
         self.lines = sum(self.sizes.values())

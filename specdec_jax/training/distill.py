@@ -12,14 +12,17 @@ from typing import IO, NamedTuple
 from tqdm.auto import tqdm
 
 from specdec_jax import hosts
-from specdec_jax.data.paths import Path, is_remote, local_copy, matching
+from specdec_jax.data.paths import Path, is_remote
 from specdec_jax.decoding.batching import shard_rows
-from specdec_jax.decoding.pretrained import Pretrained
+from specdec_jax.decoding.pretrained import Pretrained, source_limit
+from specdec_jax.decoding.rules import Rules
 from specdec_jax.errors import require
+from specdec_jax.options import DecodeOptions
 from specdec_jax.sharding import Share
 from specdec_jax.training import records
+from specdec_jax.training.claim import claimed
 from specdec_jax.training.config import DistillConfig
-from specdec_jax.training.records import DATA, RUN, V1_SHARDS, Manifest, shard_path
+from specdec_jax.training.records import DATA, RUN, Manifest, shard_path
 from specdec_jax.training.shards import Shard, write_shard
 from specdec_jax.training.teacher import Teacher
 
@@ -27,6 +30,7 @@ _ROWS_OF_A_SHARD = 32
 # A shard closes at this many source tokens: for t5-small, 2,000 sentences and 200 MB.
 # Resuming finds shards by number, so a change here needs a new format version.
 _SHARD_TOKENS = 65_536
+_VERSION_2_LIMIT = 1024  # where that version cut the sources of a model with no position table
 
 
 class _Window(NamedTuple):
@@ -48,20 +52,35 @@ def distill(
     config: DistillConfig, model: Pretrained, texts: Iterable[str], folder: Path
 ) -> Manifest:
     """Writes the shards that `folder` lacks."""
-    records.require_ours(folder, DATA.file, V1_SHARDS)
-    options, layout = config.decoding, model.layout
+    with claimed(folder, DATA):
+        return _distill(config, model, texts, folder)
+
+
+def _options(config: DistillConfig, model: Pretrained, folder: Path) -> DecodeOptions:
+    """Data that is being resumed goes on cutting its sources where it began to."""
+    limit = config.max_source_tokens
+    if not limit and (earlier := records.recorded(folder, DATA)):
+        limit = earlier.get("max_source_tokens", model.config.max_positions or _VERSION_2_LIMIT)
+    return dataclasses.replace(config.decoding, max_source_tokens=limit)
+
+
+def _distill(
+    config: DistillConfig, model: Pretrained, texts: Iterable[str], folder: Path
+) -> Manifest:
+    options, layout = _options(config, model, folder), model.layout
     width = config.recorded_width(model.config.width)
     sources = (tuple(source.ids) for source in model.encode(texts, options))
     # The whole input is checked before hours go into it, and standard input can be read only once.
     with tempfile.TemporaryFile("w+") as spool:
-        plan = _plan(sources, folder, model.rules(options).max_new_tokens, spool)
+        plan = _plan(sources, folder, model.rules(options), spool)
         require(plan.lines >= 2, f"training needs at least 2 different lines, and got {plan.lines}")
         require(len({*hosts.pooled([plan.digest])}) == 1, "the input differs between the hosts")
         manifest = Manifest(
             **{name: getattr(config, name) for name in Manifest.SETTINGS},
             model=config.model,
             kind=config.kind,
-            fingerprint=model.fingerprint,
+            **vars(model.identity),
+            max_source_tokens=source_limit(model.config, options) if options.cuts_sources else None,
             input=plan.digest,
             lines=plan.lines,
             shards=plan.shards,
@@ -109,23 +128,16 @@ def _distill_round(
     count(sum(len(other.sources) for other in windows if other.missing and other is not own))
 
 
-def _plan(sources: Iterable[tuple[int, ...]], folder: Path, cap: int, spool: IO[str]) -> _Plan:
+def _plan(sources: Iterable[tuple[int, ...]], folder: Path, rules: Rules, spool: IO[str]) -> _Plan:
     """Counts the input, and spools its windows."""
-    # Format 1 sorted the whole input by length. Its shards stay, and their lines are passed over.
-    earlier = {
-        tuple(source.tolist())
-        for path in matching(folder, V1_SHARDS)
-        for source in Shard(Path(local_copy(path))).sources()
-    }
-    plan, digest = _Plan(lines=len(earlier)), hashlib.sha256()
+    plan, digest = _Plan(), hashlib.sha256()
 
-    def fresh() -> Iterator[tuple[int, ...]]:
+    def digested() -> Iterator[tuple[int, ...]]:
         for source in sources:
             digest.update(json.dumps(source).encode())
-            if source not in earlier:
-                yield source
+            yield source
 
-    for window in _windows(fresh()):
+    for window in _windows(digested()):
         path = shard_path(folder, plan.shards)
         # A bucket's shard is taken on trust, since looking would download it.
         there = path.exists() and (is_remote(path) or len(Shard(path).lengths) == len(window))
@@ -133,7 +145,7 @@ def _plan(sources: Iterable[tuple[int, ...]], folder: Path, cap: int, spool: IO[
         if not there:
             plan.missing += len(window)
             # A guess that an output is as long as its source, up to the cap.
-            plan.missing_vectors += sum(len(ids) + 2 * min(len(ids), cap) for ids in window)
+            plan.missing_vectors += sum(n + 2 * min(n, rules.cap(n)) for n in map(len, window))
         plan.lines += len(window)
         plan.shards += 1
     plan.digest = digest.hexdigest()[:16]
@@ -157,7 +169,6 @@ def _windows(sources: Iterable[tuple[int, ...]]) -> Iterator[list[tuple[int, ...
 def _check_room(folder: Path, needed: int) -> None:
     if is_remote(folder):
         return
-    folder.mkdir(parents=True, exist_ok=True)
     free = shutil.disk_usage(folder).free
     require(
         needed <= free,

@@ -3,6 +3,8 @@
 import dataclasses
 import functools
 
+import jax
+
 from specdec_jax import hosts
 from specdec_jax.data.paths import Path
 from specdec_jax.decoding.pretrained import Pretrained
@@ -23,7 +25,6 @@ from specdec_jax.training.records import OWN_DATA, RUN, Manifest
 from specdec_jax.training.stream import Stream
 from specdec_jax.training.trainer import fit
 from specdec_jax.training.update import Updater
-from specdec_jax.training.upgrade import upgrade_run
 
 RECIPES = {"attached": attached, "independent": independent}
 
@@ -31,7 +32,6 @@ RECIPES = {"attached": attached, "independent": independent}
 def train_drafter(config: DrafterConfig) -> str:
     """Gives a summary."""
     folder = config.output
-    records.require_ours(folder, RUN.file, OWN_DATA)
     resuming = has_checkpoint(folder)
     require(
         resuming or not holds_drafter(folder),
@@ -39,14 +39,15 @@ def train_drafter(config: DrafterConfig) -> str:
         "give --output a new folder, and name this one in --start-from",
     )
     model = Pretrained.load(config.model, config.loading, bulk=True)
-    verifier, settings = model.verifier, config.settings | {"fingerprint": model.fingerprint}
+    verifier, settings = model.verifier, config.settings | vars(model.identity)
     records.check(folder, RUN, settings)
     start = locate(config.start_from) if config.start_from and not resuming else None
-    start_card = start and check_start(start, config, model.fingerprint)
+    start_card = start and check_start(start, config, model.identity.fingerprint)
 
     data, manifest = _data(config, model)
     start_token = model.rules(config.decoding).start_token
-    corpus = Corpus(manifest.paths(data), verifier.vocab_size, start_token, config.seed)
+    output_ids = jax.device_get(verifier.output_ids)
+    corpus = Corpus(manifest.paths(data), verifier.vocab_size, start_token, config.seed, output_ids)
     recipe = RECIPES[config.kind]
     if resuming:  # the checkpoint replaces every array
         shape = records.recorded(folder, RUN)["network"]
@@ -63,7 +64,7 @@ def train_drafter(config: DrafterConfig) -> str:
     layout = Layout(model.layout.mesh, over_data=config.shard_weights)
     loss = functools.partial(recipe.loss, config, corpus.shares)
     width = config.recorded_width(model.config.width)
-    card = Card(config.kind, config.model, model.fingerprint, config.prefix, shape)
+    card = Card(config.kind, config.model, model.identity.fingerprint, config.prefix, shape)
     judge = Judge(config, card, model, corpus, width)
     updater, stream = (
         Updater(config, layout, network, loss, verifier),
@@ -80,14 +81,15 @@ def train_drafter(config: DrafterConfig) -> str:
 
 def _data(config: DrafterConfig, model: Pretrained) -> tuple[Path, Manifest]:
     if config.distilled is None:
-        texts = upgrade_run(config.output, filter(None, config.rows), model.config.width)
         folder = config.output / OWN_DATA
-        return folder, distill(config, model, texts, folder)
+        return folder, distill(config, model, filter(None, config.rows), folder)
     folder, manifest = config.distilled, Manifest.read(config.distilled)
+    identity = model.identity
+    theirs, ours = manifest.digest or manifest.fingerprint, identity.digest
     require(
-        manifest.fingerprint == model.fingerprint,
-        f"the data in {folder} was distilled from {manifest.model} (weights "
-        f"{manifest.fingerprint}), not from {config.model} (weights {model.fingerprint})",
+        theirs in (identity.digest, identity.fingerprint),
+        f"the data in {folder} was distilled from {manifest.model} (weights {theirs}), "
+        f"not from {config.model} (weights {ours})",
     )
     require(
         manifest.kind in ("attached", config.kind),

@@ -10,7 +10,6 @@ from specdec_jax.drafters.storage import (
     Weights,
     build_drafter,
     export_weights,
-    read_weights,
     save_drafter,
 )
 from specdec_jax.training.config import DrafterConfig
@@ -30,10 +29,8 @@ class Judge:
             teacher = Teacher(model, dataclasses.replace(config.decoding, num_beams=1), width)
             decoded = teacher.decode([sentence.source.tolist() for sentence in corpus.held_out], 16)
             self._sentences = [sentence for _, sentence in decoded]
-        self.best = 0.0
-        if holds_drafter(self._folder):
-            recorded = Card.read(self._folder).tokens_per_step  # format 1 has none
-            self.best = recorded or self._measure(read_weights(self._folder)).tokens_per_step
+        saved = holds_drafter(self._folder) and Card.read(self._folder).tokens_per_step
+        self.best = saved or 0.0
 
     def consider(self, network: Network) -> Acceptance:
         """Measures the drafter as it would be saved, and saves it unless a better one is there."""

@@ -5,8 +5,15 @@ from typing import Literal
 
 from specdec_jax.data.paths import Path
 from specdec_jax.errors import require
-from specdec_jax.options import check_range
+from specdec_jax.options import MAX_NEW_TOKENS, check_range, without_effect
 from specdec_jax.training.config import DrafterConfig, TrainConfig
+
+_LARGEST = {"width": 8192, "mlp_dim": 65_536, "heads": 256, "depth": 128, "encoder_depth": 128}
+
+
+def _check_shape(config: TrainConfig) -> None:
+    for name in sorted(_LARGEST.keys() & vars(config)):
+        check_range(config, name, 1, _LARGEST[name])
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -28,9 +35,8 @@ class AttachedConfig(DrafterConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for name in ("width", "depth", "heads", "mlp_dim"):
-            check_range(self, name, 1)
-        check_range(self, "head_depth", 0)
+        _check_shape(self)
+        check_range(self, "head_depth", 0, _LARGEST["depth"])
         require(
             self.width % (2 * self.heads) == 0,
             f"--width must be a multiple of twice --heads ({2 * self.heads}), not {self.width}",
@@ -72,8 +78,7 @@ class IndependentConfig(DrafterConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for name in ("encoder_depth", "depth"):
-            check_range(self, name, 1)
+        _check_shape(self)
         check_range(self, "encoder_rate", 0, 1, whole=False)
         for name in ("dropout", "label_smoothing", "glancing", "glancing_end"):
             check_range(self, name, 0, 0.9, whole=False)
@@ -114,10 +119,9 @@ class VerifierConfig(TrainConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for name in ("width", "encoder_depth", "depth", "heads", "mlp_dim"):
-            check_range(self, name, 1)
-        check_range(self, "vocab_size", 258)  # every byte, and two special tokens
-        check_range(self, "positions", 3)
+        _check_shape(self)
+        check_range(self, "vocab_size", 258, 2**20)  # at least every byte and two special tokens
+        check_range(self, "positions", 3, MAX_NEW_TOKENS)
         for name in ("dropout", "label_smoothing"):
             check_range(self, name, 0, 0.9, whole=False)
         require(
@@ -128,6 +132,11 @@ class VerifierConfig(TrainConfig):
             bool(self.distilled) != bool(self.target or self.target_field),
             "a verifier learns from --input with --target or --target-field, or from --distilled",
         )
+
+    def unused(self) -> list[str]:
+        shape = (*_LARGEST, "vocab_size", "norm", "positions")
+        needs = dict.fromkeys(shape, (not self.model, "a new model: --model keeps its own"))
+        return super().unused() + without_effect(self, needs)
 
 
 CONFIGS: dict[str, type[TrainConfig]] = {

@@ -3,13 +3,14 @@
 import contextlib
 import sys
 from collections.abc import Iterator
+from tempfile import TemporaryDirectory
 from typing import Protocol
 
 from tensorboardX import SummaryWriter
 from tqdm.auto import tqdm
 
 from specdec_jax import hosts
-from specdec_jax.data.paths import Path
+from specdec_jax.data.paths import Path, absolute, is_remote, write_whole
 
 _BAR = "{l_bar}{bar}| [{elapsed}<{remaining}{postfix}]"
 
@@ -21,20 +22,31 @@ class Figures(Protocol):
 
 
 class Monitor:
-    def __init__(self, board: SummaryWriter, bar: tqdm):
-        self._board, self._bar = board, bar
+    def __init__(self, board: SummaryWriter, bar: tqdm, folder: Path):
+        self._board, self._bar, self._folder = board, bar, folder
 
     @classmethod
     @contextlib.contextmanager
     def open(cls, run: Path, steps: int, share: float) -> Iterator["Monitor"]:
-        folder, shown = str(run.resolve() / "tensorboard"), hosts.is_first()
-        with (
-            SummaryWriter(folder, purge_step=steps + 1, write_to_disk=shown) as board,
-            tqdm(
-                desc="training", total=1, initial=share, bar_format=_BAR, disable=not shown
-            ) as bar,
-        ):
-            yield cls(board, bar)
+        folder, shown = absolute(run) / "tensorboard", hosts.is_first()
+        with contextlib.ExitStack() as stack:
+            # A bucket's object cannot grow, so its events gather in a local file.
+            local = stack.enter_context(TemporaryDirectory()) if is_remote(folder) else str(folder)
+            board = SummaryWriter(local, purge_step=steps + 1, write_to_disk=shown)
+            bar = tqdm(desc="training", total=1, initial=share, bar_format=_BAR, disable=not shown)
+            monitor = cls(board, bar, folder)
+            stack.callback(monitor._upload)
+            with board, bar:
+                yield monitor
+
+    def flush(self) -> None:
+        self._board.flush()
+        self._upload()
+
+    def _upload(self) -> None:
+        if is_remote(self._folder):
+            for path in Path(self._board.logdir).iterdir():
+                write_whole(self._folder / path.name, path.read_bytes())
 
     def updated(self, steps: int, share: float, loss: float, rate: float) -> None:
         self._board.add_scalar("train/loss", loss, steps)
@@ -45,7 +57,7 @@ class Monitor:
     def measured(self, steps: int, name: str, figures: Figures) -> None:
         for tag, value in figures.scalars().items():
             self._board.add_scalar(f"{name}/{tag}", value, steps)
-        self._board.flush()
+        self.flush()
         self.say(f"step {steps}, {name.replace('_', ' ')}: {figures}")
 
     def say(self, line: str) -> None:

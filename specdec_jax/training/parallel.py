@@ -12,6 +12,7 @@ from tokenizers import decoders, normalizers, pre_tokenizers, processors
 
 from specdec_jax.data import rows
 from specdec_jax.data.paths import Path, local_copy, write_whole
+from specdec_jax.data.rows import place_of
 from specdec_jax.decoding.pretrained import Conventions
 from specdec_jax.errors import require
 from specdec_jax.models.checkpoint import Checkpoint
@@ -28,7 +29,7 @@ _SHARD_LINES = 4096
 def pairs(config: VerifierConfig) -> Iterator[tuple[str, str]]:
     """Each source and its output as text, without the pairs that have a blank side."""
     if config.distilled:
-        return filter(all, _distilled(config.distilled))
+        return (pair for pair, _ in _distilled(config.distilled))
     sources, targets = config.rows, rows.Rows(config.target or config.input, config.target_field)
     require(
         sources.repeatable and targets.repeatable,
@@ -37,20 +38,29 @@ def pairs(config: VerifierConfig) -> Iterator[tuple[str, str]]:
     return filter(all, rows.pairs(sources, targets))
 
 
-def _distilled(folder: Path) -> Iterator[tuple[str, str]]:
-    """As text, so that the student needs neither the teacher's vocabulary nor its prefix."""
+def _distilled(folder: Path) -> Iterator[tuple[tuple[str, str], tuple[str, str]]]:
+    """As text, so that the student needs neither the teacher's vocabulary nor its prefix.
+
+    Each pair comes with its known tokens alone, which are what a run's record has a digest of.
+    """
     manifest = Manifest.read(folder)
-    decode = load_tokenizer(Checkpoint(manifest.model)).decode
+    tokenizer = load_tokenizer(Checkpoint(manifest.model))
+
+    def tidied(source: str, output: str) -> tuple[str, str]:
+        return source.removeprefix(manifest.prefix).strip(), output.strip()
+
     for shard in (Shard(Path(local_copy(path))) for path in manifest.paths(folder)):
-        for source, output in zip(shard.sources(), shard.outputs(), strict=True):
-            text = decode(source.tolist()).removeprefix(manifest.prefix)
-            yield text.strip(), decode(output.tolist()).strip()
+        for sides in zip(shard.sources(), shard.outputs(), strict=True):
+            source, output = (side.tolist() for side in sides)
+            known = tidied(tokenizer.decode_known(source), tokenizer.decode_known(output))
+            if all(known):
+                yield tidied(tokenizer.decode_source(source), tokenizer.decode(output)), known
 
 
 def survey(config: VerifierConfig) -> tuple[str, int]:
     """A digest of the pairs, and the number of shards that they fill."""
-    digest, count = hashlib.sha256(), 0
-    for pair in pairs(config):
+    digest, count, data = hashlib.sha256(), 0, config.distilled
+    for pair in (known for _, known in _distilled(data)) if data else pairs(config):
         digest.update(json.dumps(pair).encode())
         count += 1
     require(count >= 2, f"training needs at least 2 pairs of lines, and got {count}")
@@ -79,13 +89,18 @@ def write_shards(config: VerifierConfig, model: Conventions, folder: Path) -> No
     rules, encode = model.rules(options), model.encoder(options)
     usual = [] if tokenizer.languages else tokenizer.frame(TaskOptions())[0]
     frame = list(rules.forced_first[:1]) or usual, list(rules.end_tokens[:1])
-    texts, cut = pairs(config), 0
+    texts, cut, longest = pairs(config), 0, max(rules.max_new_tokens, rules.longest_output)
     for number, part in enumerate(iter(lambda: list(itertools.islice(texts, _SHARD_LINES)), [])):
         if shard_path(folder, number).exists():
             continue
         sentences = []
         for source, target in part:
-            sides = encode(source), tokenizer.encode_target(target, rules.max_new_tokens, frame)
+            sides = encode(source), tokenizer.encode_target(target, longest, frame)
+            require(
+                options.cuts_sources or not sides[1].truncated,
+                f"{place_of(target)} is over the cap of {longest} tokens for an output; "
+                "give --truncate to cut it, or raise the cap and start in a new folder",
+            )
             cut += any(side.truncated for side in sides)
             sentences.append(Sentence.of_ids(*(np.array(side.ids, np.int32) for side in sides)))
         write_shard(shard_path(folder, number), sentences)

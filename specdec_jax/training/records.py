@@ -3,10 +3,9 @@
 import dataclasses
 from typing import Any, ClassVar, NamedTuple
 
-from specdec_jax.data.paths import Path, matching
-from specdec_jax.data.stored import read_record, write_record
-from specdec_jax.drafters.card import V1_NETWORK
-from specdec_jax.errors import explained, flag, require
+from specdec_jax.data.paths import Path, matching, prepare_for_writing
+from specdec_jax.data.stored import differences, is_record, read_record, write_record
+from specdec_jax.errors import explained, require
 
 
 class Record(NamedTuple):
@@ -18,10 +17,11 @@ class Record(NamedTuple):
 
 _PACING = "minutes", "steps", "learning_rate", "evaluations", "checkpoint_seconds"
 _DISTILLING = "distill_batch_size", "distill_dtype"
-RUN = Record("run.json", 2, "another run", ("model", *_DISTILLING, *_PACING))
-DATA = Record("distilled.json", 2, "other distilled data", ("model", "lines", "shards"))
+_CUTTING = "truncate", "max_source_tokens"  # the input's digest shows any change that these make
+RUN = Record("run.json", 3, "another run", ("model", *_DISTILLING, *_PACING, *_CUTTING))
+DATA = Record("distilled.json", 3, "other distilled data", ("model", "lines", "shards", *_CUTTING))
 OWN_DATA = "distilled"  # where a run keeps the data that it distils itself
-V1_SHARDS = "v1-*.safetensors"
+_OLDEST_VERSION = 2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,11 +49,13 @@ class Manifest:
     shards: int
     source_lang: str | None = None
     target_lang: str | None = None
+    digest: str | None = None  # of the model's weights; version 2 has none
+    max_source_tokens: int | None = None  # where sources are cut, if they may be
 
     @classmethod
     def read(cls, folder: Path) -> "Manifest":
         require(
-            (folder / DATA.file).exists(),
+            is_record(folder / DATA.file, "kind"),
             f"{folder} has no {DATA.file}: --distilled takes the output of `specdec distill`",
         )
         with explained(f"{folder / DATA.file} is damaged"):
@@ -67,7 +69,7 @@ class Manifest:
             f"{folder} lacks {len(missing)} of its {self.shards} shards; "
             "run its `specdec distill` again",
         )
-        return matching(folder, V1_SHARDS) + paths
+        return paths
 
 
 def shard_path(folder: Path, number: int) -> Path:
@@ -75,38 +77,42 @@ def shard_path(folder: Path, number: int) -> Path:
 
 
 def recorded(folder: Path, record: Record) -> dict[str, Any]:
-    """What the folder's record says; nothing if it has none."""
-    if not (folder / record.file).exists():
+    """What the folder's record says; nothing if it has none of ours."""
+    if not is_record(folder / record.file, "kind"):
         return {}
-    values, version = read_record(folder / record.file, record.version)
-    if version == 1:
-        values = {"kind": "attached"} | V1_NETWORK | values
-        values["fingerprint"] = values.pop("model", None)
+    values, version = read_record(folder / record.file, record.version, _OLDEST_VERSION)
+    if version == 2 and record is RUN:  # it cut long sources unasked
+        values["truncate"] = True
     return values
 
 
-def require_ours(folder: Path, *marks: str) -> None:
+def require_ours(folder: Path, record: Record) -> None:
     """Refuses to write among someone's other files."""
+    prepare_for_writing(folder)
+    hint = ", and name this one in --start-from" * (folder / "drafter.json").exists()
     require(
-        not folder.exists()
-        or all(path.suffix == ".partial" for path in folder.iterdir())
-        or any(matching(folder, mark) for mark in marks),
-        f"{folder} holds other files; give --output a new or empty folder",
+        _is_ours(folder, record),
+        f"{folder} holds other files, and no {record.file} of ours; "
+        f"give --output a new or empty folder{hint}",
+    )
+
+
+def _is_ours(folder: Path, record: Record) -> bool:
+    """A run distils before it writes its record, so its data may be there alone."""
+    return is_record(folder / record.file, "kind") or all(
+        path.name.startswith(
+            "."
+        )  # a lock, a partial file, or a desktop's; we replace none of theirs
+        or path.name == f"{record.file}.partial"
+        or (record is RUN and path.name == OWN_DATA and path.is_dir() and _is_ours(path, DATA))
+        for path in matching(folder, "*")
     )
 
 
 def check(folder: Path, record: Record, values: dict[str, Any]) -> None:
     """Refuses a folder whose record differs from `values`, other than in its free names."""
-    flags = {"fingerprint": "model"}
-    changes = [
-        f"{flag(flags.get(name, name))} was {old!r} and is now {values[name]!r}"
-        for name, old in recorded(folder, record).items()
-        if name not in record.free and old != values.get(name, old)
-    ]
-    require(
-        not changes,
-        f"{folder} holds {record.what} ({'; '.join(changes)}); give --output a new folder",
-    )
+    changes = differences(recorded(folder, record), values, record.free)
+    require(not changes, f"{folder} holds {record.what} ({changes}); give --output a new folder")
 
 
 def write(folder: Path, record: Record, values: dict[str, Any]) -> None:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from specdec_jax.decoding.batching import Sources, bucket
+from specdec_jax.decoding.batching import Sources
 from specdec_jax.decoding.beam import Beam, beam_search
 from specdec_jax.decoding.engine import Engine
 from specdec_jax.decoding.loop import Policy
@@ -78,8 +78,7 @@ class Teacher:
             for index, output in self._engine.decode(tasks, Policy(self._rules), rows, (0,)):
                 yield index, output.ids, output.seen
             return
-        shared, slots = (self._rules, self._beam), bucket(self._rules.max_new_tokens) + 1
-        for index, found in self._engine.in_batches(search, sources, rows, shared, slots=slots):
+        for index, found in self._engine.in_batches(search, sources, rows, self._rules, self._beam):
             tokens, length, recording = found
             yield index, tokens[1 : length + 1], recording
 

@@ -49,7 +49,7 @@ def fit(
         stack.enter_context(if_out_of_memory(_LESS_MEMORY))
         terminated = stack.enter_context(_deferred(signal.SIGTERM))
         checkpoints = stack.enter_context(Checkpoints.open(config.output))
-        state = checkpoints.resume(updater.first_state(), config.accumulate)
+        state = checkpoints.resume(updater.first_state())
         share = config.spent(state.steps, state.seconds)
         monitor = stack.enter_context(Monitor.open(config.output, state.steps, share))
         batches = stack.enter_context(stream.open(state.position))
@@ -76,6 +76,7 @@ def fit(
                 evaluate()
             if stopping or share == 1 or state.seconds - saved > config.checkpoint_seconds:
                 checkpoints.save(state)
+                monitor.flush()
                 saved = state.seconds
             if stopping:
                 monitor.say(f"terminated: saving step {state.steps}; the same command resumes it")

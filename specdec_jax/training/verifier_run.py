@@ -3,7 +3,6 @@
 import functools
 
 from specdec_jax import hosts
-from specdec_jax.data.paths import Path
 from specdec_jax.data.tokenizer import Tokenizer
 from specdec_jax.decoding.generation_config import Defaults, read_defaults
 from specdec_jax.decoding.pretrained import Conventions
@@ -30,7 +29,6 @@ _DATA = "pairs"
 def train_verifier(config: VerifierConfig) -> str:
     """Gives a summary."""
     folder, data = config.output, config.output / _DATA
-    records.require_ours(folder, RUN.file)
     require(
         has_checkpoint(folder) or not (folder / "config.json").exists(),
         f"{folder} holds a finished model with no checkpoints to train on from; "
@@ -41,10 +39,14 @@ def train_verifier(config: VerifierConfig) -> str:
     settings = config.settings | {"input": digest}
     records.check(folder, RUN, settings)
     keep_compiled_code()
-    conventions, fetch = _imported(config.model) if config.model else _new(config, settings)
+    checkpoint = Checkpoint(config.model) if config.model else None
+    conventions, fetch = _imported(checkpoint) if checkpoint else _new(config, settings)
     start_token = conventions.rules(config.decoding).start_token
     build = Builder(fetch, XlaKernels(), "float32", layout, verifier.VOCAB_MULTIPLE)
-    model, settings["fingerprint"] = build_model(build, conventions.config)
+    model, identity = build_model(build, conventions.config)
+    if checkpoint:
+        checkpoint.warn_of_unread()
+    settings |= vars(identity)
     records.check(folder, RUN, settings)
 
     def prepare() -> None:
@@ -66,11 +68,10 @@ def train_verifier(config: VerifierConfig) -> str:
     )
 
 
-def _imported(name: str) -> tuple[Conventions, Fetch]:
-    checkpoint = Checkpoint(name)
+def _imported(checkpoint: Checkpoint) -> tuple[Conventions, Fetch]:
     tokenizer, defaults = load_tokenizer(checkpoint), read_defaults(checkpoint)
     shape, fetch = import_model(checkpoint)
-    return Conventions(name, shape, tokenizer, defaults), fetch
+    return Conventions(checkpoint.name, shape, tokenizer, defaults), fetch
 
 
 def _new(config: VerifierConfig, settings: dict[str, object]) -> tuple[Conventions, Fetch]:
@@ -81,11 +82,8 @@ def _new(config: VerifierConfig, settings: dict[str, object]) -> tuple[Conventio
             records.write(folder, RUN, settings)
             parallel.learn_vocabulary(config, folder / "tokenizer.json")
 
-    def file(name: str) -> Path:
-        return folder / name
-
     hosts.once(learn)
-    tokenizer = Tokenizer("", lambda name: None, file)
+    tokenizer = Tokenizer(str(folder), "", {"tokenizer.json": folder / "tokenizer.json"}.get)
     shape, fetch = verifier.new_model(config, tokenizer.size)
     rules = Rules(config.positions, start_token=parallel.START, end_tokens=(parallel.END,))
     return Conventions(str(folder), shape, tokenizer, Defaults(rules, {})), fetch

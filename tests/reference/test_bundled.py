@@ -34,3 +34,8 @@ def test_auto_copies_for_another_task():
 
 def test_it_is_small():
     assert 0 < sum(path.stat().length for path in BUNDLED.glob("*/*")) <= 12e6
+
+
+def test_a_block_that_it_cannot_fill_gets_a_warning():
+    with pytest.warns(UserWarning, match="is 15, but this drafter drafts at most 7"):
+        decode("auto", block_size=15)

@@ -6,15 +6,14 @@ The models are small and random, and the vocabularies are learned here. transfor
 import io
 import json
 import re
-import shlex
-import subprocess
-import sys
 
 import pytest
 import sentencepiece
 import tiny
 
 from specdec_jax import SpecDec, SpecDecError
+from specdec_jax.decoding.batching import pad_sources
+from specdec_jax.drafters.copy import copyable
 from specdec_jax.options import DecodeOptions
 
 pytestmark = [pytest.mark.reference, pytest.mark.filterwarnings("ignore:.*sacremoses")]
@@ -25,6 +24,7 @@ TEXTS = [*ENGLISH, "Zoë  has 3 houses </s> now", "the river " * 9]
 SHAPE = {"d_model": 24, "encoder_layers": 2, "decoder_layers": 2, "max_position_embeddings": 128}
 SHAPE |= {"encoder_attention_heads": 2, "decoder_attention_heads": 3, "scale_embedding": True}
 SHAPE |= {"encoder_ffn_dim": 30, "decoder_ffn_dim": 40}
+EVEN = {"decoder_attention_heads": 2}  # CTranslate2 has one number of heads for both sides
 
 
 def learned(folder, name, lines):
@@ -32,7 +32,7 @@ def learned(folder, name, lines):
     model = io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=iter(lines * 9), model_writer=model, vocab_size=60,
-        hard_vocab_limit=False, minloglevel=2,
+        hard_vocab_limit=False, minloglevel=2, num_threads=1,
     )  # fmt: skip
     (folder / name).write_bytes(model.getvalue())
     loaded = sentencepiece.SentencePieceProcessor(model_proto=model.getvalue())
@@ -112,7 +112,9 @@ def assert_same(folder, model, tokenizer, ours, texts=TEXTS, lead="", **theirs):
         decoded = [tokenizer.decode(row, skip_special_tokens=True) for row in expected]
         # The published M2M100 calls its languages special, and one that is made anew does not.
         decoded = [re.sub(r"__\w+?__", "", text) for text in decoded]
-        assert [result.text.split() for result in results] == [text.split() for text in decoded]
+        for result, text in zip(results, decoded, strict=True):
+            if tokenizer.unk_token_id not in result.ids:  # which transformers drops, and we do not
+                assert result.text.split() == text.split()
     assert len({tuple(result.ids) for result in results}) > 1
 
 
@@ -171,17 +173,95 @@ def test_mt5(tmp_path):
     assert_same(tmp_path, model, tokenizer, {})
 
 
-def test_the_command_in_the_error_converts_a_pytorch_checkpoint(tmp_path, monkeypatch):
+@pytest.mark.parametrize("form", ["zip", "older", "shards", "float16"])
+def test_torchs_own_files(tmp_path, form):
     import torch
 
-    model, folder = saved(tmp_path, "marian", marian(tmp_path), **SHAPE), tmp_path / "it's old"
-    expected = SpecDec.from_pretrained(tmp_path / "model", "none").generate(tiny.sentences(2))
-    (tmp_path / "model").rename(folder)
+    tokenizer, folder = marian(tmp_path), tmp_path / "model"
+    model = saved(tmp_path, "marian", tokenizer, **SHAPE)
     (folder / "model.safetensors").unlink()
-    torch.save(model.state_dict(), folder / "pytorch_model.bin")
-    with pytest.raises(SpecDecError, match=r"pytorch_model\.bin") as error:
-        SpecDec.from_pretrained(folder)
-    command = shlex.split(str(error.value).partition("--model converted: ")[2])
-    monkeypatch.chdir(tmp_path)
-    subprocess.run([sys.executable, *command[1:]], check=True)
-    assert SpecDec.from_pretrained("converted", "none").generate(tiny.sentences(2)) == expected
+    tensors = (model.half() if form == "float16" else model).state_dict()
+    files = dict.fromkeys(tensors, "pytorch_model.bin")
+    if form == "shards":
+        files = {name: f"pytorch_model-{n % 3}-of-3.bin" for n, name in enumerate(tensors)}
+        (folder / "pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": files}))
+    for file in set(files.values()):
+        part = {name: tensors[name] for name in tensors if files[name] == file}
+        torch.save(part, folder / file, _use_new_zipfile_serialization=form != "older")
+    assert_same(tmp_path, model.float(), tokenizer, {})
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"r": 2, "lora_alpha": 5},
+        {"use_rslora": True, "target_modules": "all-linear", "bias": "all"},
+        {"rank_pattern": {"v_proj": 3}, "alpha_pattern": {"q_proj": 20}},
+        {"modules_to_save": ["fc1"]},
+    ],
+    ids=str,
+)
+def test_an_adapter_is_merged_as_peft_merges_it(tmp_path, settings):
+    import peft
+    import torch
+
+    tokenizer = marian(tmp_path)
+    base = saved(tmp_path, "marian", tokenizer, **SHAPE)
+    base.name_or_path = str((tmp_path / "model").rename(tmp_path / "base"))
+    config = peft.LoraConfig(**{"target_modules": ["q_proj", "v_proj"]} | settings)
+    model = peft.get_peft_model(base, config)
+    for tensor in filter(lambda tensor: tensor.requires_grad, model.parameters()):
+        tensor.data += 0.1 * torch.randn_like(tensor)
+    model.save_pretrained(tmp_path / "model")
+    assert_same(tmp_path, model.merge_and_unload().eval(), tokenizer, {})
+
+
+def opus_mt(folder):
+    """As in the published models, `<pad>` is the last token and starts the output."""
+    import transformers
+
+    source, pieces = learned(folder, "s", ENGLISH + FRENCH)
+    vocab = numbered(folder, "v", ["</s>", "<unk>", *pieces, "<pad>"])
+    tokenizer = transformers.MarianTokenizer(source, source, vocab)
+    start = tokenizer.pad_token_id
+    model = saved(folder, "marian", tokenizer, **SHAPE | EVEN, decoder_start_token_id=start)
+    model.get_input_embeddings().weight[start] = 0
+    model.save_pretrained(folder / "model")
+    return []
+
+
+def mbart_cc25(folder):
+    shape = SHAPE | EVEN | {"normalize_before": True, "tokenizer_class": "MBartTokenizer"}
+    saved(folder, "mbart", of_json("MBart", folder), **shape)
+    return ["--target-lang", "ro_RO"]
+
+
+@pytest.mark.parametrize("make", [opus_mt, mbart_cc25])
+def test_the_peers_run_it(cli, tmp_path, make):
+    (tmp_path / "source").write_text("\n".join(ENGLISH))
+    flags = [*make(tmp_path), "--input", tmp_path / "source", "--json", tmp_path / "report"]
+    status, _, err = cli("bench", "--model", tmp_path / "model", *flags, "--repeats", 1, "--peers")
+    assert status == 0, err
+    systems = json.loads((tmp_path / "report").read_text())["systems"]
+    assert systems["transformers"]["identical"] == 1
+    assert systems["ctranslate2"]["tokens"] >= len(ENGLISH)
+
+
+def test_copy_drafts_the_outputs_ids_where_there_are_two_vocabularies(tmp_path):
+    tokenizer = marian(tmp_path, separate=True)
+    sizes = {"decoder_vocab_size": len(tokenizer.target_encoder)}
+    saved(tmp_path, "marian", tokenizer, **SHAPE, **sizes, share_encoder_decoder_embeddings=False)
+    verifier = SpecDec.from_pretrained(tmp_path / "model")._generator.model.verifier
+    source = pad_sources([list(tokenizer.encoder.values())[:32]], 1)
+    expected = [tokenizer.target_encoder.get(piece, -1) for piece in tokenizer.encoder][:32]
+    assert copyable(verifier, source)[0].tolist()[: len(expected)] == expected
+
+
+def test_the_plain_tests_record_of_marians_output_is_transformers(tmp_path):
+    import transformers
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tiny.write_marian(tmp_path))
+    model = transformers.AutoModelForSeq2SeqLM.from_pretrained(tmp_path)
+    for source, expected in tiny.MARIAN_OUTPUTS.items():
+        (ids,) = model.generate(**tokenizer(source, return_tensors="pt"))
+        assert tokenizer.decode(ids, skip_special_tokens=True) == expected

@@ -38,11 +38,14 @@ def generate(name, drafter, dtype="float32", **options):
     model, prefix, cap = SETS[name]
     sources = [row["source"] for row in rows_of(name)]
     loaded = SpecDec.from_pretrained(model, drafter, dtype=dtype)
-    return loaded.generate(sources, prefix=prefix, max_new_tokens=cap, **options)
+    return loaded.generate(sources, prefix=prefix, max_new_tokens=cap, truncate=True, **options)
 
 
 def assert_recorded(name, results):
-    assert [(r.ids, r.text) for r in results] == [(r["ids"], r["text"]) for r in rows_of(name)]
+    assert [result.ids for result in results] == [row["ids"] for row in rows_of(name)]
+    for result, row in zip(results, rows_of(name), strict=True):
+        has_unknown = "t5" in name and 2 in result.ids  # which transformers drops, and we do not
+        assert (result.text == row["text"]) != has_unknown
     return sum(len(result.ids) for result in results) / sum(result.steps for result in results)
 
 

@@ -1,6 +1,9 @@
 """Our logits and ids against transformers', on small random models that it saved itself."""
 
 import json
+import os
+import subprocess
+import sys
 
 import numpy as np
 import oracle
@@ -21,6 +24,7 @@ BART = {"d_model": 24, "encoder_layers": 2, "decoder_layers": 1, "max_position_e
 BART |= {"encoder_attention_heads": 2, "decoder_attention_heads": 3}
 BART |= {"encoder_ffn_dim": 30, "decoder_ffn_dim": 40, "eos_token_id": 1, "pad_token_id": 0}
 FLAN = T5 | {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False}
+OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_ENDPOINT": "http://127.0.0.1:9"}
 
 
 def saved(folder, family, settings, own_head=False, generation=None, **save):
@@ -187,3 +191,40 @@ def test_bench_gives_the_peers_the_same_job(cli, tmp_path):
     assert {name: figures["identical"] for name, figures in systems.items()} == dict.fromkeys(
         ["speculative", "greedy", "ctranslate2", "transformers"], 1.0
     )
+
+
+def test_characters_that_t5_lacks_are_put_back_or_marked():
+    texts = ["The dose < 5 mg.", "It is 10^3.", "Hello, {name}.", "I live in Łódź."]
+    texts.append("The doctors are tired.")
+    model = SpecDec.from_pretrained("google-t5/t5-small")
+    results = model.generate(texts, prefix="translate English to German: ")
+    for result, part in zip(results, ["< 5 mg", "10^3", "{name}", "Łódź", "⁇rzte"], strict=True):
+        assert part in result.text
+
+
+@pytest.mark.filterwarnings("ignore:decoding is greedy")
+def test_bart_copies_a_source_that_is_longer_than_the_shortest_cap():
+    text = " ".join(f"Line {n} is{' not' * (n % 2)} even." for n in range(68))
+    model = SpecDec.from_pretrained("facebook/bart-base")
+    (result,) = model.generate(text, no_repeat_ngram_size=0)
+    assert len(result.ids) > 300
+    assert result.finish_reason == "eos"
+
+
+def test_a_warm_cache_works_offline():
+    SpecDec.from_pretrained("google-t5/t5-small")
+    script = "import specdec_jax; specdec_jax.SpecDec.from_pretrained('google-t5/t5-small')"
+    subprocess.run([sys.executable, "-c", script], env=os.environ | OFFLINE, check=True)
+
+
+def test_transformers_reads_a_trained_verifiers_generation_config(cli, source_file, tmp_path):
+    import transformers
+
+    model = saved(tmp_path / "base", "bart", BART, generation={"forced_eos_token_id": None})
+    flags = ["--input", source_file, "--target", source_file, "--output", tmp_path / "run"]
+    assert (
+        cli("train", "--kind", "verifier", "--model", tmp_path / "base", *flags, "--steps", 1)[0]
+        == 0
+    )
+    config = transformers.GenerationConfig.from_pretrained(tmp_path / "run")
+    assert model.generate(generation_config=config, max_new_tokens=3).shape[1] > 1

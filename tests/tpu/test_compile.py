@@ -87,6 +87,8 @@ def test_a_recipe_compiles_both_of_its_runs(tmp_path):
 
 
 def test_a_job_that_is_too_large_says_so():
-    report = compiled(f"--topology v5e:2x2 --only decoding {SMALL} --batch-size 262144")
+    report = compiled(
+        f"--topology v5e:2x2 --only decoding {SMALL} --batch-size 65536 --max-new-tokens 2048"
+    )
     assert (report["status"], report["decoding"]["fits"]) == (1, False)
     assert "does not fit" in report["out"]

@@ -1,0 +1,38 @@
+"""How each kind of multilingual tokenizer names languages."""
+
+import dataclasses
+
+
+@dataclasses.dataclass(frozen=True)
+class Languages:
+    spelling: str = "{}"  # of a language's token
+    default: str | None = None  # the source's; None if sources carry no token of their own
+    last: bool = False  # whether the source's token follows the end token, or else comes first
+    target: str = "forced_first"  # the field of Rules that takes it, or "source" to lead the source
+
+
+BY_KIND = {
+    "Marian": Languages(">>{}<<", target="source"),
+    "MBart": Languages(default="en_XX", last=True, target="start_token"),
+    "MBart50": Languages(default="en_XX"),
+    "M2M100": Languages("__{}__", default="en"),
+    "Nllb": Languages(default="eng_Latn"),
+}
+
+# No file of a checkpoint need hold these codes. In this order, they follow its vocabulary.
+_M2M100 = (
+    "af am ar ast az ba be bg bn br bs ca ceb cs cy da de el en es et fa ff fi fr fy ga gd gl "
+    "gu ha he hi hr ht hu hy id ig ilo is it ja jv ka kk km kn ko lb lg ln lo lt lv mg mk ml "
+    "mn mr ms my ne nl no ns oc or pa pl ps pt ro ru sd si sk sl so sq sr ss su sv sw ta th "
+    "tl tn tr uk ur uz vi wo xh yi yo zh zu"
+)
+_MBART = (
+    "ar_AR cs_CZ de_DE en_XX es_XX et_EE fi_FI fr_XX gu_IN hi_IN it_IT ja_XX kk_KZ ko_KR lt_LT "
+    "lv_LV my_MM ne_NP nl_XX ro_RO ru_RU si_LK tr_TR vi_VN zh_CN"
+)
+_MORE_IN_MBART_50 = (
+    "af_ZA az_AZ bn_IN fa_IR he_IL hr_HR id_ID ka_GE km_KH mk_MK ml_IN mn_MN mr_IN pl_PL ps_AF "
+    "pt_XX sv_SE sw_KE ta_IN te_IN th_TH tl_XX uk_UA ur_PK xh_ZA gl_ES sl_SI"
+)
+M2M100 = {"m2m100": _M2M100.split(), "wmt21": ["en", "ha", "is", "ja", "cs", "ru", "zh", "de"]}
+MBART = {"MBart": _MBART.split(), "MBart50": _MBART.split() + _MORE_IN_MBART_50.split()}

@@ -1,0 +1,58 @@
+"""Fills in the places where a model wrote its token for an unknown character.
+
+T5 has no token for `<`, `{` or `Ł`. It reads each as unknown, and mostly copies that to its output.
+So where the text around such a place is the same as in the source, the source says what it is.
+"""
+
+import collections
+import re
+from collections.abc import Hashable, Iterator, Sequence
+
+GAP = "\ufdd0"  # stands for the unknown token; Unicode reserves it, so that no text has it
+MARK = "\N{DOUBLE QUESTION MARK}"
+_GAPS = re.compile(f"{GAP}+")
+_REACH = 40  # characters on each side of a gap that can tell what it is
+
+
+def fill_gaps(output: str, source: str = "", lost: Sequence[str] = ()) -> str:
+    """`source` has a GAP for each text in `lost`. An output's gap that is unclear gets MARK.
+
+    With the source `dose _ 5 mg` and `lost` ["<"], `Dosis _ 5 mg f_r _rzte` has one clear gap.
+    """
+    texts = iter(lost)
+    known = collections.defaultdict(list)
+    for gap in _GAPS.finditer(source):
+        text = "".join(next(texts, MARK) for _ in gap[0])
+        for clue in _clues(gap):
+            known[clue].append(text)
+    needed = collections.Counter(clue for gap in _GAPS.finditer(output) for clue in _clues(gap))
+
+    def filled(gap: re.Match[str]) -> str:
+        for clue in _clues(gap):
+            if len(set(known[clue])) == 1 and needed[clue] <= len(known[clue]):
+                return known[clue][0]
+        return MARK
+
+    return _GAPS.sub(filled, output)
+
+
+def _clues(gap: re.Match[str]) -> Iterator[Hashable]:
+    """Ways to recognise a gap, the surest first. Each needs the same letters to touch it."""
+    before = gap.string[max(gap.start() - _REACH, 0) : gap.start()].casefold()[::-1]
+    after = gap.string[gap.end() : gap.end() + _REACH].casefold()
+    (left, earlier), (right, later) = _words(before), _words(after)
+    yield left, right, earlier, later
+    yield left, right, None, later
+    yield left, right, earlier, None
+    yield left, right
+    # A pair around one word, as in `{count}`, is known even if the word is translated.
+    for side, touching, other in (("opens", left, after), ("closes", right, before)):
+        if not touching and re.match(rf"\w+{GAP}+(?!\w)", other):
+            yield side
+
+
+def _words(text: str) -> tuple[str, str]:
+    """The word that `text` starts with, if any, and the next one."""
+    match = re.match(r"(\w*)\W*(\w*)", text)
+    assert match
+    return match[1], match[2]

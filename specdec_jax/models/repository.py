@@ -1,0 +1,86 @@
+"""The files of a model, from a folder or from the Hugging Face hub."""
+
+import huggingface_hub
+from huggingface_hub import errors
+
+from specdec_jax.data.paths import Path, is_remote, path_of
+from specdec_jax.errors import SpecDecError, first_line, require
+
+_LOG_IN = "to log in, run `hf auth login` or set HF_TOKEN"
+
+
+class Repository:
+    """Downloads each file when it is first needed, so a bad config fails before the weights."""
+
+    def __init__(self, name: str):
+        """`name` is a folder, a hub id, or a hub id with a revision, as in `owner/model@v2`."""
+        self.name, self._folder = name, Path(name) if path_of(name).is_dir() else None
+        require(self._folder or not is_remote(Path(name)), f"{name} is not a folder")
+        self.id, _, revision = (name, "", "") if self._folder else name.partition("@")
+        self.revision = revision or None
+        self._found: dict[str, Path | None] = {}
+
+    def find(self, filename: str) -> Path | None:
+        if self._folder:
+            path = self._folder / filename
+            return path if path.exists() else None
+        if filename not in self._found:
+            self._found[filename] = found = self._download(filename)
+            # The hub's cache names the folder by its commit. Asking for that commit keeps the files
+            # of one model together, and needs no request for those that are cached.
+            if found and "/" not in filename:
+                self.revision = found.parent.name
+        return self._found[filename]
+
+    def file(self, filename: str) -> Path:
+        if path := self.find(filename):
+            return path
+        raise self.lacks(filename)
+
+    def lacks(self, what: str) -> SpecDecError:
+        if self._folder:
+            return SpecDecError(f"{self.name} has no {what}")
+        if huggingface_hub.is_offline_mode():
+            return SpecDecError(
+                f"the cache has no {what} of {self.name}, and HF_HUB_OFFLINE is set"
+            )
+        return SpecDecError(f"{self.name} is not a folder, and on the hub it has no {what}")
+
+    def _download(self, filename: str) -> Path | None:
+        try:
+            return Path(huggingface_hub.hf_hub_download(self.id, filename, revision=self.revision))
+        except errors.LocalEntryNotFoundError as error:
+            # Unreachable is not absent: going on without a generation config changes the output.
+            # A mirror's plain 404 arrives as this error too.
+            cause = error.__cause__
+            known = huggingface_hub.try_to_load_from_cache(
+                self.id, filename, revision=self.revision
+            )
+            if _status(cause) == 404 or known is not None or huggingface_hub.is_offline_mode():
+                return None
+            raise self._failure(filename, cause or error) from error
+        except errors.EntryNotFoundError:
+            return None
+        except Exception as error:
+            raise self._failure(filename, error) from error
+
+    def _failure(self, filename: str, error: BaseException) -> SpecDecError:
+        if isinstance(error, errors.GatedRepoError):
+            reason = f"it is gated: ask for access on its page; {_LOG_IN}"
+        elif isinstance(error, errors.RevisionNotFoundError):
+            reason = f"it has no revision {self.revision!r}"
+        elif isinstance(error, errors.RepositoryNotFoundError) or _status(error) in (401, 403):
+            reason = f"the name is misspelt, or the model is private; {_LOG_IN}"
+        elif isinstance(error, errors.HfHubHTTPError | errors.HFValidationError):
+            reason = first_line(error)
+        else:
+            reason = f"{first_line(error)}; to use the cached files alone, set HF_HUB_OFFLINE=1"
+        said = getattr(error, "server_message", None)
+        return SpecDecError(
+            f"{self.name} is not a folder, and the hub did not give its {filename}: {reason}"
+            + (f" (the hub says: {' '.join(said.split())})" if said else "")
+        )
+
+
+def _status(error: BaseException | None) -> int | None:
+    return error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None

@@ -1,0 +1,126 @@
+"""The forms in which a model's weights come. tests/reference holds them to torch's own files."""
+
+import json
+import os
+
+import numpy as np
+import pytest
+import safetensors.numpy
+import tiny
+import torch_files
+
+from specdec_jax import SpecDec, SpecDecError
+
+TEXTS = tiny.sentences(8)
+QUERY = "decoder.block.0.layer.1.EncDecAttention.q"
+
+
+def outputs(folder):
+    return [result.ids for result in SpecDec.from_pretrained(folder, "none").generate(TEXTS)]
+
+
+@pytest.fixture
+def weights(tmp_path):
+    """Of the model in `tmp_path`, which has lost its file of them."""
+    path = tiny.write_t5(tmp_path) / "model.safetensors"
+    weights = safetensors.numpy.load_file(path)
+    path.unlink()
+    return weights
+
+
+def saved(folder, weights):
+    safetensors.numpy.save_file(weights, folder / "model.safetensors")
+    return folder
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+def test_torchs_files_load_without_torch(t5_folder, tmp_path, weights, zipped):
+    path = tmp_path / "pytorch_model.bin"
+    torch_files.save(path, weights, zipped)
+    assert outputs(tmp_path) == outputs(t5_folder)
+    path.write_bytes(path.read_bytes()[:-300])
+    with pytest.raises(SpecDecError, match=r"pytorch_model\.bin"):
+        outputs(tmp_path)
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+def test_a_file_that_names_any_other_callable_is_refused(tmp_path, weights, zipped):
+    class MakesAFolder:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "ran"),)
+
+    torch_files.save(tmp_path / "pytorch_model.bin", weights, zipped, extra=MakesAFolder())
+    with pytest.raises(SpecDecError, match=r"is refused: it names \w+\.mkdir"):
+        outputs(tmp_path)
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+def test_a_weight_that_is_not_a_number_is_named(tmp_path, weights, value):
+    weights[f"{QUERY}.weight"][3, 5] = value
+    with pytest.raises(SpecDecError, match=f"{QUERY}.weight holds NaN or infinity"):
+        outputs(saved(tmp_path, weights))
+
+
+def test_a_tensor_that_is_not_used_is_named(tmp_path, weights):
+    with pytest.warns(UserWarning, match="1 tensors .* are not used: my_head.weight"):
+        outputs(saved(tmp_path, weights | {"my_head.weight": np.ones(3, np.float32)}))
+
+
+def test_the_encoders_own_table_is_used(t5_folder, tmp_path, weights):
+    order = [0, 1, 2, *range(tiny.VOCAB - 1, 2, -1)]
+    saved(tmp_path, weights | {"encoder.embed_tokens.weight": weights["shared.weight"][order]})
+    mirrored = [" ".join(f"w{order[int(word[1:])]}" for word in text.split()) for text in TEXTS]
+    results = SpecDec.from_pretrained(tmp_path, "none").generate(mirrored)
+    assert [result.ids for result in results] == outputs(t5_folder)
+
+
+def write_adapter(folder, base, **settings):
+    """Gives what it adds to the weights."""
+    folder.mkdir(exist_ok=True)
+    down, up = np.random.default_rng(0).standard_normal((2, 2, 16), np.float32)
+    factors = {"lora_A": down, "lora_B": up.T.copy()}
+    tensors = {f"base_model.model.{QUERY}.{name}.weight": part for name, part in factors.items()}
+    safetensors.numpy.save_file(tensors, folder / "adapter_model.safetensors")
+    config = {"peft_type": "LORA", "base_model_name_or_path": str(base), "r": 2, "lora_alpha": 6}
+    (folder / "adapter_config.json").write_text(json.dumps(config | settings))
+    return 3 * up.T @ down
+
+
+@pytest.mark.parametrize("beside", [False, True])
+def test_an_adapter_is_merged(t5_folder, tmp_path, weights, beside):
+    folder = tiny.write_t5(tmp_path / "adapter") if beside else tmp_path / "adapter"
+    weights[f"{QUERY}.weight"] += write_adapter(folder, "elsewhere" if beside else t5_folder)
+    assert outputs(folder) == outputs(saved(tmp_path, weights)) != outputs(t5_folder)
+
+
+def test_an_adapted_models_data_is_not_its_bases(refused, t5_folder, trained, tmp_path):
+    write_adapter(tmp_path, t5_folder)
+    flags = ["--distilled", trained / "distilled", "--output", tmp_path / "run"]
+    assert "was distilled from" in refused("train", "--model", tmp_path, *flags)
+
+
+@pytest.mark.parametrize(
+    "settings", [{"peft_type": "IA3"}, {"use_dora": True}, {"init_lora_weights": "pissa"}], ids=str
+)
+def test_another_kind_of_adapter_is_refused_by_name(t5_folder, tmp_path, settings):
+    write_adapter(tmp_path, t5_folder, **settings)
+    with pytest.raises(SpecDecError, match="{}={!r}".format(*settings.popitem())):
+        outputs(tmp_path)
+
+
+def test_a_model_saved_without_its_tokenizer_is_told_to_take_its_bases(tmp_path):
+    (tiny.write_t5(tmp_path) / "tokenizer.json").unlink()
+    with pytest.raises(SpecDecError, match=r"saved without its tokenizer.*\(BASE_MODEL\)"):
+        outputs(tmp_path)
+
+
+def test_a_quantized_checkpoint_is_refused(tmp_path):
+    tiny.write_t5(tmp_path, config={"quantization_config": {"load_in_8bit": True}})
+    with pytest.raises(SpecDecError, match="quantized checkpoints are not supported"):
+        outputs(tmp_path)
+
+
+def test_a_marian_checkpoint_gives_transformers_text(tmp_path):
+    results = SpecDec.from_pretrained(tiny.write_marian(tmp_path)).generate(tiny.MARIAN_OUTPUTS)
+    assert [result.text for result in results] == list(tiny.MARIAN_OUTPUTS.values())
