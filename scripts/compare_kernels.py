@@ -9,24 +9,24 @@ import jax.numpy as jnp
 from jax import Array
 
 from specdec_jax.errors import first_line
-from specdec_jax.evaluation.step_cost import step_costs
+from specdec_jax.evaluation.bench.step_cost import step_costs
 from specdec_jax.kernels.xla import XlaKernels
 from specdec_jax.options import LoadOptions
 
 
 class ScatterWrite(XlaKernels):
-    def write(self, table: Array, entries: Array, start: Array) -> Array:
-        rows, slots = jnp.arange(len(table))[:, None], start[:, None] + jnp.arange(entries.shape[1])
-        return table.at[rows, :, :, slots].set(entries.astype(table.dtype), mode="drop")
+    def write(self, kv: Array, entries: Array, start: Array) -> Array:
+        rows, slots = jnp.arange(len(kv))[:, None], start[:, None] + jnp.arange(entries.shape[1])
+        return kv.at[rows, :, :, slots].set(entries.astype(kv.dtype), mode="drop")
 
 
 class SliceWrite(XlaKernels):
     """For timing alone: it shifts a block that runs off the end, and does not cut it."""
 
-    def write(self, table: Array, entries: Array, start: Array) -> Array:
-        block = entries.transpose(0, 2, 3, 1, 4).astype(table.dtype)
+    def write(self, kv: Array, entries: Array, start: Array) -> Array:
+        block = entries.transpose(0, 2, 3, 1, 4).astype(kv.dtype)
         update = jax.vmap(jax.lax.dynamic_update_slice_in_dim, (0, 0, 0, None))
-        return update(table, block, start, 2)
+        return update(kv, block, start, 2)
 
 
 class SplitProjections(XlaKernels):
@@ -44,13 +44,13 @@ class LibraryAttention(XlaKernels):
 
     implementation: Any = "xla"
 
-    def attend(self, queries: Array, table: Array, **where: Any) -> Array:
-        slots, places = jnp.arange(table.shape[3]), jnp.arange(queries.shape[1])[:, None]
+    def attend(self, queries: Array, kv: Array, **where: Any) -> Array:
+        slots, places = jnp.arange(kv.shape[3]), jnp.arange(queries.shape[1])[:, None]
         last = where["start"][:, None, None] + places + (0 if where["causal"] else len(slots))
         visible = (slots <= last) & (slots < where["filled"].clip(1)[:, None, None])
-        keys, values = table.transpose(2, 0, 3, 1, 4)
+        keys, values = kv.transpose(2, 0, 3, 1, 4)
         options = {"mask": visible[:, None], "scale": 1.0, "implementation": self.implementation}
-        mixed = jax.nn.dot_product_attention(queries.astype(table.dtype), keys, values, **options)
+        mixed = jax.nn.dot_product_attention(queries.astype(kv.dtype), keys, values, **options)
         return mixed.astype(jnp.float32)
 
 

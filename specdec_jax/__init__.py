@@ -10,6 +10,7 @@ from specdec_jax.errors import SpecDecError
 if TYPE_CHECKING:
     from specdec_jax.api import Result, SpecDec
 
+__version__ = "0.1.0"
 __all__ = ["Result", "SpecDec", "SpecDecError"]
 
 

@@ -13,28 +13,26 @@ from specdec_jax import hosts
 from specdec_jax.data.paths import path_of
 from specdec_jax.data.rows import is_blank
 from specdec_jax.data.tokenizer import Encoded
-from specdec_jax.decoding.accept import Relaxation
-from specdec_jax.decoding.batching import shard_rows, windows
-from specdec_jax.decoding.beam import Beam
-from specdec_jax.decoding.engine import Engine
-from specdec_jax.decoding.loop import Policy
-from specdec_jax.decoding.pace import widths_of
-from specdec_jax.decoding.pretrained import SMALLER_MODEL, Pretrained, require_no_fork
+from specdec_jax.decoding.policy import Policy
 from specdec_jax.decoding.sampling import row_seed
-from specdec_jax.decoding.slots import Decoded, Task
-from specdec_jax.drafters.bundled import bundled_drafter
 from specdec_jax.drafters.card import Card, locate
 from specdec_jax.drafters.copy import CopyDrafter
-from specdec_jax.drafters.protocol import Drafter, within_limit
-from specdec_jax.drafters.storage import load_drafter
+from specdec_jax.drafters.protocol import Drafter, checked_block_size, within_limit
+from specdec_jax.drafters.storage import bundled_drafter, load_drafter
 from specdec_jax.errors import if_out_of_memory, require
 from specdec_jax.options import DecodeOptions, LoadOptions
+from specdec_jax.pretrained import SMALLER_MODEL, Pretrained, require_no_fork
 from specdec_jax.result import Result, with_trace
+from specdec_jax.runtime.batching import shard_rows, windows
+from specdec_jax.runtime.block_size import Chooser, block_sizes_of
+from specdec_jax.runtime.engine import Engine
+from specdec_jax.runtime.scheduler import Decoded, Request, Scheduler
+from specdec_jax.runtime.search import decode
 from specdec_jax.trace import Trace
 
 _BUILT_IN: dict[str, Drafter | None] = {"auto": CopyDrafter(), "copy": CopyDrafter(), "none": None}
 _LESS_MEMORY = f"lower --batch-size, --max-new-tokens or --max-source-tokens, or {SMALLER_MODEL}"
-SeedOf = Callable[[int, Sequence[int]], int]  # a row's number and source -> its seed for sampling
+SeedOf = Callable[[int, Sequence[int]], int]  # gives a row's seed, from its number and its source
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,8 +42,7 @@ class _Plan:
     engine: Engine
     encode: Callable[[str], Encoded]
     policy: Policy
-    widths: tuple[int, ...]  # the values that k may take
-    beam: Beam | None
+    block_sizes: tuple[int, ...]  # the values that k may take
     prefix: str
     seed_of: SeedOf = row_seed
 
@@ -124,18 +121,19 @@ class Generator:
         def outputs() -> Iterator[list[int]]:
             if is_blank(text):
                 return
-            task = Task(0, source.ids, row_seed(0, source.ids))
+            request = Request(0, source.ids, row_seed(0, source.ids))
+            scheduler = Scheduler(plan.engine, plan.policy, 1, plan.block_sizes)
             with if_out_of_memory(_LESS_MEMORY):
-                for ids in plan.engine.follow(task, plan.policy, plan.widths):
-                    yield ids
-            warn_of_capped(_finish_reason(ids, source, plan) == "length", 1, options)
+                for _, output in scheduler.decode([request], every=1):
+                    yield output.ids
+            warn_of_capped(_finish_reason(output.ids, source, plan) == "length", 1, options)
 
         return self.model.tokenizer.pieces_of(outputs(), options.prefix + text)
 
     def steady_block_size(self, options: DecodeOptions, count: int | None) -> int:
         """One k for a whole job of `count` texts, which no timing changes."""
         rows = shard_rows(options.batch_size, self.model.layout.data, count)
-        return self.engine(options).first_guess(rows, self._widths(options))
+        return Chooser(self._block_sizes(options), rows, self.engine(options).costs).k
 
     def _results(
         self, texts: Iterable[str | None], options: DecodeOptions, plan: _Plan, first: int
@@ -145,7 +143,7 @@ class Generator:
             numbered = {
                 number: text for number, text in enumerate(window, first) if not is_blank(text)
             }
-            # Only ever more rows, so that a short last window compiles nothing new.
+            # The batch never shrinks, so that a short last window compiles nothing new.
             rows = max(rows, shard_rows(options.batch_size, shards, len(numbered)))
             finished = self._decode(numbered, plan, rows)
             ready: dict[int, Result] = {}
@@ -161,24 +159,20 @@ class Generator:
     def _decode(
         self, texts: dict[int, str], plan: _Plan, rows: int
     ) -> Iterator[tuple[int, Result]]:
-        share, tokenizer, rules = self.model.layout.share, self.model.tokenizer, plan.policy.rules
+        """Decodes this host's share of the texts. Gives every host's results, as they finish."""
+        share, tokenizer = self.model.layout.share, self.model.tokenizer
         sources = {n: plan.encode(texts[n]) for n in list(texts)[share.index :: share.count]}
-        tasks = [Task(n, source.ids, plan.seed_of(n, source.ids)) for n, source in sources.items()]
+        requests = [Request(n, s.ids, plan.seed_of(n, s.ids)) for n, s in sources.items()]
 
         def described(number: int, output: Decoded) -> tuple[int, Result, Decoded]:
-            source, text = (
-                sources[number],
-                tokenizer.decode(output.ids, plan.prefix + texts[number]),
-            )
+            source = sources[number]
+            text = tokenizer.decode(output.ids, plan.prefix + texts[number])
             reason = _finish_reason(output.ids, source, plan)
             result = Result(text, output.ids, output.steps, reason, source.truncated)
             return number, result, output
 
         with if_out_of_memory(_LESS_MEMORY):
-            if plan.beam:
-                outputs = plan.engine.search(tasks, rules, plan.beam, rows)
-            else:
-                outputs = plan.engine.decode(tasks, plan.policy, rows, plan.widths)
+            outputs = decode(plan.engine, plan.policy, rows, plan.block_sizes, requests)
             own = (described(*output) for output in outputs)
             for number, result, output in hosts.pooled(own):
                 past = output.history
@@ -189,13 +183,8 @@ class Generator:
 
     def _plan(self, options: DecodeOptions) -> _Plan:
         require_no_fork()
-        model, engine = self.model, self.engine(options)
-        policy = Policy(model.rules(options), sampling=model.defaults.sampling(options))
-        beam = model.defaults.beam(options) if options.num_beams > 1 else None
-        if options.beta > 1 and engine.drafter:
-            relaxation = Relaxation(options.beta, options.tolerance)
-            policy = dataclasses.replace(policy, relaxation=relaxation)
-        if beam and engine.drafter and not self._auto:
+        model, engine, policy = self.model, self.engine(options), self.model.policy(options)
+        if policy.beam and engine.drafter and not self._auto:
             warnings.warn("beam search uses no drafter", stacklevel=4)
         elif self._trained_prefix not in (None, options.prefix):
             warnings.warn(
@@ -205,28 +194,26 @@ class Generator:
             )
         for unused in options.unused(drafting=engine.drafter is not None):
             warnings.warn(unused, stacklevel=4)
-        model.defaults.warn_if_unasked(model.name, options)
-        return _Plan(
-            engine, model.encoder(options), policy, self._widths(options), beam, options.prefix
-        )
+        beams, samples = model.generation.num_beams, model.generation.do_sample
+        if (beams > 1 or samples) and not (policy.beam or policy.sampling):
+            how = f"--num-beams {beams}" if beams > 1 else "--temperature"
+            warnings.warn(f"decoding is greedy, though {model.name} asks for {how}", stacklevel=4)
+        sizes = self._block_sizes(options)
+        return _Plan(engine, model.encoder(options), policy, sizes, options.prefix)
 
-    def _widths(self, options: DecodeOptions) -> tuple[int, ...]:
+    def _block_sizes(self, options: DecodeOptions) -> tuple[int, ...]:
         drafter, k = self.engine(options).drafter, options.block_size
         if drafter is None:
             return (0,)
         if k is None:  # relaxed output depends on k, so there it stays fixed
             own = within_limit(drafter, drafter.block_size)
-            return (own,) if options.beta > 1 else widths_of(drafter)
-        if (most := within_limit(drafter, k)) < k:
-            problem = f"--block-size is {k}, but this drafter drafts at most {most}"
-            # With `auto` the user named no drafter, and so could not know its limit.
-            require(self._auto, problem)
-            warnings.warn(problem, stacklevel=5)
-        return (most,)
+            return (own,) if options.beta > 1 else block_sizes_of(drafter)
+        # With `auto` the user named no drafter, and so could not know its limit.
+        return (checked_block_size(k, drafter.max_block_size, lenient=self._auto),)
 
 
 def _finish_reason(ids: list[int], source: Encoded, plan: _Plan) -> Literal["eos", "length"]:
-    """An end token that the cap forced does not count."""
+    """An end token that was forced at the cap counts as `length`."""
     rules = plan.policy.rules
     forced = rules.forced_last and len(ids) == rules.cap(len(source.ids))
     return "eos" if ids[-1] in rules.end_tokens and not forced else "length"

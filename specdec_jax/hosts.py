@@ -27,7 +27,7 @@ def join(coordinator: str | None, count: int | None, index: int | None) -> None:
         "cannot join the other hosts; outside a TPU pod or Slurm, give --coordinator, "
         "--num-processes and --process-id"
     ):
-        jax.config.update("jax_enable_preemption_service", False)  # it would take SIGTERM
+        jax.config.update("jax_enable_preemption_service", False)  # or it would catch SIGTERM
         jax.distributed.initialize(
             coordinator,
             count,
@@ -54,7 +54,7 @@ def pooled(items: Iterable[T]) -> Iterator[T]:
     if jax.process_count() == 1:
         return iter(items)
     data = pickle.dumps(list(items))
-    size = 1 << int(highest(len(data))).bit_length()  # each size compiles
+    size = 1 << int(highest(len(data))).bit_length()  # a power of two, since each size is compiled
     rows = multihost_utils.process_allgather(np.frombuffer(data.ljust(size), np.uint8))
     return (item for row in rows for item in pickle.loads(row.tobytes()))
 
@@ -65,7 +65,7 @@ def wait() -> None:
 
 
 def once(write: Callable[[], object]) -> None:
-    """Runs on the first host, while no other is looking."""
+    """Runs `write` on the first host, while the others wait."""
     wait()
     if is_first():
         write()

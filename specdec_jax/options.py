@@ -7,7 +7,6 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Literal
 
-from specdec_jax.data.paths import path_of
 from specdec_jax.errors import flag, nearest, require, shown
 
 MAX_BLOCK_SIZE = 256
@@ -54,7 +53,7 @@ def check_range(options: object, name: str, low: float, high: float, *, whole: b
     A NumPy scalar would give the compiled program its own type.
     """
     value = getattr(options, name)
-    if value is None and getattr(type(options), name) is None:  # and so is its default
+    if value is None and getattr(type(options), name) is None:  # it is optional and unset
         return
     kind = numbers.Integral if whole else numbers.Real
     require(
@@ -66,20 +65,12 @@ def check_range(options: object, name: str, low: float, high: float, *, whole: b
 
 
 def without_effect(options: object, needs: Mapping[str, tuple[object, str]]) -> list[str]:
-    """`needs` says for some options whether what each depends on is there, and what that is."""
+    """Names the given options whose need is not met. `needs` holds (whether met, what it is)."""
     return [
         f"{flag(name)} has no effect without {what}"
         for name, (met, what) in needs.items()
         if not met and getattr(options, name, None) != getattr(type(options), name, None)
     ]
-
-
-def at_revision(model: str, revision: str | None) -> str:
-    """One name for a hub id and its revision, as in `owner/model@v2`, which runs can store."""
-    if revision is None:
-        return model
-    require(not path_of(model).is_dir(), f"--revision is for a hub id, and {model} is a folder")
-    return f"{model.partition('@')[0]}@{revision}"
 
 
 def check_dtype(dtype: str, name: str = "dtype") -> None:

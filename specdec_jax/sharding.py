@@ -32,7 +32,7 @@ def make_mesh(request: str | None = None, devices: Sequence[Any] | None = None) 
         f"and this job has {len(devices)}",
     )
     grid = np.reshape(np.array(devices[: data * model]), (data, model))
-    if whole:  # so that `model`, which talks the most, joins neighbours
+    if whole:  # this puts neighbouring devices along `model`, which communicates the most
         grid = mesh_utils.create_device_mesh(grid.shape, devices, allow_split_physical_axes=True)
     return Mesh(grid, ("data", "model"))
 
@@ -65,7 +65,7 @@ class Layout:
         return self.mesh.shape["model"]
 
     def sharding(self, axes: Axes = (), shape: Sequence[int] = ()) -> NamedSharding:
-        """An axis that its mesh axis does not divide stays whole."""
+        """For an array with these logical axes. One that the mesh does not divide stays whole."""
         rules = RULES | ({"embed": "data"} if self.over_data else {})
         names = [rules.get(axis or "") for axis in axes]
         fitting = [
@@ -84,7 +84,7 @@ class Layout:
         return jax.tree.map(of, tree, is_leaf=lambda node: isinstance(node, nnx.Variable))
 
     def place(self, value: np.ndarray, axes: Axes) -> Array:
-        """Sends each device its part alone."""
+        """Sends each device only its own part."""
         sharding = self.sharding(axes, value.shape)
         return jax.make_array_from_callback(value.shape, sharding, value.__getitem__)
 
@@ -111,7 +111,7 @@ class Layout:
 
 @dataclasses.dataclass(frozen=True)
 class Share:
-    """A host's part of each batch. Hosts that `model` joins have the same share."""
+    """A host's part of each batch. Hosts that split the model between them have the same one."""
 
     shards: tuple[int, ...]  # along `data`
     index: int
@@ -121,7 +121,7 @@ class Share:
 
 def put(tree: Any, shardings: Any) -> Any:
     """`jax.device_put`, for arrays that every host has whole or that are on the mesh already."""
-    # Where each host has one device, JAX 0.10 makes a local array into one with unreadable shards.
+    # Go through NumPy: with one device on each host, JAX 0.10 would give unreadable shards.
     if jax.process_count() > 1:
         tree = jax.tree.map(lambda a: np.asarray(a) if a.is_fully_addressable else a, tree)
     return jax.device_put(tree, shardings)

@@ -2,6 +2,7 @@ import os
 import shutil
 import signal
 import tempfile
+from pathlib import Path
 
 # Before JAX is imported. libtpu would otherwise ask a cloud metadata server where it is, and
 # compiled code must neither come from the user's cache nor go to it.
@@ -16,9 +17,10 @@ import jax  # noqa: E402
 import local_datasets  # noqa: E402
 import pytest  # noqa: E402
 import tiny  # noqa: E402
+from filelock import FileLock  # noqa: E402
 
 from specdec_jax.cli.main import main  # noqa: E402
-from specdec_jax.decoding.programs import keep_compiled_code  # noqa: E402
+from specdec_jax.runtime.engine import keep_compiled_code  # noqa: E402
 
 
 def pytest_configure(config):
@@ -35,8 +37,11 @@ def pytest_configure(config):
 
 
 @pytest.fixture(scope="session")
-def t5_folder(tmp_path_factory):
-    return tiny.write_t5(tmp_path_factory.mktemp("t5"))
+def t5_folder():
+    """All workers use one folder, since the drafter that they share names it."""
+    folder = Path(os.environ["SPECDEC_CACHE"], "t5")
+    with FileLock(f"{folder}.lock"):
+        return folder if folder.exists() else tiny.write_t5(folder)
 
 
 @pytest.fixture
@@ -82,9 +87,12 @@ def command(t5_folder, source_file):
 
 
 @pytest.fixture(scope="session")
-def trained(command, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("drafter")
-    main([*command, "--output", str(folder), "--steps", "300"])
+def trained(command):
+    """Whichever worker first needs it trains it for all."""
+    folder = Path(os.environ["SPECDEC_CACHE"], "drafter")
+    with FileLock(f"{folder}.lock"):
+        if not (folder / "checkpoints/300").exists():
+            main([*command, "--output", str(folder), "--steps", "300"])
     return folder
 
 

@@ -1,17 +1,16 @@
 """A drafter and a verifier that do as a test tells them."""
 
-import dataclasses
-
 import flax.struct
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from specdec_jax.decoding import loop
-from specdec_jax.decoding.batching import pad_sources
-from specdec_jax.decoding.slots import Decoded
+from specdec_jax.decoding.prefill import StateShape, prefill
 from specdec_jax.kernels import choose_kernels
 from specdec_jax.models.protocol import Scored
+from specdec_jax.runtime.batching import pad_sources
+from specdec_jax.runtime.scheduler import Decoded
 
 SLOTS = 41
 
@@ -66,11 +65,9 @@ class ScriptedVerifier:
         return Scored(logits, logits), cache
 
 
-def prefill(verifier, drafter, source, policy):
-    numbers = jnp.arange(len(source.lengths))
-    start = policy.rules.start_token
-    state, memory = loop.prefill(verifier, source, numbers, start, SLOTS, policy.k)
-    return dataclasses.replace(state, drafter=drafter.start(verifier, source, memory, SLOTS))
+def first_state(verifier, drafter, source, policy):
+    shape = StateShape(0, SLOTS, policy.k, True, policy.rules.start_token)
+    return prefill(verifier, drafter, source, jnp.arange(len(source.lengths)), shape)
 
 
 def outputs(state):
@@ -83,7 +80,7 @@ def outputs(state):
 
 @jax.jit
 def _decode(verifier, drafter, source, policy):
-    state = prefill(verifier, drafter, source, policy)
+    state = first_state(verifier, drafter, source, policy)
     return loop.run(verifier, drafter, state, policy, SLOTS)
 
 

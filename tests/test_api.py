@@ -11,7 +11,8 @@ import tiny
 from flax import nnx
 
 from specdec_jax import Result, SpecDec, SpecDecError
-from specdec_jax.decoding import loop
+from specdec_jax.decoding import loop, prefill
+from specdec_jax.options import DecodeOptions
 
 TEXTS = tiny.sentences(11)
 
@@ -34,7 +35,7 @@ def test_greedy_is_the_plain_loop(model, greedy):
     loaded = model._generator.model
     sources = [loaded.tokenizer.encode(text, 99).ids for text in TEXTS]
     assert ids(greedy) == [
-        oracle.greedy(loaded.verifier, s, loaded.defaults.rules) for s in sources
+        oracle.greedy(loaded.verifier, s, loaded.policy(DecodeOptions()).rules) for s in sources
     ]
     assert all(result.steps == len(result.ids) for result in greedy)
 
@@ -87,14 +88,14 @@ def test_a_large_cpu_batch_drafts_nothing_unless_asked(model):
 
 def test_compiles_once_for_each_bucket(t5_folder, monkeypatch):
     chex.clear_trace_counter()
-    for name in ("prefill", "run"):
-        monkeypatch.setattr(loop, name, chex.assert_max_traces(getattr(loop, name), n=3))
+    for module, name in ((prefill, "prefill"), (loop, "run")):
+        monkeypatch.setattr(module, name, chex.assert_max_traces(getattr(module, name), n=3))
     model = SpecDec.from_pretrained(t5_folder)
     texts = [" ".join(["w5"] * length) for length in range(1, 101, 2)]  # buckets 32, 64 and 128
     model.generate(texts, batch_size=1, block_size=3)
-    compiling = model._generator._engine.programs.compiling
+    compiling = model._generator._engine.compiling
     model.generate(texts, batch_size=1, block_size=3, max_new_tokens=np.int64(9), min_new_tokens=2)
-    assert model._generator._engine.programs.compiling == compiling
+    assert model._generator._engine.compiling == compiling
 
 
 def test_options_override_the_checkpoints_rules(tmp_path):

@@ -1,3 +1,4 @@
+import importlib.metadata
 import re
 import subprocess
 import sys
@@ -31,10 +32,21 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in titles]
 
 
-@pytest.mark.parametrize(
-    "command", ["decode", "train", "distill", "eval", "recipe", "bench", "compile"]
-)
-def test_help_needs_no_jax(command):
-    script = "import sys; sys.modules['jax'] = None; from specdec_jax.cli.main import main; main()"
-    out = subprocess.check_output([sys.executable, "-c", script, command, "--help"], text=True)
-    assert f"specdec {command}" in out
+def test_help_needs_no_jax():
+    commands = ["decode", "train", "distill", "eval", "recipe", "bench", "compile"]
+    script = "import contextlib, sys; sys.modules['jax'] = None; from specdec_jax.cli import main\n"
+    script += "for name in sys.argv[1:]:\n"
+    script += "    with contextlib.suppress(SystemExit): main.main([name, '--help'])"
+    out = subprocess.check_output([sys.executable, "-c", script, *commands], text=True)
+    assert re.findall(r"usage: specdec (\w+)", out) == commands
+
+
+@pytest.mark.parametrize("argv", [["--version"], ["decode", "--version"]])
+def test_the_version_is_the_installed_packages(cli, argv):
+    assert cli(*argv)[:2] == (0, f"specdec {importlib.metadata.version('specdec-jax')}\n")
+
+
+def test_the_paths_that_the_docs_name_are_there():
+    for page in (ROOT / "README.md", ROOT / "docs/architecture.md"):
+        for name in re.findall(r"`(\w+/[\w/]*(?:\.py)?)`", page.read_text()):
+            assert (ROOT / "specdec_jax" / name).exists() or (ROOT / name).exists(), name

@@ -9,15 +9,17 @@ import shutil
 from concurrent.futures import ProcessPoolExecutor
 from unittest import mock
 
+import chex
 import jax
 import pytest
 import tiny
 from runs import scalars
+from safetensors.numpy import load_file
 
 from specdec_jax import SpecDec
 from specdec_jax.cli.main import main
 from specdec_jax.drafters.card import Card
-from specdec_jax.evaluation.pod_job import PodJob
+from specdec_jax.evaluation.compile.job import PodJob
 from specdec_jax.evaluation.untrained import default_config
 from specdec_jax.options import DecodeOptions, LoadOptions
 
@@ -139,7 +141,8 @@ def test_a_verifier_trains_on_a_mesh_as_on_one_device(eight, model, source_file,
     eight(command, *flags, "--output", tmp_path / "mesh", "--mesh", MESHES[2], "--shard-weights")
     one, mesh = (json.loads((tmp_path / n / "config.json").read_text()) for n in ("one", "mesh"))
     assert mesh["held_out_loss"] == pytest.approx(one["held_out_loss"], rel=1e-3)
-    assert generate(tmp_path / "mesh", None, None)[1]
+    weights = [load_file(tmp_path / name / "model.safetensors") for name in ("one", "mesh")]
+    chex.assert_trees_all_close(*weights, atol=2e-5)  # three steps move each by about 1e-4
 
 
 def pod_job(folder, mesh):

@@ -6,11 +6,12 @@ from pathlib import Path
 
 import pytest
 import tiny
+from runs import scalars
 
 from specdec_jax import SpecDec
-from specdec_jax.training import judge
-from specdec_jax.training.replay import Acceptance
-from specdec_jax.training.shards import Shard
+from specdec_jax.training.data.shards import Shard
+from specdec_jax.training.drafter import best
+from specdec_jax.training.drafter.replay import Acceptance
 
 VERSIONS = sorted((Path(__file__).parent / "stored").iterdir())
 
@@ -44,9 +45,12 @@ def test_the_run_goes_on_from_its_config_checkpoint_and_distilled_data(cli, stor
     assert status == 0
     assert "training:  75%" in err.partition("training: 100%")[0]
     assert "training:   0%" not in err
-    assert written <= shards()
+    assert written == shards()
+    assert scalars(stored / "run")["train/loss"][151] < 1  # a network that started again has 3
     assert "for 201 steps" in cli("train", *flags, "--steps", 201)[2]
-    assert SpecDec.from_pretrained("tiny-t5", "run").generate("w4 w5", prefix="w3 ")[0].ids
+    texts, options = (stored / "source.txt").read_text().splitlines(), {"max_new_tokens": 8}
+    results = SpecDec.from_pretrained("tiny-t5", "run").generate(texts, prefix="w3 ", **options)
+    assert sum(len(r.ids) for r in results) > 1.5 * sum(r.steps for r in results)
 
 
 def test_the_run_distils_again_and_keeps_its_drafter_until_it_has_a_better(
@@ -56,10 +60,10 @@ def test_the_run_distils_again_and_keeps_its_drafter_until_it_has_a_better(
         return SpecDec.from_pretrained("tiny-t5", "run").generate(tiny.sentences(8), prefix="w3 ")
 
     before = drafted()
-    monkeypatch.setattr(judge, "replay", lambda *_: Acceptance(1.0, []))
+    monkeypatch.setattr(best, "replay", lambda *_: Acceptance(1.0, []))
     shutil.rmtree(stored / "run/distilled")
     flags = ["--config", "config.yaml", "--input", "source.txt", "--output", "run"]
-    assert cli("train", *flags, "--steps", 200)[0] == 0
+    assert cli("train", *flags, "--steps", 151)[0] == 0
     assert drafted() == before
 
 

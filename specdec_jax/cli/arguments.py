@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import tyro
 
+from specdec_jax.cli.config_file import typed
 from specdec_jax.data.paths import Path, matching, path_of
 from specdec_jax.data.rows import Rows
 from specdec_jax.errors import flag, require
@@ -37,23 +38,28 @@ def _path_rule(found: tyro.constructors.PrimitiveTypeInfo) -> Any:
 
 
 def parse(
-    kind: type[Arguments], command: str, description: str | None, argv: list[str]
+    kind: type[Arguments], command: str, about: str | None, argv: list[str], /, **stored: Any
 ) -> Arguments:
-    known = {field.name for field in dataclasses.fields(kind)}  # type: ignore[arg-type]
-    for name in flag_names(argv):
+    """The flags in `argv` over the `stored` values, as from a config file."""
+    fields = dataclasses.fields(kind)  # type: ignore[arg-type]
+    known, given = {field.name for field in fields}, flag_names(argv)
+    for name in given:
         ours = OUR_NAMES.get(name, "")
         require(ours not in known, f"there is no flag {flag(name)}; ours is {flag(ours)}")
     # tyro wraps an error from the constructor in a page of its own, so check afterwards.
-    unchecked: type[Arguments] = type(kind.__name__, (kind,), {"__post_init__": lambda self: None})
+    unchecked = type(kind.__name__, (kind,), {"__post_init__": lambda self: None})
+    values = typed(kind, stored)
+    required = [field.name for field in fields if field.default is dataclasses.MISSING]
     parsed = tyro.cli(
         unchecked,
         prog=f"specdec {command}",
-        description=description,
+        description=about,
         args=argv,
+        default=unchecked(**{name: values.get(name, tyro.MISSING) for name in required}),
         config=(tyro.conf.FlagCreatePairsOff, tyro.conf.DisallowNone),
         registry=_PATHS,
     )
-    return kind(**vars(parsed))
+    return kind(**values | {name: getattr(parsed, name) for name in known.intersection(given)})
 
 
 def flag_names(argv: list[str]) -> list[str]:
@@ -69,7 +75,7 @@ def require_extra(user: str, extra: str, *modules: str) -> None:
 
 
 def join_hosts(options: HostOptions) -> bool:
-    """Says whether this is the host that writes and reports."""
+    """Joins the other hosts, if any. Says whether this is the one that writes and reports."""
     from specdec_jax import hosts
 
     if options.distributed:
@@ -82,7 +88,7 @@ class Inputs(LoadOptions):
     model: str
     """A Hugging Face hub id, a checkpoint folder, or a verifier from `specdec train`."""
     drafter: str = "auto"
-    """auto, none, copy, or the output folder of `specdec train`."""
+    """auto, none, copy, the bundled t5-small-en-de, or the output folder of `specdec train`."""
     input: Path | None = None
     """Source text, one a line, or tfds:NAME:SPLIT. By default standard input."""
     field: str | None = None
@@ -93,7 +99,7 @@ class Inputs(LoadOptions):
         return Rows(self.input, self.field)
 
     def model_files(self) -> list[Path]:
-        """Those of the model and the drafter, where they are folders."""
+        """The files of the model and of the drafter, if they are given as folders."""
         files = (
             path for name in (self.model, self.drafter) for path in matching(path_of(name), "*")
         )

@@ -17,7 +17,7 @@ from specdec_jax.errors import require
 from specdec_jax.options import MAX_COUNT, check_range
 
 if TYPE_CHECKING:
-    from specdec_jax.evaluation.report import Report, Spread
+    from specdec_jax.evaluation.bench.report import Report, Spread
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -51,7 +51,7 @@ def main(argv: list[str]) -> None:
     if args.peers:
         require_extra("--peers", "peers", "ctranslate2", "torch", "transformers")
 
-    from specdec_jax.evaluation.bench import benchmark
+    from specdec_jax.evaluation.bench.benchmark import benchmark
 
     peers = (args.quantize or "float32") if args.peers else None
     report = benchmark(args.load(), texts, args, args.repeats, peers)

@@ -1,19 +1,18 @@
 """Time one step of the loop for a model's shape with random weights: a cost, not a speed-up."""
 
 import dataclasses
-from typing import Literal
 
 from specdec_jax.cli.arguments import parse, require_extra
 from specdec_jax.cli.destinations import check_report
-from specdec_jax.data.paths import Path
+from specdec_jax.data.paths import Path, at_revision
 from specdec_jax.data.stored import write_record
+from specdec_jax.drafters.kinds import config_of
 from specdec_jax.errors import flag, require
 from specdec_jax.options import (
     MAX_BATCH_SIZE,
     MAX_BLOCK_SIZE,
     MAX_SOURCE_TOKENS,
     LoadOptions,
-    at_revision,
     check_range,
 )
 
@@ -22,8 +21,8 @@ from specdec_jax.options import (
 class Arguments(LoadOptions):
     shape: str
     """t5-small, t5-base, t5-11b, bart-large, transformer-base, or a checkpoint for its config."""
-    kind: Literal["attached", "independent"] = "attached"
-    """The kind of drafter, in its default shape."""
+    kind: str = "attached"
+    """The kind of drafter, in its default shape: attached or independent."""
     block_size: tuple[int, ...] = (1, 3, 5, 7)
     """Each k to time."""
     batch_size: tuple[int, ...] = (1, 8)
@@ -42,6 +41,7 @@ class Arguments(LoadOptions):
         check_range(self, "source_tokens", 1, MAX_SOURCE_TOKENS)
         check_range(self, "repeats", 1, 1000)
         check_report(self.json)
+        config_of(self.kind)
         for name, most in {"batch_size": MAX_BATCH_SIZE, "block_size": MAX_BLOCK_SIZE}.items():
             sizes = getattr(self, name)
             require(
@@ -56,13 +56,13 @@ def main(argv: list[str]) -> None:
     if args.peers:
         require_extra("--peers", "peers", "torch", "transformers")
 
-    from specdec_jax.decoding.programs import keep_compiled_code
-    from specdec_jax.evaluation.peers import random_step_seconds
-    from specdec_jax.evaluation.step_cost import STEPS, step_costs
-    from specdec_jax.evaluation.timing import machine
+    from specdec_jax.evaluation.bench.peers import random_step_seconds
+    from specdec_jax.evaluation.bench.step_cost import STEPS, step_costs
+    from specdec_jax.evaluation.bench.timing import machine
     from specdec_jax.kernels import choose_kernels
-    from specdec_jax.models.shapes import ConfigOnly
+    from specdec_jax.models.importers.shapes import ConfigOnly
     from specdec_jax.options import mesh_sizes
+    from specdec_jax.runtime.engine import keep_compiled_code
 
     keep_compiled_code()
     kernels = choose_kernels(args.dtype, split=mesh_sizes(args.mesh).get("model", 1) > 1)

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from specdec_jax.cli import train
 from specdec_jax.cli.arguments import parse, require_extra
-from specdec_jax.cli.config_file import as_flags
 from specdec_jax.cli.destinations import check_report
 from specdec_jax.cli.recipe_file import is_recipe, read_recipe
 from specdec_jax.data.paths import Path
@@ -16,7 +15,7 @@ from specdec_jax.errors import require
 from specdec_jax.options import MAX_NEW_TOKENS, DecodeOptions, LoadOptions, check_range
 
 if TYPE_CHECKING:
-    from specdec_jax.evaluation.topology import Compiled
+    from specdec_jax.evaluation.compile.programs import Compiled
 
 # libtpu would otherwise ask a cloud metadata server where it is.
 _NO_TPU = {
@@ -62,7 +61,7 @@ def main(argv: list[str]) -> None:
     os.environ.update(_NO_TPU)
 
     from specdec_jax.drafters.copy import CopyDrafter
-    from specdec_jax.evaluation.pod_job import PodJob
+    from specdec_jax.evaluation.compile.job import PodJob
 
     first = next(iter(runs.values()))
     job, parts = PodJob(args.topology, args.mesh, first), {}
@@ -97,13 +96,9 @@ def _runs(args: Arguments) -> dict[str, Any]:
         runs = [stages[name].config for name in ("verifier", "drafter") if name in stages]
         require(runs, f"{args.config} trains nothing")
     else:
-        given = {
-            "config": args.config,
-            "model": args.model,
-            "revision": args.revision,
-            "output": os.devnull,
-        }
-        runs = [train.read_config(as_flags({key: value for key, value in given.items() if value}))]
+        flags = ["--config", str(args.config)] if args.config else []
+        given = {"model": args.model, "revision": args.revision, "output": os.devnull}
+        runs = [train.read_config(flags, **{name: value for name, value in given.items() if value})]
     return {"verifier_training" if run.kind == "verifier" else "training": run for run in runs}
 
 

@@ -1,17 +1,17 @@
-"""Reads a YAML config as flags, so that it gets the command line's types and checks."""
+"""Reads a YAML config, whose keys are a command's flags."""
 
 import dataclasses
 import itertools
 import textwrap
 import typing
-from typing import Any
+from typing import Any, Literal
 
 import yaml
 
-from specdec_jax.data.paths import Path
+from specdec_jax.data.paths import Path, path_of
 from specdec_jax.data.stored import check_version
 from specdec_jax.data.text import decode_utf8
-from specdec_jax.errors import SpecDecError, flag, require
+from specdec_jax.errors import SpecDecError, explained, flag, require
 from specdec_jax.options import suggestion
 
 FORMAT_VERSION = 1
@@ -33,7 +33,7 @@ def parse_yaml(text: str, where: object) -> Any:
                 paired = isinstance(node, yaml.MappingNode)
                 waiting += itertools.chain.from_iterable(node.value) if paired else node.value
         values = yaml.safe_load(text)
-        repr(values)  # as flags, they must be printable, and a huge number is not
+        repr(values)  # this raises for a number too huge to print
         return values
     except SpecDecError:
         raise
@@ -71,13 +71,21 @@ def checked(values: dict[Any, Any], where: object, *configs: type) -> dict[str, 
     return settings
 
 
-def as_flags(values: dict[str, Any]) -> list[str]:
-    flags = []
-    for name, value in values.items():
-        if isinstance(value, bool):
-            flags += [flag(name)] * value
-        elif isinstance(value, list):
-            flags += [flag(name), *map(str, value)]
-        else:
-            flags.append(f"{flag(name)}={value}")
-    return flags
+def typed(config: type, values: dict[str, Any]) -> dict[str, Any]:
+    """The values in their fields' types. YAML has no paths, and reads 1e-4 as text."""
+    types = {field.name: field.type for field in dataclasses.fields(config)}
+    return {name: _converted(name, value, types[name]) for name, value in values.items()}
+
+
+def _converted(name: str, value: Any, kind: Any) -> Any:
+    origin, choices = typing.get_origin(kind), typing.get_args(kind)
+    if type(None) in choices:
+        return _converted(name, value, choices[0])
+    if origin is tuple:
+        listed = value if isinstance(value, list) else [value]
+        return tuple(_converted(name, each, choices[0]) for each in listed)
+    if origin is Literal:
+        require(value in choices, f"{flag(name)} must be {' or '.join(choices)}, not {value!r}")
+        return value
+    with explained(f"{flag(name)} has a value of the wrong kind"):
+        return value if kind is bool else (path_of if kind is Path else kind)(str(value))

@@ -114,7 +114,7 @@ def _claim_outputs(args: Arguments, locks: contextlib.ExitStack) -> resume.KeptR
 def _settings(
     args: Arguments, generator: "Generator", total: int | None, checksum: int
 ) -> dict[str, Any]:
-    """All that decides the output's rows. Only in relaxed mode do the drafts count."""
+    """All that decides the output's rows. The drafter matters only in relaxed mode."""
     names = {*vars(DecodeOptions()), "dtype", "quantize", "format", "field"}
     names -= {"batch_size", "block_size", "truncate"}
     names |= {"drafter", "block_size"} if args.beta > 1 else set()
@@ -191,9 +191,9 @@ def _summary(
     counts: collections.Counter[str], seconds: float, generator: "Generator", args: Arguments
 ) -> str:
     engine, tokens = generator.engine(args), counts["tokens"]
-    compiling, seconds = engine.programs.compiling, seconds - engine.programs.compiling
+    compiling, seconds = engine.compiling, seconds - engine.compiling
     used = [k for k, steps in engine.steps_by_k.most_common() if steps]
-    widths = f" at k={','.join(map(str, used))}" if used else ""
+    sizes = f" at k={','.join(map(str, used))}" if used else ""
     mode = "sampling" if args.samples else "exact mode"
     if args.num_beams > 1:
         mode = f"beam search of {args.num_beams}, which uses no drafter"
@@ -205,6 +205,6 @@ def _summary(
     return (
         f"{counts['rows']} rows, {tokens} tokens in {seconds:.2f} s ({tokens / seconds:.0f} "
         f"tokens/s) and {compiling:.1f} s of compiling; {tokens / max(counts['steps'], 1):.2f} "
-        f"tokens per step{widths}; {mode}, {args.quantize or args.dtype}, {kernels.name}{mesh}"
+        f"tokens per step{sizes}; {mode}, {args.quantize or args.dtype}, {kernels.name}{mesh}"
         + (f"{capped}--max-new-tokens raises it" if counts["length"] else "")
     )

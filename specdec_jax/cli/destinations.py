@@ -12,7 +12,7 @@ from specdec_jax.data.paths import (
 )
 from specdec_jax.data.stored import is_record
 from specdec_jax.errors import require
-from specdec_jax.evaluation.plot_files import PLOTS, is_plot
+from specdec_jax.evaluation.study.plot_files import PLOTS, is_plot
 from specdec_jax.trace import PAGE_START
 
 

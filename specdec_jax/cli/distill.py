@@ -2,26 +2,28 @@
 
 import sys
 import warnings
+from typing import Any
 
 from specdec_jax.cli import settings
 from specdec_jax.cli.arguments import join_hosts, parse
-from specdec_jax.cli.config_file import as_flags
-from specdec_jax.training.config import DistillConfig
+from specdec_jax.drafters.kinds import config_of
+from specdec_jax.training_options import DistillConfig
 
 
-def main(argv: list[str]) -> None:
+def main(argv: list[str], **given: Any) -> None:
     stored, flags = settings.split_config(argv)
     values = {name: stored[name] for name in settings.names(DistillConfig) if name in stored}
     if values != stored:  # a training config serves here too, but its output is the drafter's
         values.pop("output", None)
     description = f"{__doc__} {settings.CONFIG_HELP}"
-    config = parse(DistillConfig, "distill", description, as_flags(values) + flags)
+    config = parse(DistillConfig, "distill", description, flags, **values | given)
+    config_of(config.kind)
     rows, reports = config.rows, join_hosts(config)
     for unused in config.unused():
         warnings.warn(unused, stacklevel=1)
 
-    from specdec_jax.decoding.pretrained import Pretrained
-    from specdec_jax.training.distill import distill
+    from specdec_jax.pretrained import Pretrained
+    from specdec_jax.training.data.distill import distill
 
     model = Pretrained.load(config.model, config.loading, bulk=True)
     manifest = distill(config, model, filter(None, rows), config.output)

@@ -1,7 +1,7 @@
 """Compare greedy, beam, exact and relaxed decoding in quality and speed. Lists make a sweep."""
 
 import dataclasses
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from specdec_jax.cli.arguments import Inputs, join_hosts, parse, require_extra
 from specdec_jax.cli.destinations import check_plots, check_report
@@ -20,7 +20,7 @@ from specdec_jax.options import (
 )
 
 if TYPE_CHECKING:
-    from specdec_jax.evaluation.study import Study
+    from specdec_jax.evaluation.study.table import Study
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -78,13 +78,13 @@ class Arguments(HostOptions, RuleOptions, Inputs):
         return texts[: self.limit]
 
 
-def main(argv: list[str]) -> None:
-    args = parse(Arguments, "eval", __doc__, argv)
+def main(argv: list[str], **given: Any) -> None:
+    args = parse(Arguments, "eval", __doc__, argv, **given)
     args.check_outputs()
     texts, reports = args.test_set(), join_hosts(args)
 
-    from specdec_jax.evaluation.study import methods, run_study
-    from specdec_jax.evaluation.timing import machine
+    from specdec_jax.evaluation.bench.timing import machine
+    from specdec_jax.evaluation.study.table import methods, run_study
 
     generator = args.load()
     options = DecodeOptions(**{name: getattr(args, name) for name in vars(RuleOptions())})
@@ -102,7 +102,7 @@ def main(argv: list[str]) -> None:
         record = {"settings": vars(args), "machine": machine(kernels), **dataclasses.asdict(study)}
         write_record(args.json, 1, record)
     if args.plots:
-        from specdec_jax.evaluation.plots import draw
+        from specdec_jax.evaluation.study.plots import draw
 
         draw(study, args.plots)
 

@@ -10,6 +10,7 @@ import warnings
 from collections.abc import Sequence
 from typing import NoReturn
 
+from specdec_jax import __version__
 from specdec_jax.cli.signals import Terminated, stoppable
 from specdec_jax.errors import SpecDecError, first_line, if_out_of_memory
 
@@ -29,15 +30,16 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(
         prog="specdec", description="Fast, exact speculative decoding for encoder-decoder models."
     )
+    parser.add_argument("--version", action="version", version=f"specdec {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
     for name, summary in _COMMANDS.items():
         commands.add_parser(name, help=summary)
-    name = parser.parse_args(argv[:1]).command
+    name = parser.parse_args(["--version"] if "--version" in argv[:2] else argv[:1]).command
     try:
         with stoppable(), warnings.catch_warnings(), if_out_of_memory("use smaller sizes"):
             warnings.showwarning = _show_warning
             importlib.import_module(f"specdec_jax.cli.{name}").main(argv[1:])
-    except BrokenPipeError:  # the reader left
+    except BrokenPipeError:  # the program that reads our output has closed it
         _exit(128 + signal.SIGPIPE)
     except SpecDecError as error:
         _fail(str(error))

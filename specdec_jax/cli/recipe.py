@@ -34,7 +34,7 @@ def main(argv: list[str]) -> None:
     stages = read_recipe(args.config, args.output, args.set, hosts)
     prepare_for_writing(args.output)
     with lock_folder(args.output) if join_hosts(args) else contextlib.nullcontext():
-        for name, stage in stages.items():  # now, and not after the training
+        for name, stage in stages.items():  # every stage is checked before the first one runs
             if name == "eval":
                 stage.config.check_outputs()
                 stage.config.test_set()
@@ -42,4 +42,4 @@ def main(argv: list[str]) -> None:
                 require_ours(stage.config.output, DATA if name in _COMMANDS else RUN)
         for name, stage in stages.items():
             print(f"specdec: {name}", file=sys.stderr)
-            _COMMANDS.get(name, train).main(stage.flags)
+            _COMMANDS.get(name, train).main([], **stage.values)

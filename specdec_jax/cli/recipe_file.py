@@ -5,20 +5,25 @@ from typing import Any, NamedTuple
 
 from specdec_jax.cli import eval
 from specdec_jax.cli.arguments import parse
-from specdec_jax.cli.config_file import as_flags, checked, parse_yaml, read_yaml
+from specdec_jax.cli.config_file import checked, parse_yaml, read_yaml
 from specdec_jax.cli.settings import names, without_displaced
 from specdec_jax.data.paths import Path
+from specdec_jax.drafters.kinds import config_of
 from specdec_jax.errors import require
-from specdec_jax.training.config import DistillConfig
-from specdec_jax.training.kinds import CONFIGS, VerifierConfig
+from specdec_jax.training.verifier.config import VerifierConfig
+from specdec_jax.training_options import DistillConfig
 
 SECTIONS = ("verifier", "distill", "student", "drafter", "eval")
-_TEST_SET = ("input", "field", "batch_size")  # eval's own mean something else than training's
+_TEST_SET = (
+    "input",
+    "field",
+    "batch_size",
+)  # in eval these describe the test set, so are not shared
 
 
 class Stage(NamedTuple):
-    flags: list[str]
-    config: Any  # those flags, parsed and checked
+    values: dict[str, Any]
+    config: Any  # those values, checked
 
 
 def is_recipe(path: Path) -> bool:
@@ -31,7 +36,6 @@ def read_recipe(
     """The stages that it has, in order, each reading what the earlier ones write in `out`."""
     sections, shared = _changed(path, changes)
     kind = sections.get("drafter", {}).get("kind", "attached")
-    require(kind in ("attached", "independent"), "drafter.kind must be attached or independent")
     wiring = _wiring(sections, kind, out)
     shared = checked(shared, path, *(config for config, _ in wiring.values())) | everywhere
     stages = {}
@@ -40,13 +44,13 @@ def read_recipe(
             continue
         own = checked(section, f"{path}, {name},", config)
         common = {key: value for key, value in shared.items() if key in names(config)}
-        if "model" in wired:  # that one is a folder of the recipe's own
+        if "model" in wired:  # the model is an earlier stage's folder, which has no revision
             common.pop("revision", None)
         if name == "eval":
             common.pop("batch_size", None)
             require("input" in own, f"{path}: eval needs an input of its own")
-        flags = as_flags(without_displaced(common, [*own, *wired]) | own | wired)
-        stages[name] = Stage(flags, parse(config, f"recipe: {name}", None, flags))
+        values = without_displaced(common, [*own, *wired]) | own | wired
+        stages[name] = Stage(values, parse(config, f"recipe: {name}", None, [], **values))
     return stages
 
 
@@ -69,7 +73,7 @@ def _wiring(
         wiring["student"] = (VerifierConfig, taught)
         wiring["redistill"] = (DistillConfig, {**model, "kind": kind, "output": data["distilled"]})
     return wiring | {
-        "drafter": (CONFIGS[kind], {**model, **data, "output": out / "drafter"}),
+        "drafter": (config_of(str(kind)), {**model, **data, "output": out / "drafter"}),
         "eval": (eval.Arguments, {**model, **drafter, **results}),
     }
 

@@ -8,12 +8,15 @@ from specdec_jax.cli.arguments import flag_names
 from specdec_jax.cli.config_file import checked, read_yaml
 from specdec_jax.data.paths import path_of
 from specdec_jax.drafters.card import Card, locate
+from specdec_jax.drafters.kinds import KINDS
 from specdec_jax.errors import require
-from specdec_jax.training.kinds import CONFIGS
 from specdec_jax.training.records import RUN, Manifest, recorded
+from specdec_jax.training.verifier.config import VerifierConfig
+from specdec_jax.training_options import TrainConfig
 
+CONFIGS: dict[str, type[TrainConfig]] = {**KINDS, "verifier": VerifierConfig}
 CONFIG_HELP = "`--config FILE` reads settings from YAML, and flags override them."
-# A later source that gives one of a pair drops the other.
+# Only one of each pair may be set, so giving one drops the other from a config or a record.
 _EITHER = ({"minutes", "steps"}, {"input", "distilled"}, {"batch_size", "batch_tokens"})
 # The defaults of training from scratch would undo a trained model.
 _FINE_TUNING = {"optimizer": "adam", "learning_rate": 5e-5}
@@ -34,10 +37,10 @@ def split_config(argv: list[str]) -> tuple[dict[str, Any], list[str]]:
 
 
 def inherited(stored: dict[str, Any], flags: list[str]) -> tuple[str, dict[str, Any]]:
-    """A run's kind, and `stored` over what its folders imply.
+    """A run's kind, and `stored` together with the settings that its folders imply.
 
-    The drafter that it starts from gives a shape, its data a prefix, and its own record the
-    settings that it began with, so that it resumes the same if a default has changed since.
+    The drafter that it starts from gives a shape, and its data gives a prefix. Its own record gives
+    the settings that it began with, so it resumes unchanged even if a default has changed since.
     """
     given = stored | _peek(flags, "kind", "output", "model", "distilled", "start_from")[0]
     run = recorded(path_of(str(given["output"])), RUN) if "output" in given else {}
@@ -47,11 +50,11 @@ def inherited(stored: dict[str, Any], flags: list[str]) -> tuple[str, dict[str, 
     if "start_from" in given and not run:
         card = Card.read(locate(path_of(str(given["start_from"]))))
         values |= {"kind": card.kind, "model": card.model, "prefix": card.prefix, **card.network}
-    # A verifier learns from the data as text, and is not its teacher.
+    # A verifier reads distilled data as plain text, and takes no settings from it.
     if "distilled" in given and given.get("kind", run.get("kind")) != "verifier":
         manifest = Manifest.read(path_of(str(given["distilled"])))
         values |= {name: getattr(manifest, name) for name in ("model", *Manifest.SETTINGS)}
-    run.pop("input", None)  # a digest there, not a path
+    run.pop("input", None)  # the record holds a digest of the input, not its path
     values = without_displaced(values | run, [*stored, *flag_names(flags)])
     kind = given.get("kind", values.get("kind", "attached"))
     require(kind in CONFIGS, f"--kind must be one of {', '.join(CONFIGS)}, not {kind!r}")

@@ -8,12 +8,13 @@ class Languages:
     spelling: str = "{}"  # of a language's token
     default: str | None = None  # the source's; None if sources carry no token of their own
     last: bool = False  # whether the source's token follows the end token, or else comes first
-    target: str = "forced_first"  # the field of Rules that takes it, or "source" to lead the source
+    # The generation setting that takes the target's token, or "source" if it leads the source.
+    target: str = "forced_bos_token_id"
 
 
 BY_KIND = {
     "Marian": Languages(">>{}<<", target="source"),
-    "MBart": Languages(default="en_XX", last=True, target="start_token"),
+    "MBart": Languages(default="en_XX", last=True, target="decoder_start_token_id"),
     "MBart50": Languages(default="en_XX"),
     "M2M100": Languages("__{}__", default="en"),
     "Nllb": Languages(default="eng_Latn"),

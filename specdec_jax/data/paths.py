@@ -107,3 +107,11 @@ def local_copy(path: Path) -> pathlib.Path:
         copy.parent.mkdir(parents=True, exist_ok=True)
         path.copy(copy.with_suffix(f".{os.getpid()}"), overwrite=True).replace(copy)
     return pathlib.Path(copy)
+
+
+def at_revision(model: str, revision: str | None) -> str:
+    """One name for a hub id and its revision, as in `owner/model@v2`, which runs can store."""
+    if revision is None:
+        return model
+    require(not path_of(model).is_dir(), f"--revision is for a hub id, and {model} is a folder")
+    return f"{model.partition('@')[0]}@{revision}"

@@ -33,7 +33,7 @@ def write_record(path: Path, version: int, record: dict[str, Any]) -> None:
 
 
 def is_record(path: Path, key: str) -> bool:
-    """Whether we wrote this file: it is JSON with a format version and this key."""
+    """Whether we wrote this file, which is so if it is JSON with a format version and this key."""
     if not path.exists() or path.is_dir() or path.stat().length > _LARGEST_RECORD:
         return False
     try:

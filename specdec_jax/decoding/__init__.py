@@ -1,1 +1,1 @@
-"""The speculative loop, its rules, and the batching around it."""
+"""Decoding's device side: the loop and what it applies. All of it is compiled."""

@@ -16,7 +16,7 @@ class Beam:
 
     size: int = flax.struct.field(pytree_node=False)
     length_penalty: float = 1.0
-    # transformers' True, False and "never".
+    # "full", "likely" or "never", for transformers' True, False and "never".
     early_stopping: str = flax.struct.field(pytree_node=False, default="likely")
     renormalize: bool = flax.struct.field(pytree_node=False, default=False)  # after the rules
 
@@ -71,7 +71,7 @@ def beam_search(
 
 def _step(verifier: EncoderDecoder, search: _Search, rules: Rules, beam: Beam) -> _Search:
     running, size = search.running, beam.size
-    caps = rules.caps(search.cache.source_lengths)  # for each hypothesis
+    caps = rules.caps(search.cache.source.lengths)  # for each hypothesis
     batch, _, slots = running.tokens.shape
     tokens, cursor = running.tokens.reshape(-1, slots), running.lengths.ravel()
     span = Span(cursor, (~search.done).repeat(size).astype(jnp.int32))
@@ -81,7 +81,7 @@ def _step(verifier: EncoderDecoder, search: _Search, rules: Rules, beam: Beam) -
         scores = jax.nn.log_softmax(scores)
     scores = running.scores[:, :, None] + scores.reshape(batch, size, -1)
 
-    # Enough candidates that `size` go on, however many of them end.
+    # Take enough candidates that `size` of them go on, however many others end.
     count = min(max(2, 1 + len(rules.end_tokens)) * size, scores[0].size)
     scores, choices = jax.lax.top_k(scores.reshape(batch, -1), count)
     parents, token = jnp.divmod(choices, verifier.vocab_size)
@@ -92,7 +92,7 @@ def _step(verifier: EncoderDecoder, search: _Search, rules: Rules, beam: Beam) -
     scores_on, going_on = jax.lax.top_k(jnp.where(ended, -jnp.inf, scores), size)
     kept = candidates.pick(going_on)
     rows = jnp.arange(batch)[:, None] * size + jnp.take_along_axis(parents, going_on, axis=1)
-    own = tuple(verifier.kernels.reorder(table, rows.ravel(), cursor + 1) for table in cache.own)
+    own = tuple(verifier.kernels.reorder(kv, rows.ravel(), cursor + 1) for kv in cache.own)
 
     penalty = length.astype(jnp.float32) ** beam.length_penalty
     entering = ended & (jnp.arange(count) < size) & ~search.done[:, None]
@@ -110,5 +110,5 @@ def _step(verifier: EncoderDecoder, search: _Search, rules: Rules, beam: Beam) -
         finished=finished,
         done=search.done | full | ~(scores_on[:, 0] / penalty > worst),
         steps=search.steps + ~search.done,
-        cache=Cache(own, cache.cross, cache.source_lengths),
+        cache=Cache(own, cache.source),
     )

@@ -10,7 +10,7 @@ _GROWTH = 2  # output tokens that are allowed for each source token
 
 @flax.struct.dataclass
 class Rules:
-    """The lengths are traced, so changing them compiles nothing. The rest shape the program."""
+    """The lengths are traced, so changing them compiles nothing. Changing another field does."""
 
     max_new_tokens: int
     min_new_tokens: int = 0
@@ -52,7 +52,7 @@ def apply_rules(rules: Rules, logits: Array, tokens: Array, cursor: Array, caps:
 
     # Scores change only element by element, so a sharded vocabulary is never gathered.
     def marked(chosen: Array) -> Array:
-        """`[B, T, V]`: the tokens in the `chosen[B, T, slots]`."""
+        """`[B, T, V]`: whether each token is in a slot that `chosen[B, T, slots]` marks."""
         ids = jnp.where(chosen, tokens[:, None], vocab_size)
         return jnp.zeros(logits.shape, bool).at[rows, places, ids].set(True, mode="drop")
 

@@ -28,12 +28,12 @@ def row_seed(number: int, source: Sequence[int]) -> int:
 
 
 def perturb(sampling: Sampling, scores: Array, seeds: Array, cursor: Array) -> Array:
-    """`scores[B, T, V]` of rows with these `seeds[B]`, from output position `cursor[B]` on."""
+    """Adds noise to `scores[B, T, V]`, which are for the output positions from `cursor[B]` on."""
     scores = (scores - scores.max(axis=-1, keepdims=True)) / sampling.temperature
     if sampling.top_k is not None:
         scores = _leading(scores, jnp.ones(scores.shape, jnp.int32), sampling.top_k)
     if sampling.top_p is not None:
-        # Whole numbers add up alike in any order, and so in any shape of batch.
+        # The weights become integers, whose sum is the same in any order and so in any batch.
         weights = jnp.exp(scores)
         unit = 2.0 ** (29 - jnp.floor(jnp.log2(weights.sum(axis=-1, keepdims=True))))
         weights = jnp.round(weights * unit).astype(jnp.int32)
@@ -49,11 +49,12 @@ def perturb(sampling: Sampling, scores: Array, seeds: Array, cursor: Array) -> A
 
 @jax.named_scope("cut")
 def _leading(scores: Array, weights: Array, limit: Array | float) -> Array:
-    """Bans each token that has `limit` or more of the weights on better scores, which are <= 0.
+    """Keeps the best tokens until their weights reach `limit`. No score may be above 0.
 
-    It finds the cut a bit at a time. Sums, unlike a sort, work on a sharded vocabulary.
+    It finds the lowest score to keep by a binary search over that float's bits. The search needs
+    only sums, which work on a sharded vocabulary as a sort does not.
     """
-    depths = jax.lax.bitcast_convert_type(jnp.abs(scores), jnp.int32)  # ordered as the floats are
+    depths = jax.lax.bitcast_convert_type(jnp.abs(scores), jnp.int32)  # they keep their order
 
     def refine(index: Array, cut: Array) -> Array:
         deeper = cut | (2**30 >> index).astype(jnp.int32)

@@ -1,1 +1,1 @@
-"""Whatever guesses the next tokens: the protocol, `copy`, and the two trained kinds."""
+"""Whatever guesses the next tokens: the protocol, `copy`, and the kinds that are trained."""

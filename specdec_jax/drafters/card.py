@@ -5,10 +5,10 @@ from typing import Any
 
 from specdec_jax.data.paths import Path
 from specdec_jax.data.stored import read_record, write_record
+from specdec_jax.drafters.kinds import KINDS
 from specdec_jax.errors import explained, require
 
 FORMAT_VERSION = 2
-KINDS = ("attached", "independent")
 BUNDLED = Path(__file__).parent.parent / "bundled"
 _FILE = "drafter.json"
 
@@ -31,7 +31,7 @@ class Card:
         )
         record, _ = read_record(path, FORMAT_VERSION, oldest=FORMAT_VERSION)
         kind = record.get("kind")
-        require(kind in KINDS, f"{path} is of the unknown kind {kind!r}; upgrade specdec_jax")
+        require(str(kind) in KINDS, f"{path} is of the unknown kind {kind!r}; upgrade specdec_jax")
         with explained(f"{path} is damaged"):
             return cls(**record)
 
@@ -47,7 +47,7 @@ class Card:
 
 
 def locate(folder: Path) -> Path:
-    """The bundled drafter of this name, unless a folder has it."""
+    """The folder itself or, if there is none, the bundled drafter of that name."""
     return BUNDLED / folder if not folder.exists() and holds_drafter(BUNDLED / folder) else folder
 
 

@@ -33,7 +33,7 @@ def match_lengths(source: Array, recent: Array) -> Array:
 class CopyState:
     source: Array  # [B, S], padded with NO_GUESS
     place: Array  # [B]: where in the source the output's last token was found, or -1
-    found: Array  # [B]: whether it was; if not, `place` is the last one that was
+    found: Array  # [B]: whether it was found; if not, `place` is that of an earlier token
 
 
 @flax.struct.dataclass

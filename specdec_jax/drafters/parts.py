@@ -1,29 +1,30 @@
-"""What the networks of both trained drafters are made of."""
+"""What the trained drafters share."""
 
-from collections.abc import Iterable
+import dataclasses
 
-import flax.struct
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from specdec_jax.models.layers import DecoderLayer
 
+@dataclasses.dataclass(frozen=True)
+class TextStatistics:
+    """What a new network takes from its training text."""
 
-@flax.struct.dataclass
-class Context:
-    """A batch's sources, as the layers attend to them."""
+    written: np.ndarray  # [V]: how often each token is in an output
+    copied: np.ndarray  # [V]: how often it is in that output's source too
+    memory: np.ndarray  # [n, width]: samples of the encoder's output
+    states: np.ndarray  # [n, 2 * width]: samples of the decoder's states
 
-    tables: tuple[Array, ...]
-    lengths: Array
+    def shortlist(self, most: int, copying: bool) -> np.ndarray:
+        """The most frequent tokens. For a drafter that can copy, copies count for little."""
+        counts = self.written - 0.95 * copying * self.copied
+        return np.argsort(-counts, kind="stable")[: min(most, np.count_nonzero(counts))]
 
-    @classmethod
-    def of(cls, layers: Iterable[DecoderLayer], memory: Array, lengths: Array) -> "Context":
-        return cls(tuple(layer.cross.table(memory, lengths) for layer in layers), lengths)
-
-
-def all_live(x: Array) -> Array:
-    return jnp.full(len(x), x.shape[1], jnp.int32)
+    @property
+    def frequencies(self) -> np.ndarray:
+        """Of each token in the outputs. None is quite zero."""
+        return ((self.written + 0.5) / self.written.sum()).astype(np.float32)
 
 
 def shortlist_places(shortlist: Array, tokens: Array, vocab_size: int) -> Array:

@@ -1,10 +1,12 @@
 """What the loop needs from a drafter."""
 
+import warnings
 from typing import Any, Protocol
 
 import flax.struct
 from jax import Array
 
+from specdec_jax.errors import require
 from specdec_jax.models.protocol import Source
 
 NO_GUESS = -1
@@ -14,7 +16,7 @@ NO_GUESS = -1
 class Progress:
     """The output so far."""
 
-    tokens: Array  # [B, slots]: the decoder's start token, then the output; junk past the cursor
+    tokens: Array  # [B, slots]: the decoder's start token, and then the output up to the cursor
     cursor: Array  # [B]: where the last settled token is, which is also the output's length
     done: Array  # [B]
 
@@ -47,3 +49,18 @@ class Drafter(Protocol):
 def within_limit(drafter: Drafter, k: int) -> int:
     """`k`, or the most that the drafter can draft if that is less."""
     return k if drafter.max_block_size is None else min(k, drafter.max_block_size)
+
+
+def checked_block_size(k: int, most: int | None, lenient: bool = False) -> int:
+    """Refuses a k over a drafter's limit or, if `lenient`, warns and gives the limit."""
+    if most is None or k <= most:
+        return k
+    problem = f"--block-size is {k}, but this drafter drafts at most {most}"
+    require(lenient, problem)
+    warnings.warn(problem, stacklevel=6)
+    return most
+
+
+def is_watching(drafter: Drafter | None) -> bool:
+    """Whether it drafts nothing, and is there to see every step's states."""
+    return drafter is not None and drafter.max_block_size == 0

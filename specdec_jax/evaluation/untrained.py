@@ -4,19 +4,24 @@ import dataclasses
 from typing import Any
 
 from specdec_jax.data.paths import Path
-from specdec_jax.drafters.storage import Network, build_network
+from specdec_jax.drafters.kinds import config_of, part
+from specdec_jax.drafters.protocol import Drafter
 from specdec_jax.models.builder import Builder
 from specdec_jax.models.config import ModelConfig
-from specdec_jax.training.drafter_run import RECIPES
-from specdec_jax.training.kinds import CONFIGS
+from specdec_jax.models.transformer import EncoderDecoder
+from specdec_jax.training_options import DrafterConfig
 
 
 def default_config(kind: str, **changes: Any) -> Any:
-    return CONFIGS[kind](model="", output=Path(), **changes)  # type: ignore[call-arg]
+    return config_of(kind)(**{"model": "untrained", "output": Path()} | changes)  # type: ignore[arg-type]
 
 
-def untrained_network(build: Builder, config: Any, model: ModelConfig) -> Network:
-    """`config` is that of a run of either kind of drafter."""
+def untrained_network(build: Builder, config: DrafterConfig, model: ModelConfig) -> Any:
     shortlist = min(config.shortlist, model.vocab_size)
-    shape = RECIPES[config.kind].shape_of(config, model, shortlist)
-    return build_network(build, config.kind, dataclasses.asdict(shape), model)
+    shape = part(config.kind, "training").shape_of(config, model, shortlist)
+    return part(config.kind, "network").build(build, dataclasses.asdict(shape), model)
+
+
+def untrained_drafter(build: Builder, config: DrafterConfig, verifier: EncoderDecoder) -> Drafter:
+    network = untrained_network(build, config, verifier.config)
+    return part(config.kind, "drafter").as_drafter(network, verifier)

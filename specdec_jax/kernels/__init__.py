@@ -13,8 +13,8 @@ from specdec_jax.kernels.xla import XlaKernels
 def choose_kernels(dtype: str = "float32", split: bool = False, bulk: bool = False) -> Kernels:
     """The fastest path for the default device, or the one that `SPECDEC_KERNELS` names.
 
-    Only XLA's own operations can be `split` over the mesh's `model` axis. Rounding inputs pays only
-    in `bulk`: it doubles the speed of 32 rows, and slows a few.
+    A model that is `split` over the mesh's `model` axis needs XLA's own operations. Rounding inputs
+    to bfloat16 doubles the speed of 32 rows and slows a few rows, so it is used only in `bulk`.
     """
     paths = [*(instruction_sets() if jax.default_backend() == "cpu" else ()), "xla"]
     best = next(path for path in paths if path != ROUNDING or bulk)

@@ -78,26 +78,26 @@ class CpuKernels:
         call = jax.ffi.ffi_call("specdec_normalize", jax.ShapeDtypeStruct(x.shape, jnp.float32))
         return call(x, weight, offset, centre=bias is not None, epsilon=np.float32(epsilon))
 
-    def table_dtype(self, weights: DTypeLike) -> DTypeLike:
+    def kv_dtype(self, weights: DTypeLike) -> DTypeLike:
         return jnp.float32
 
-    def write(self, table: Array, entries: Array, start: Array) -> Array:
-        batch, heads, _, _, dim = table.shape
+    def write(self, kv: Array, entries: Array, start: Array) -> Array:
+        batch, heads, _, _, dim = kv.shape
         chex.assert_shape([entries, start], [(batch, None, heads, 2, dim), (batch,)])
-        out = jax.ShapeDtypeStruct(table.shape, table.dtype)
+        out = jax.ShapeDtypeStruct(kv.shape, kv.dtype)
         call = jax.ffi.ffi_call("specdec_write", out, input_output_aliases={0: 0})
-        return call(table, entries, start)
+        return call(kv, entries, start)
 
-    def reorder(self, table: Array, rows: Array, filled: Array) -> Array:
-        chex.assert_shape([rows, filled], table.shape[:1])
-        out = jax.ShapeDtypeStruct(table.shape, table.dtype)
+    def reorder(self, kv: Array, rows: Array, filled: Array) -> Array:
+        chex.assert_shape([rows, filled], kv.shape[:1])
+        out = jax.ShapeDtypeStruct(kv.shape, kv.dtype)
         call = jax.ffi.ffi_call("specdec_reorder", out, input_output_aliases={0: 0})
-        return call(table, rows.astype(jnp.int32), filled)
+        return call(kv, rows.astype(jnp.int32), filled)
 
     def attend(
         self,
         queries: Array,
-        table: Array,
+        kv: Array,
         *,
         filled: Array,
         start: Array,
@@ -108,10 +108,10 @@ class CpuKernels:
         batch, _, heads, dim = queries.shape
         if bias is None:
             bias = jnp.zeros((heads, 1), jnp.float32)
-        chex.assert_shape([table, bias], [(batch, heads, 2, None, dim), (heads, None)])
+        chex.assert_shape([kv, bias], [(batch, heads, 2, None, dim), (heads, None)])
         chex.assert_shape([filled, start, live], (batch,))
         call = jax.ffi.ffi_call("specdec_attend", jax.ShapeDtypeStruct(queries.shape, jnp.float32))
-        return call(queries, table, bias, filled, start, live, causal=causal, isa=self._index)
+        return call(queries, kv, bias, filled, start, live, causal=causal, isa=self._index)
 
     def argmax(self, scores: Array) -> Array:
         out = jax.ShapeDtypeStruct(scores.shape[:-1], jnp.int32)

@@ -1,6 +1,7 @@
 """The operations that each backend supplies.
 
 Shapes: B rows of the batch, T positions, H heads, D the width of a head, S slots for keys.
+A `kv[B, H, 2, S, D]` holds one layer's keys and values.
 
 `live[B]` counts each row's leading positions that matter. The rest are padding or belong to
 finished rows: a backend may skip them, and their results are finite but meaningless.
@@ -15,13 +16,13 @@ from jax.typing import DTypeLike
 from specdec_jax.sharding import Axes
 
 Matrix = TypeVar("Matrix", np.ndarray, Array)
-TABLE_AXES = ("batch", "heads", None, None, None)
+KV_AXES = ("batch", "heads", None, None, None)
 
 
 class Kernels(Protocol):
     @property
     def name(self) -> str:
-        """Says which path runs, for summaries."""
+        """Names the backend in summaries."""
 
     def lay_out(self, weights: Matrix, axes: Axes) -> tuple[Matrix, Axes]:
         """Turns `[out, in]` weights and their logical axes into the one layout that is kept."""
@@ -35,22 +36,22 @@ class Kernels(Protocol):
     def normalize(self, x: Array, weight: Array, bias: Array | None, epsilon: float) -> Array:
         """LayerNorm over the last axis or, without a bias, RMSNorm."""
 
-    def table_dtype(self, weights: DTypeLike) -> DTypeLike:
+    def kv_dtype(self, weights: DTypeLike) -> DTypeLike:
         """The type in which keys and values are kept, for weights of this type."""
 
-    def write(self, table: Array, entries: Array, start: Array) -> Array:
-        """Replaces slots `start[B]` onward of `table[B, H, 2, S, D]` by `entries[B, T, H, 2, D]`.
+    def write(self, kv: Array, entries: Array, start: Array) -> Array:
+        """Replaces slots `start[B]` onward of `kv[B, H, 2, S, D]` by `entries[B, T, H, 2, D]`.
 
         Entries that fall past the last slot are dropped.
         """
 
-    def reorder(self, table: Array, rows: Array, filled: Array) -> Array:
-        """`table[rows]`, of which only each row's first `filled[B]` slots matter."""
+    def reorder(self, kv: Array, rows: Array, filled: Array) -> Array:
+        """`kv[rows]`, of which only each row's first `filled[B]` slots matter."""
 
     def attend(
         self,
         queries: Array,
-        table: Array,
+        kv: Array,
         *,
         filled: Array,
         start: Array,
@@ -58,7 +59,7 @@ class Kernels(Protocol):
         causal: bool,
         bias: Array | None,
     ) -> Array:
-        """Attention of scaled `queries[B, T, H, D]` over the keys and values in `table`.
+        """Attention of scaled `queries[B, T, H, D]` over the keys and values in `kv`.
 
         Row b sees its first `filled[b]` slots, and its queries stand at `start[b]` onward.
         `bias[H, 2 * reach + 1]` is indexed by query position minus key position, clamped to reach.

@@ -21,7 +21,7 @@ from specdec_jax.sharding import Axes, Layout
 
 Fill = Literal["normal", "zeros", "ones"]
 Shape = tuple[int, ...]
-# (dotted name, expected shape, how a fresh one is filled) -> value
+# Gives an array, from its dotted name, its expected shape and the way to fill a new one.
 Fetch = Callable[[str, Shape, Fill], np.ndarray]
 
 

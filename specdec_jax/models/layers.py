@@ -1,10 +1,11 @@
 """Transformer layers, shared by the verifier and the trained drafters.
 
-Activations are float32 `[B, T, width]`. kernels/protocol.py explains tables and `live`.
+Activations are float32 `[B, T, width]`. kernels/protocol.py explains `kv` and `live`.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 
+import flax.struct
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
@@ -88,17 +89,17 @@ class _Attention(nnx.Module):
     def _split(self, x: Array) -> Array:
         return x.reshape(*x.shape[:2], self.config.heads, -1, self.config.head_dim)
 
-    def _as_table(self, entries: Array) -> Array:
-        dtype = self.kernels.table_dtype(self.out.weight.dtype)
+    def _as_kv(self, entries: Array) -> Array:
+        dtype = self.kernels.kv_dtype(self.out.weight.dtype)
         return entries.transpose(0, 2, 3, 1, 4).astype(dtype)
 
     def _attend(
-        self, q: Array, table: Array, filled: Array, span: Span, causal: bool, bias: Array | None
+        self, q: Array, kv: Array, filled: Array, span: Span, causal: bool, bias: Array | None
     ) -> Array:
         if self.config.scale_queries:
             q *= self.config.head_dim**-0.5
         mixed = self.kernels.attend(
-            q, table, filled=filled, start=span.start, live=span.live, causal=causal, bias=bias
+            q, kv, filled=filled, start=span.start, live=span.live, causal=causal, bias=bias
         )
         return self.out(mixed.reshape(*q.shape[:2], -1), span.live)
 
@@ -110,7 +111,7 @@ class SelfAttention(_Attention):
 
     def empty_cache(self, batch: int, slots: int) -> Array:
         shape = (batch, slots, self.config.heads, 2, self.config.head_dim)
-        return self._as_table(jnp.zeros(shape))
+        return self._as_kv(jnp.zeros(shape))
 
     def __call__(
         self, x: Array, span: Span, cache: Array | None, causal: bool, bias: Array | None
@@ -119,10 +120,10 @@ class SelfAttention(_Attention):
         qkv = self._split(self.qkv(x, span.live))
         q, entries = qkv[:, :, :, 0], qkv[:, :, :, 1:]
         if cache is None:
-            table = self._as_table(entries)
+            kv = self._as_kv(entries)
         else:
-            table = self.kernels.write(cache, entries, span.start)
-        return self._attend(q, table, span.start + span.live, span, causal, bias), table
+            kv = self.kernels.write(cache, entries, span.start)
+        return self._attend(q, kv, span.start + span.live, span, causal, bias), kv
 
 
 class CrossAttention(_Attention):
@@ -131,13 +132,13 @@ class CrossAttention(_Attention):
         self.q = self._projection(build / "q", 1)
         self.kv = self._projection(build / "kv", 2)
 
-    def table(self, memory: Array, lengths: Array) -> Array:
+    def keys_and_values(self, memory: Array, lengths: Array) -> Array:
         """The source's keys and values, to be computed once."""
-        return self._as_table(self._split(self.kv(memory, lengths)))
+        return self._as_kv(self._split(self.kv(memory, lengths)))
 
-    def __call__(self, x: Array, span: Span, table: Array, lengths: Array) -> Array:
+    def __call__(self, x: Array, span: Span, kv: Array, lengths: Array) -> Array:
         q = self._split(self.q(x, span.live))[:, :, :, 0]
-        return self._attend(q, table, lengths, span, False, None)
+        return self._attend(q, kv, lengths, span, False, None)
 
 
 class EncoderLayer(nnx.Module):
@@ -155,16 +156,16 @@ class EncoderLayer(nnx.Module):
         self,
         x: Array,
         span: Span,
-        cache: Array | None,
+        kv: Array | None,
         causal: bool,
-        bias: Array | None = None,
-        drop: Dropout = keep_all,
+        bias: Array | None,
+        drop: Dropout,
     ) -> tuple[Array, Array]:
         norm = self.attention_norm
-        y, table = self.attention(norm(x) if self.norm_first else x, span, cache, causal, bias)
-        return x + drop(y) if self.norm_first else norm(x + drop(y)), table
+        y, kv = self.attention(norm(x) if self.norm_first else x, span, kv, causal, bias)
+        return x + drop(y) if self.norm_first else norm(x + drop(y)), kv
 
-    def feed_forward(self, x: Array, span: Span, drop: Dropout = keep_all) -> Array:
+    def feed_forward(self, x: Array, span: Span, drop: Dropout) -> Array:
         return self._residual(x, self.mlp_norm, lambda x: drop(self.mlp(x, span.live)))
 
 
@@ -175,8 +176,53 @@ class DecoderLayer(EncoderLayer):
         self.cross_norm = Norm(build / "cross_norm", config)
 
     def attend_source(
-        self, x: Array, span: Span, table: Array, lengths: Array, drop: Dropout = keep_all
+        self, x: Array, span: Span, kv: Array, lengths: Array, drop: Dropout
     ) -> Array:
-        return self._residual(
-            x, self.cross_norm, lambda x: drop(self.cross(x, span, table, lengths))
+        return self._residual(x, self.cross_norm, lambda x: drop(self.cross(x, span, kv, lengths)))
+
+
+@flax.struct.dataclass
+class Context:
+    """A batch's sources, as a decoder's layers attend to them."""
+
+    kvs: tuple[Array, ...]  # for each layer
+    lengths: Array  # [B]
+
+    @classmethod
+    def of(cls, layers: Iterable[DecoderLayer], memory: Array, lengths: Array) -> "Context":
+        return cls(tuple(layer.cross.keys_and_values(memory, lengths) for layer in layers), lengths)
+
+
+def all_live(x: Array) -> Array:
+    return jnp.full(len(x), x.shape[1], jnp.int32)
+
+
+def run_decoder(
+    layers: Iterable[DecoderLayer],
+    x: Array,
+    span: Span,
+    cache: Sequence[Array] | None,
+    source: Context,
+    causal: bool = True,
+    bias: Array | None = None,
+    drop: Dropout = keep_all,
+) -> tuple[list[Array], tuple[Array, ...]]:
+    """Gives `x` and then each layer's output, and each layer's cache with the block written in.
+
+    `x[B * A, T, width]` has A blocks for each of the B sources; only training has more than one.
+    A block attends to its source, and to its own row of the cache or, with no cache, to itself.
+    """
+    outputs, kvs, batch = [x], [], len(source.lengths)
+    by_source = (
+        span if len(x) == batch else Span.leading(all_live(x.reshape(batch, -1, x.shape[2])))
+    )
+    for index, (layer, cross) in enumerate(zip(layers, source.kvs, strict=True)):
+        y, kv = layer.attend_self(
+            outputs[-1], span, cache[index] if cache else None, causal, bias, drop
         )
+        y = layer.attend_source(
+            y.reshape(batch, -1, x.shape[2]), by_source, cross, source.lengths, drop
+        )
+        outputs.append(layer.feed_forward(y, by_source, drop).reshape(x.shape))
+        kvs.append(kv)
+    return outputs, tuple(kvs)

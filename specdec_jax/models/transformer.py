@@ -13,22 +13,30 @@ from jax import Array
 from specdec_jax.kernels.xla import unit_rms
 from specdec_jax.models.builder import Builder
 from specdec_jax.models.config import ModelConfig, RelativePositions, StackConfig
-from specdec_jax.models.layers import DecoderLayer, Dropout, EncoderLayer, Linear, Norm, keep_all
+from specdec_jax.models.layers import (
+    Context,
+    DecoderLayer,
+    Dropout,
+    EncoderLayer,
+    Linear,
+    Norm,
+    keep_all,
+    run_decoder,
+)
 from specdec_jax.models.protocol import Scored, Source, Span
 
 
 @flax.struct.dataclass
 class Cache:
-    own: tuple[Array, ...]  # for each layer [B, H, 2, slots, D]
-    cross: tuple[Array, ...]  # for each layer [B, H, 2, S, D]
-    source_lengths: Array  # [B]
+    own: tuple[Array, ...]  # each layer's keys and values for the output so far
+    source: Context
 
 
 def distance_buckets(positions: RelativePositions, causal: bool) -> np.ndarray:
     """T5's bucket for each query-minus-key distance from -reach to reach.
 
     Near distances have a bucket each, and far ones share buckets that widen geometrically.
-    The float32 arithmetic is the checkpoints' own: it decides the distances on a boundary.
+    It computes in float32, as the checkpoints did, since rounding decides some boundaries.
     """
     distance = np.arange(-positions.reach, positions.reach + 1)
     count = positions.buckets if causal else positions.buckets // 2
@@ -52,7 +60,8 @@ class Stack(nnx.Module, Generic[Layer]):
         self.layers = nnx.List(
             [kind(build / "layers" / i, config.layer) for i in range(config.depth)]
         )
-        # `norm` follows layers that normalise first, and otherwise the embeddings. mBART has both.
+        # `norm` comes after the last layer if layers normalise first, and otherwise after the
+        # embeddings. mBART has a norm in both places.
         norms = self.norm_first + model.embedding_norm
         self.norm = Norm(build / "norm", config.layer) if norms else None
         self.first_norm = Norm(build / "first_norm", config.layer) if norms == 2 else None
@@ -116,7 +125,7 @@ class EncoderDecoder(nnx.Module):
         )
         self.encoder = Stack(build / "encoder", config, config.encoder, EncoderLayer)
         self.decoder = Stack(build / "decoder", config, config.decoder, DecoderLayer)
-        # With two vocabularies: each source token's id in the output's, or -1. The tokenizer knows.
+        # With two vocabularies, loading sets this to each source token's id in the output's, or -1.
         self.output_ids: Array | None = nnx.data(None)
 
     @property
@@ -138,29 +147,21 @@ class EncoderDecoder(nnx.Module):
 
     def new_cache(self, memory: Array, lengths: Array, slots: int) -> Cache:
         layers = self.decoder.layers
-        return Cache(
-            own=tuple(layer.attention.empty_cache(len(lengths), slots) for layer in layers),
-            cross=tuple(layer.cross.table(memory, lengths) for layer in layers),
-            source_lengths=lengths,
-        )
+        own = tuple(layer.attention.empty_cache(len(lengths), slots) for layer in layers)
+        return Cache(own if slots else (), Context.of(layers, memory, lengths))
 
     def score(
         self, cache: Cache, tokens: Array, span: Span, drop: Dropout = keep_all
     ) -> tuple[Scored, Cache]:
-        """A cache with no slots serves a whole output that is scored at once, as in training."""
+        """To score a whole output at once, as training does, pass a cache with no slots."""
         chex.assert_shape([span.start, span.live], tokens.shape[:1])
         x, bias = self.decoder.enter(self.embedding.rows(tokens), span)
-        x, tables, outputs = drop(x), [], []
-        for layer, own, cross in zip(self.decoder.layers, cache.own, cache.cross, strict=True):
-            x, own = layer.attend_self(x, span, own if own.size else None, True, bias, drop)
-            x = layer.attend_source(x, span, cross, cache.source_lengths, drop)
-            x = layer.feed_forward(x, span, drop)
-            tables.append(own)
-            outputs.append(x)
-        x = self.decoder.leave(x)
+        layers = self.decoder.layers
+        outputs, own = run_decoder(layers, drop(x), span, cache.own, cache.source, True, bias, drop)
+        x = self.decoder.leave(outputs[-1])
         logits = self.output_matrix(x * self.config.output_scale, span.live)
         if self.head_bias is not None:
             logits += self.head_bias[...]
-        middle = outputs[(len(outputs) - 1) // 2]
+        middle = outputs[len(outputs) // 2]
         states = jnp.concatenate([unit_rms(middle), unit_rms(x)], axis=-1)
-        return Scored(logits, states), Cache(tuple(tables), cache.cross, cache.source_lengths)
+        return Scored(logits, states), Cache(own, cache.source)

@@ -34,7 +34,7 @@ class RunState:
 
 
 def has_checkpoint(run: Path) -> bool:
-    """A save that was cut short does not count."""
+    """Whether the run has a whole checkpoint. A save that was cut short is not one."""
     return bool(ocp.utils.checkpoint_steps(run / _FOLDER))
 
 
@@ -47,7 +47,7 @@ class Checkpoints:
     @classmethod
     @contextlib.contextmanager
     def open(cls, run: Path) -> Iterator["Checkpoints"]:
-        """Leaving waits for a save that is under way, whatever the reason for leaving."""
+        """On any exit, it waits for a save that is under way."""
         options = ocp.CheckpointManagerOptions(max_to_keep=2, cleanup_tmp_directories=True)
         handler, folder = ocp.StandardCheckpointHandler(), absolute(run) / _FOLDER
         with _no_tracebacks():
@@ -77,7 +77,7 @@ class Checkpoints:
             self._manager.wait_until_finished()
 
     def discard(self, steps: int) -> None:
-        """Falls back from the checkpoint of this step, if there is one and an earlier one."""
+        """Deletes this step's checkpoint, unless it is the oldest."""
         self._wait()
         if steps in sorted(self._manager.all_steps())[1:]:
             self._manager.delete(steps)
@@ -91,7 +91,7 @@ class Checkpoints:
             return fresh
         arrays = {"trained": fresh.trained, "frozen": fresh.frozen, "moments": fresh.moments}
         shapes = jax.tree.map(ocp.utils.to_shape_dtype_struct, arrays)
-        for array in jax.tree.leaves(arrays):  # or both states would have to fit
+        for array in jax.tree.leaves(arrays):  # or memory would have to hold both states
             array.delete()
         try:
             return self._restored(steps[-1], shapes)

@@ -1,4 +1,4 @@
-"""What a run shows as it goes: a bar, lines, and TensorBoard's scalars. The first host shows it."""
+"""A run's progress, shown by the first host: a bar, lines of text, and TensorBoard's scalars."""
 
 import contextlib
 import sys
@@ -15,7 +15,7 @@ from specdec_jax.data.paths import Path, absolute, is_remote, write_whole
 _BAR = "{l_bar}{bar}| [{elapsed}<{remaining}{postfix}]"
 
 
-class Figures(Protocol):
+class Measurement(Protocol):
     """A measurement on the held-out lines. As text, it is one line."""
 
     def scalars(self) -> dict[str, float]: ...
@@ -27,13 +27,13 @@ class Monitor:
 
     @classmethod
     @contextlib.contextmanager
-    def open(cls, run: Path, steps: int, share: float) -> Iterator["Monitor"]:
+    def open(cls, run: Path, steps: int, spent: float) -> Iterator["Monitor"]:
         folder, shown = absolute(run) / "tensorboard", hosts.is_first()
         with contextlib.ExitStack() as stack:
             # A bucket's object cannot grow, so its events gather in a local file.
             local = stack.enter_context(TemporaryDirectory()) if is_remote(folder) else str(folder)
             board = SummaryWriter(local, purge_step=steps + 1, write_to_disk=shown)
-            bar = tqdm(desc="training", total=1, initial=share, bar_format=_BAR, disable=not shown)
+            bar = tqdm(desc="training", total=1, initial=spent, bar_format=_BAR, disable=not shown)
             monitor = cls(board, bar, folder)
             stack.callback(monitor._upload)
             with board, bar:
@@ -48,13 +48,13 @@ class Monitor:
             for path in Path(self._board.logdir).iterdir():
                 write_whole(self._folder / path.name, path.read_bytes())
 
-    def updated(self, steps: int, share: float, loss: float, rate: float) -> None:
+    def updated(self, steps: int, spent: float, loss: float, rate: float) -> None:
         self._board.add_scalar("train/loss", loss, steps)
         self._board.add_scalar("train/learning_rate", rate, steps)
         self._bar.set_postfix_str(f"step {steps}, loss {loss:.2f}", refresh=False)
-        self._bar.update(share - self._bar.n)
+        self._bar.update(spent - self._bar.n)
 
-    def measured(self, steps: int, name: str, figures: Figures) -> None:
+    def measured(self, steps: int, name: str, figures: Measurement) -> None:
         for tag, value in figures.scalars().items():
             self._board.add_scalar(f"{name}/{tag}", value, steps)
         self.flush()

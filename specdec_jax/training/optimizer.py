@@ -8,11 +8,8 @@ import optax
 from flax import nnx
 
 from specdec_jax.models.builder import weight_name
-from specdec_jax.training.config import TrainConfig
-from specdec_jax.training.kinds import IndependentConfig
+from specdec_jax.training_options import TrainConfig
 
-# The weights that an independent drafter copies from the verifier.
-_COPIED = ("encoder.", "embedding.weight")
 _TABLES = ("embedding.weight", "head.weight", "positions")
 
 
@@ -22,27 +19,27 @@ def new_optimizer(config: TrainConfig) -> optax.GradientTransformation:
         adam = optax.adamw(1.0, b2=config.adam_beta2, eps=1e-6, weight_decay=0.01)
         parts = [optax.clip_by_global_norm(5.0), adam]
     else:
-        copied = _COPIED if isinstance(config, IndependentConfig) else ()
         muon = optax.contrib.muon(
             1.0,
             beta=0.9,
             weight_decay=0.01,
             consistent_rms=0.2,
             adam_b2=0.98,
-            muon_weight_dimension_numbers=functools.partial(_new_matrices, copied),
+            muon_weight_dimension_numbers=functools.partial(_new_matrices, config.COPIED),
         )
         parts = [optax.clip_by_global_norm(1.0), muon]
-    if isinstance(config, IndependentConfig):
-        parts.append(optax.masked(optax.scale(config.encoder_rate), _copied))
+    if config.COPIED:
+        scale = optax.scale(vars(config)["encoder_rate"])
+        parts.append(optax.masked(scale, functools.partial(_copied, config.COPIED)))
     return optax.chain(*parts)
 
 
-def _copied(weights: nnx.State) -> nnx.State:
-    return jax.tree.map_with_path(lambda path, _: weight_name(path).startswith(_COPIED), weights)
+def _copied(names: tuple[str, ...], weights: nnx.State) -> nnx.State:
+    return jax.tree.map_with_path(lambda path, _: weight_name(path).startswith(names), weights)
 
 
 def _new_matrices(copied: tuple[str, ...], weights: nnx.State) -> nnx.State:
-    """Muon takes these. It leaves to Adam vectors, tables, and what was `copied`."""
+    """Marks the weights that Muon trains. Adam trains vectors, tables and `copied` weights."""
 
     def pick(path: jax.tree_util.KeyPath, array: jax.Array) -> object:
         name = weight_name(path)
@@ -52,9 +49,9 @@ def _new_matrices(copied: tuple[str, ...], weights: nnx.State) -> nnx.State:
     return jax.tree.map_with_path(pick, weights)
 
 
-def learning_rate(config: TrainConfig, share: float) -> float:
-    """The rate after this share of the budget."""
-    rising = share / config.warmup + 0.01
+def learning_rate(config: TrainConfig, spent: float) -> float:
+    """The rate once this fraction of the budget is spent."""
+    rising = spent / config.warmup + 0.01
     if config.schedule == "linear":
-        return config.learning_rate * min(rising, 1 - share)
-    return config.learning_rate * min(rising, math.sqrt(config.warmup / max(share, config.warmup)))
+        return config.learning_rate * min(rising, 1 - spent)
+    return config.learning_rate * min(rising, math.sqrt(config.warmup / max(spent, config.warmup)))

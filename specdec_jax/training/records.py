@@ -10,7 +10,7 @@ from specdec_jax.errors import explained, require
 
 class Record(NamedTuple):
     file: str
-    version: int  # covers the files beside it too
+    version: int  # also that of the files beside it
     what: str
     free: tuple[str, ...]  # the names that may differ when a job resumes
 
@@ -81,7 +81,7 @@ def recorded(folder: Path, record: Record) -> dict[str, Any]:
     if not is_record(folder / record.file, "kind"):
         return {}
     values, version = read_record(folder / record.file, record.version, _OLDEST_VERSION)
-    if version == 2 and record is RUN:  # it cut long sources unasked
+    if version == 2 and record is RUN:  # that version cut long sources without being asked
         values["truncate"] = True
     return values
 
@@ -99,10 +99,9 @@ def require_ours(folder: Path, record: Record) -> None:
 
 def _is_ours(folder: Path, record: Record) -> bool:
     """A run distils before it writes its record, so its data may be there alone."""
+    # Hidden files are our locks and partial files, or a desktop's, which we never replace.
     return is_record(folder / record.file, "kind") or all(
-        path.name.startswith(
-            "."
-        )  # a lock, a partial file, or a desktop's; we replace none of theirs
+        path.name.startswith(".")
         or path.name == f"{record.file}.partial"
         or (record is RUN and path.name == OWN_DATA and path.is_dir() and _is_ours(path, DATA))
         for path in matching(folder, "*")

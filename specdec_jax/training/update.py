@@ -10,21 +10,22 @@ import optax
 from flax import nnx
 from jax import Array
 
+from specdec_jax.models.batch import Batch
 from specdec_jax.models.builder import is_matrix, weight_name
 from specdec_jax.sharding import Layout, put
-from specdec_jax.training.batch import Batch
 from specdec_jax.training.checkpoints import RunState
-from specdec_jax.training.config import TrainConfig
 from specdec_jax.training.optimizer import learning_rate, new_optimizer
+from specdec_jax.training_options import TrainConfig
 
-# (network, fixed weights, batch, random key, share of the budget) -> a weighted sum, and the weight
+# A loss takes the network, the fixed weights, a batch, a random key and the fraction of the budget
+# that is spent. It gives a weighted sum, and the sum of the weights.
 Loss = Callable[[Any, Any, Batch, Array, float], tuple[Array, Array]]
-# That sum and weight, and the sum's gradients.
+# What a loss gives, and the gradients of its sum.
 _Totals = tuple[tuple[Array, Array], nnx.State]
 
 
 class Updater:
-    """Gradients compile for each length bucket, and the optimiser once."""
+    """The gradients are compiled for each length bucket, and the optimiser's step only once."""
 
     def __init__(
         self, config: TrainConfig, layout: Layout, network: nnx.Module, loss: Loss, fixed: Any
@@ -50,14 +51,14 @@ class Updater:
     def network(self, trained: nnx.State, frozen: nnx.State) -> Any:
         return nnx.merge(self._graph, trained, frozen)
 
-    def step(self, state: RunState, batches: Sequence[Batch], share: float) -> Array:
+    def step(self, state: RunState, batches: Sequence[Batch], spent: float) -> Array:
         """Advances `state`. Gives the mean loss, or NaN if any gradient is not finite."""
         totals = None
         for index, batch in enumerate(batches):
-            inputs = self.fixed, batch, state.key, (state.steps, index), float(share)
+            inputs = self.fixed, batch, state.key, (state.steps, index), float(spent)
             part = self.gradients(state.trained, state.frozen, *inputs)
             totals = part if totals is None else self._add(totals, part)
-        rate = learning_rate(self._config, share)
+        rate = learning_rate(self._config, spent)
         state.trained, state.moments, loss = self.apply(state.trained, state.moments, totals, rate)
         state.steps, state.position = state.steps + 1, state.position + len(batches)
         return loss
@@ -70,7 +71,7 @@ class Updater:
         batch: Batch,
         key_data: Array,
         counts: tuple[int, int],
-        share: float,
+        spent: float,
     ) -> _Totals:
         key = jax.random.wrap_key_data(key_data)
         key = jax.random.fold_in(jax.random.fold_in(key, counts[0]), counts[1])
@@ -82,9 +83,9 @@ class Updater:
 
         def loss(trained: nnx.State) -> tuple[Array, Array]:
             used = jax.tree.map_with_path(cast, trained)
-            # Weights that are split over `data` are gathered, so that rows need not be.
+            # Gather the weights that are split over `data`, or the compiler might gather the rows.
             used = jax.lax.with_sharding_constraint(used, Layout(self._layout.mesh).shardings(used))
-            return self._loss(self.network(used, frozen), fixed, batch, key, share)
+            return self._loss(self.network(used, frozen), fixed, batch, key, spent)
 
         return jax.value_and_grad(loss, has_aux=True)(trained)
 

@@ -12,9 +12,9 @@ import sentencepiece
 import tiny
 
 from specdec_jax import SpecDec, SpecDecError
-from specdec_jax.decoding.batching import pad_sources
 from specdec_jax.drafters.copy import copyable
 from specdec_jax.options import DecodeOptions
+from specdec_jax.runtime.batching import pad_sources
 
 pytestmark = [pytest.mark.reference, pytest.mark.filterwarnings("ignore:.*sacremoses")]
 

@@ -104,13 +104,13 @@ ffi::Error Normalize(Floats x, Floats weight, Floats bias, ffi::Result<Floats> o
   return ffi::Error::Success();
 }
 
-// queries[batch, length, heads, dim], table[batch, heads, 2, slots, dim], bias[heads, distances],
+// queries[batch, length, heads, dim], kv[batch, heads, 2, slots, dim], bias[heads, distances],
 // and filled, start, live[batch] -> [batch, length, heads, dim]
-ffi::Error Attend(ffi::ThreadPool pool, Floats queries, Floats table, Floats bias, Counts filled,
+ffi::Error Attend(ffi::ThreadPool pool, Floats queries, Floats kv, Floats bias, Counts filled,
                   Counts start, Counts live, ffi::Result<Floats> out, bool causal, int32_t isa) {
   const auto shape = queries.dimensions();
   const int64_t batch = shape[0], length = shape[1], heads = shape[2], dim = shape[3];
-  const int64_t slots = table.dimensions()[3], distances = bias.dimensions()[1];
+  const int64_t slots = kv.dimensions()[3], distances = bias.dimensions()[1];
   const int64_t blocks = CeilDiv(length, kPanel);
   ZeroDead(*out, live);
   Team::Run(pool, batch * heads * blocks, [&](int64_t task) {
@@ -121,7 +121,7 @@ ffi::Error Attend(ffi::ThreadPool pool, Floats queries, Floats table, Floats bia
     int64_t keys = filled.typed_data()[b];
     if (causal) keys = std::min(keys, position + count);
     const int64_t offset = ((b * length + t) * heads + h) * dim;
-    const float* entries = table.typed_data() + (b * heads + h) * 2 * slots * dim;
+    const float* entries = kv.typed_data() + (b * heads + h) * 2 * slots * dim;
     Choose(isa).attention({queries.typed_data() + offset, out->typed_data() + offset, heads * dim,
                            count, position, entries, entries + slots * dim,
                            std::clamp<int64_t>(keys, 1, slots), dim, causal,
@@ -130,27 +130,27 @@ ffi::Error Attend(ffi::ThreadPool pool, Floats queries, Floats table, Floats bia
   return ffi::Error::Success();
 }
 
-// Puts entries[batch, length, heads, 2, dim] into table[batch, heads, 2, slots, dim] at start[batch].
-// The result is the table's own buffer.
-ffi::Error Write(Floats, Floats entries, Counts start, ffi::Result<Floats> table) {
+// Puts entries[batch, length, heads, 2, dim] into kv[batch, heads, 2, slots, dim] at start[batch].
+// The result is the kv's own buffer.
+ffi::Error Write(Floats, Floats entries, Counts start, ffi::Result<Floats> kv) {
   const auto shape = entries.dimensions();
   const int64_t length = shape[1], planes = shape[2] * 2, dim = shape[4];
-  const int64_t slots = table->dimensions()[3];
+  const int64_t slots = kv->dimensions()[3];
   for (int64_t b = 0; b < shape[0]; ++b)
     for (int64_t t = 0; t < length; ++t) {
       const int64_t slot = start.typed_data()[b] + t;
       if (slot < 0 || slot >= slots) continue;
       for (int64_t plane = 0; plane < planes; ++plane)
         std::copy_n(entries.typed_data() + ((b * length + t) * planes + plane) * dim, dim,
-                    table->typed_data() + ((b * planes + plane) * slots + slot) * dim);
+                    kv->typed_data() + ((b * planes + plane) * slots + slot) * dim);
     }
   return ffi::Error::Success();
 }
 
-// Makes row b of table[batch, heads, 2, slots, dim] its row rows[b], as far as filled[b].
-// The result is the table's own buffer.
-ffi::Error Reorder(Floats, Counts rows, Counts filled, ffi::Result<Floats> table) {
-  const auto shape = table->dimensions();
+// Makes row b of kv[batch, heads, 2, slots, dim] its row rows[b], as far as filled[b].
+// The result is the kv's own buffer.
+ffi::Error Reorder(Floats, Counts rows, Counts filled, ffi::Result<Floats> kv) {
+  const auto shape = kv->dimensions();
   const int64_t batch = shape[0], planes = shape[1] * 2, size = shape[3] * shape[4];
   const int32_t* from = rows.typed_data();
   const auto count = [&](int64_t b) {
@@ -158,7 +158,7 @@ ffi::Error Reorder(Floats, Counts rows, Counts filled, ffi::Result<Floats> table
   };
   std::vector<float> moved;
   for (int64_t plane = 0; plane < planes; ++plane) {
-    const auto row = [&](int64_t b) { return table->typed_data() + (b * planes + plane) * size; };
+    const auto row = [&](int64_t b) { return kv->typed_data() + (b * planes + plane) * size; };
     moved.clear();
     for (int64_t b = 0; b < batch; ++b)
       moved.insert(moved.end(), row(from[b]), row(from[b]) + count(b));

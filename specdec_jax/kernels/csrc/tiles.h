@@ -180,13 +180,13 @@ inline Vec Exp(Vec x) {
 }
 
 // Starts to load rows `first` to `end` of the keys or the values, as far as they are filled.
-inline void Fetch(const Attention& a, const float* table, int64_t first, int64_t end) {
+inline void Fetch(const Attention& a, const float* kv, int64_t first, int64_t end) {
   for (int64_t i = first * a.dim; i < std::min(end, a.key_count) * a.dim; i += kPanel)
-    __builtin_prefetch(table + i);
+    __builtin_prefetch(kv + i);
 }
 
 // weights[key][query] = key . query. Queries lie across the lanes, so keys need no packing and
-// the softmax needs no sum across lanes. The weights of a step push the tables out of the caches,
+// the softmax needs no sum across lanes. The weights of a step push the keys out of the caches,
 // so each tile fetches the values that Mix will need.
 template <int kVecs>
 void Score(const Attention& a, const float* queries, float* weights) {

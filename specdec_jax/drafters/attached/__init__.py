@@ -1,0 +1,1 @@
+"""The attached drafter: a small network that reads the verifier's hidden states."""

@@ -1,0 +1,37 @@
+"""The settings of a run that trains an attached drafter. Imports no JAX."""
+
+import dataclasses
+from typing import Literal
+
+from specdec_jax.errors import require
+from specdec_jax.training_options import DrafterConfig
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class AttachedConfig(DrafterConfig):
+    SLOTS_FOR_A_BLOCK = 8
+    READS_STATES = True
+
+    width: int = 192
+    """The width of its layers."""
+    depth: int = 1
+    """Layers that run once over the whole block."""
+    head_depth: int = 1
+    """Layers that run for each drafted token in turn. 0 runs an MLP alone, and accepts less."""
+    heads: int = 4
+    """Attention heads in each layer."""
+    mlp_dim: int = 512
+    """The hidden width of each layer's MLP."""
+    copying: Literal["enabled", "disabled"] = "enabled"
+    """Whether it can also draft any token of the source."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(
+            self.width % (2 * self.heads) == 0,
+            f"--width must be a multiple of twice --heads ({2 * self.heads}), not {self.width}",
+        )
+
+    @property
+    def copies(self) -> bool:
+        return self.copying == "enabled"

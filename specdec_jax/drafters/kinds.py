@@ -1,0 +1,37 @@
+"""The kinds of drafter that can be trained. To add one, add a folder and a line in `KINDS`.
+
+Reading the table imports no JAX. A kind's folder has these four files:
+
+    config.py    a subclass of `DrafterConfig`, whose fields become the flags of `specdec train`
+    network.py   `build(builder, shape, model)`, which gives a module with a `config` dataclass
+    drafter.py   `as_drafter(network, verifier)`, which gives a `Drafter`
+    training.py  `shape_of(config, model, shortlist)`, `new_network(config, verifier, text)`, `loss`
+"""
+
+import importlib
+from types import ModuleType
+from typing import Literal
+
+from specdec_jax.drafters.attached.config import AttachedConfig
+from specdec_jax.drafters.spec_drafter.config import SpecDrafterConfig
+from specdec_jax.errors import require
+from specdec_jax.training_options import DrafterConfig
+
+KINDS: dict[str, type[DrafterConfig]] = {
+    "attached": AttachedConfig,
+    "independent": SpecDrafterConfig,
+}
+
+
+def config_of(kind: str) -> type[DrafterConfig]:
+    require(kind in KINDS, f"a drafter's kind must be {' or '.join(KINDS)}, not {kind!r}")
+    return KINDS[kind]
+
+
+def part(kind: str, name: Literal["network", "drafter", "training"]) -> ModuleType:
+    return importlib.import_module(f"..{name}", config_of(kind).__module__)
+
+
+def recorded_width(kind: str, model_width: int) -> int:
+    """The width of the verifier's states in the data for this kind: 0 if it reads none."""
+    return model_width if config_of(kind).READS_STATES else 0

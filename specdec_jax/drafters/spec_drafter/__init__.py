@@ -1,0 +1,1 @@
+"""The paper's Spec-Drafter, which is `--kind independent`."""

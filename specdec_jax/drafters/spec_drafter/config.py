@@ -1,0 +1,41 @@
+"""The settings of a run that trains the Spec-Drafter. Imports no JAX."""
+
+import dataclasses
+from typing import Literal
+
+from specdec_jax.training_options import DrafterConfig
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SpecDrafterConfig(DrafterConfig):
+    """The defaults are the paper's, but for the size of a batch and of the shortlist."""
+
+    SLOTS_FOR_A_BLOCK = 4  # its encoder is costly, so each pass of it should serve many blocks
+    COPIED = ("encoder.", "embedding.weight")
+
+    kind: str = "independent"
+    """What to train: attached, independent (the paper's Spec-Drafter) or verifier."""
+    batch_tokens: int = 384
+    """Tokens in a batch, padding included, on the longer of the source and output sides."""
+    optimizer: Literal["muon", "adam"] = "adam"
+    """Muon learns more from each update, and its own cost grows with the cube of the width."""
+    learning_rate: float = 5e-4
+    """The peak learning rate."""
+    schedule: Literal["linear", "inverse-sqrt"] = "inverse-sqrt"
+    """How the rate falls after the warm-up."""
+    average: int = 10
+    """Also measure the mean of this many last checkpoints, a hundredth of the budget apart."""
+    encoder_depth: int = 12
+    """The layers of its encoder, which starts as the verifier's."""
+    encoder_rate: float = 1.0
+    """The share of the learning rate that the encoder and the embeddings get."""
+    depth: int = 2
+    """The layers of its decoder."""
+    dropout: float = 0.1
+    """The share of each sublayer's output that is dropped."""
+    label_smoothing: float = 0.1
+    """The share of each target's probability that is spread over the shortlist."""
+    glancing: float = 0.5
+    """Masks revealed for each that a first pass got wrong, at the start of the run."""
+    glancing_end: float = 0.3
+    """The same at its end."""

@@ -1,0 +1,125 @@
+"""The network of the paper's Spec-Drafter: an encoder-decoder that shares nothing with the model.
+
+A deep encoder reads the source once. A shallow decoder sees the settled prefix and then k masks,
+and fills them all in one pass. Masks see the prefix and each other, and the prefix sees only what
+came before it, so its keys and values are cached when decoding and shared by blocks in training.
+
+Shapes: B sentences, A blocks in each (1 when decoding), k masks in a block.
+"""
+
+import dataclasses
+from typing import Any
+
+import flax.struct
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+
+from specdec_jax.kernels.xla import unit_rms
+from specdec_jax.models.builder import Builder
+from specdec_jax.models.config import LayerConfig, ModelConfig, StackConfig
+from specdec_jax.models.layers import (
+    Context,
+    DecoderLayer,
+    Dropout,
+    EncoderLayer,
+    Linear,
+    Norm,
+    all_live,
+    keep_all,
+    run_decoder,
+)
+from specdec_jax.models.protocol import Source, Span
+from specdec_jax.models.transformer import Stack
+
+POSITIONS = 1024  # later places share the last one
+MASK = -1
+
+
+@dataclasses.dataclass(frozen=True)
+class SpecDrafterShape:
+    block_size: int
+    shortlist: int  # the number of tokens that it can draft
+    encoder_depth: int
+    depth: int  # the decoder's
+    embedding_scale: float  # our embeddings are the model's scaled down; the encoder undoes that
+
+
+@flax.struct.dataclass
+class Prefix:
+    context: Context
+    cache: tuple[Array, ...]  # each decoder layer's keys and values
+
+
+class SpecDrafterNetwork(nnx.Module):
+    def __init__(self, build: Builder, config: SpecDrafterShape, model: ModelConfig):
+        """The encoder has the model's kind of layer, so that it can start as a copy."""
+        self.config = config
+        self.kernels = build.kernels
+        outer, width = model.encoder.layer, model.width
+        layer = LayerConfig(width, outer.heads, outer.head_dim, outer.mlp_dim, activation="gelu")
+        self.shortlist = build.frozen("shortlist", (config.shortlist,), "zeros", jnp.int32)
+        self.embedding = Linear(build / "embedding", (model.vocab_size, width), ("vocab", "embed"))
+        self.encoder = Stack(
+            build / "encoder",
+            dataclasses.replace(model, embedding_scale=config.embedding_scale),
+            StackConfig(config.encoder_depth, outer),
+            EncoderLayer,
+        )
+        self.positions = build.param("positions", (POSITIONS, width), (None, "embed"), "normal")
+        self.mask = build.param("mask", (width,), ("embed",), "normal")
+        self.layers = nnx.List(
+            [DecoderLayer(build / "layers" / i, layer) for i in range(config.depth)]
+        )
+        self.norm = Norm(build / "norm", layer)
+        self.output_bias = build.param("output_bias", (config.shortlist,), ("vocab",), "zeros")
+
+    def begin(self, source: Source, slots: int, drop: Dropout = keep_all) -> Prefix:
+        """Encodes the sources, with room for a prefix of `slots` tokens and a block after it."""
+        memory = self.encoder.encode(self.embedding.rows(source.ids), source.lengths, drop)
+        memory = unit_rms(memory) + self._positions(jnp.arange(memory.shape[1]))
+        batch, slots = len(memory), slots + self.config.block_size
+        return Prefix(
+            Context.of(self.layers, memory, source.lengths),
+            tuple(layer.attention.empty_cache(batch, slots) for layer in self.layers),
+        )
+
+    def extend(self, prefix: Prefix, tokens: Array, span: Span, drop: Dropout = keep_all) -> Prefix:
+        """The prefix with `tokens[B, T]` at `span.start` onward."""
+        x = drop(self._embed(tokens, span.start))
+        _, cache = run_decoder(self.layers, x, span, prefix.cache, prefix.context, drop=drop)
+        return Prefix(prefix.context, cache)
+
+    def fill(self, prefix: Prefix, tokens: Array, cursor: Array, drop: Dropout = keep_all) -> Array:
+        """Hidden states `[B, A * k, width]` for `tokens[B, A, k]`, after each `cursor[B, A]`.
+
+        The tokens are MASK, except those that glancing reveals.
+        """
+        batch, blocks, k = tokens.shape
+        x = drop(self._embed(tokens.reshape(-1, k), cursor.ravel() + 1))
+        span = Span(cursor.ravel() + 1, all_live(x))
+        cache = [kv.repeat(blocks, axis=0) for kv in prefix.cache]
+        outputs, _ = run_decoder(self.layers, x, span, cache, prefix.context, False, drop=drop)
+        return self.norm(outputs[-1].reshape(batch, blocks * k, -1))
+
+    def output_rows(self) -> Array:
+        """The output matrix `[shortlist, width]`, in the kernels' layout."""
+        rows = self.embedding.rows(self.shortlist[...]).astype(self.embedding.weight.dtype)
+        return self.kernels.lay_out(rows, (None, None))[0]
+
+    def logits(self, hidden: Array, output_rows: Array) -> Array:
+        logits = self.kernels.linear(hidden, output_rows, self.config.shortlist, all_live(hidden))
+        return logits + self.output_bias[...]
+
+    def _embed(self, tokens: Array, start: Array) -> Array:
+        x = jnp.where(
+            tokens[..., None] == MASK, self.mask[...], self.embedding.rows(tokens.clip(0))
+        )
+        return x * x.shape[-1] ** 0.5 + self._positions(start[:, None] + jnp.arange(x.shape[1]))
+
+    def _positions(self, places: Array) -> Array:
+        return self.positions[...].at[places].get(mode="clip")
+
+
+def build(builder: Builder, shape: dict[str, Any], model: ModelConfig) -> SpecDrafterNetwork:
+    return SpecDrafterNetwork(builder, SpecDrafterShape(**shape), model)

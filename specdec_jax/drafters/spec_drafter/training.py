@@ -1,0 +1,137 @@
+"""How the Spec-Drafter starts, and what it is trained to do."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from specdec_jax.drafters.parts import TextStatistics, shortlist_places, waves
+from specdec_jax.drafters.spec_drafter.config import SpecDrafterConfig
+from specdec_jax.drafters.spec_drafter.network import (
+    MASK,
+    POSITIONS,
+    SpecDrafterNetwork,
+    SpecDrafterShape,
+)
+from specdec_jax.errors import require
+from specdec_jax.kernels.xla import XlaKernels
+from specdec_jax.models.batch import Batch
+from specdec_jax.models.builder import Builder, Fill, Shape, random_weights
+from specdec_jax.models.config import ModelConfig
+from specdec_jax.models.layers import Dropout, Linear, keep_all
+from specdec_jax.models.protocol import Span
+from specdec_jax.models.regularization import dropout, smoothed_cross_entropy
+from specdec_jax.models.transformer import EncoderDecoder
+from specdec_jax.sharding import whole
+
+
+def shape_of(
+    config: SpecDrafterConfig, model: ModelConfig, shortlist: int, scale: float = 1.0
+) -> SpecDrafterShape:
+    return SpecDrafterShape(
+        block_size=config.block_size,
+        shortlist=shortlist,
+        encoder_depth=config.encoder_depth,
+        depth=config.depth,
+        embedding_scale=scale * model.embedding_scale,
+    )
+
+
+def new_network(
+    config: SpecDrafterConfig, verifier: EncoderDecoder, text: TextStatistics
+) -> SpecDrafterNetwork:
+    """The verifier's embeddings and encoder, under a random decoder."""
+    require(
+        verifier.config.source_vocab_size is None,
+        "an independent drafter needs one vocabulary for both languages; use --kind attached",
+    )
+    shortlist = text.shortlist(config.shortlist, copying=False)
+    table, width = _plain(verifier.source_embedding or verifier.embedding), verifier.config.width
+    # T5's embeddings are so large that this learning rate could not move them, so they are scaled.
+    scale = float(np.sqrt(np.mean(table[shortlist] ** 2) * width))
+    given = {
+        "shortlist": shortlist,
+        "output_bias": np.log(text.frequencies[shortlist]),
+        "embedding.weight": table / scale,
+        "positions": np.asarray(waves(jnp.arange(POSITIONS), width)),
+    }
+    random = random_weights(config.seed, gain=0.5)
+
+    def fetch(name: str, shape: Shape, fill: Fill) -> np.ndarray:
+        if name.startswith("encoder."):
+            return _from_encoder(verifier, name, shape, config.encoder_depth)
+        return given[name] if name in given else random(name, shape, fill)
+
+    shape = shape_of(config, verifier.config, len(shortlist), scale)
+    return SpecDrafterNetwork(Builder(fetch, XlaKernels()), shape, verifier.config)
+
+
+def _plain(linear: Linear) -> np.ndarray:
+    return whole(linear.rows(jnp.arange(linear.columns)))
+
+
+def _from_encoder(verifier: EncoderDecoder, name: str, shape: Shape, depth: int) -> np.ndarray:
+    """A weight of a `depth`-layer encoder that computes what the verifier's does.
+
+    A deeper one repeats each layer, and a repeat starts by adding nothing. A shallower one takes
+    evenly spaced layers, and so cannot be the same.
+    """
+    *path, leaf = name.split(".")
+    stack = verifier.config.encoder
+    owner: object = verifier
+    if path[1:2] == ["layers"]:
+        index, path = int(path[2]), path[3:]
+        before, own, after = (i * stack.depth // depth for i in (index - 1, index, index + 1))
+        owner = verifier.encoder.layers[own]
+        if before == own and path[-1] in ("out", "down"):
+            return np.zeros(shape, np.float32)
+        # Where the norm follows the sum, its gain and offset must apply once in a run of repeats.
+        spare = {"attention_norm": before == own, "mlp_norm": after == own}
+        if not stack.layer.norm_first and spare.get(path[0]):
+            return np.full(shape, leaf == "weight", np.float32)
+    module = functools.reduce(getattr, path, owner)
+    if isinstance(module, Linear) and leaf == "weight":
+        return _plain(module)
+    return whole(getattr(module, leaf)[...])
+
+
+def loss(
+    config: SpecDrafterConfig,
+    frequencies: np.ndarray,
+    network: SpecDrafterNetwork,
+    verifier: EncoderDecoder,
+    batch: Batch,
+    key: Array,
+    spent: float,
+) -> tuple[Array, Array]:
+    """The smoothed cross-entropy summed over the masks that glancing left, and their number."""
+    k, (glance_key, drop_key) = network.config.block_size, jax.random.split(key)
+    drop, output = dropout(drop_key, config.dropout), jnp.asarray(batch.output)
+    prefix = network.begin(batch.source, 1 + output.shape[1], drop)
+    span = Span(jnp.ones(len(output), jnp.int32), (output >= 0).sum(1, dtype=jnp.int32))
+    prefix = network.extend(prefix, output.clip(0), span, drop)
+    tokens, rows = batch.around(0, k), network.output_rows()
+    targets = shortlist_places(network.shortlist[...], tokens, verifier.vocab_size)
+    scored = targets >= 0
+
+    def logits(inputs: Array, drop: Dropout) -> Array:
+        hidden = network.fill(prefix, inputs, jnp.asarray(batch.cursor), drop)
+        return network.logits(hidden, rows).reshape(*tokens.shape, -1)
+
+    inputs = jnp.full_like(tokens, MASK)
+    if config.glancing or config.glancing_end:
+        wrong = jax.lax.stop_gradient(logits(inputs, keep_all)).argmax(-1) != targets
+        ratio = config.glancing + (config.glancing_end - config.glancing) * spent
+        revealed = glance(glance_key, wrong, scored, ratio)
+        inputs, scored = jnp.where(revealed, tokens, MASK), scored & ~revealed
+    losses = smoothed_cross_entropy(logits(inputs, drop), targets, config.label_smoothing)
+    return (losses * scored).sum(), scored.sum(dtype=jnp.float32)
+
+
+def glance(key: Array, wrong: Array, scored: Array, ratio: float) -> Array:
+    """Picks, at random among a block's scored masks, `ratio` times as many as were wrong."""
+    count = jnp.floor((wrong & scored).sum(-1, keepdims=True) * ratio)
+    order = jnp.where(scored, jax.random.uniform(key, scored.shape), 2)
+    return order.argsort(-1).argsort(-1) < count

@@ -1,0 +1,1 @@
+"""`specdec bench`: speed, beside our greedy decoding and other libraries."""

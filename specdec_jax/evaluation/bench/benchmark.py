@@ -1,0 +1,48 @@
+"""Times speculative decoding, our greedy decoding and the peers on the same text."""
+
+import contextlib
+import warnings
+
+import jax
+
+from specdec_jax.evaluation.bench.peers import PeerJob, start_peers
+from specdec_jax.evaluation.bench.report import Report, figures, ratio
+from specdec_jax.evaluation.bench.system import System
+from specdec_jax.evaluation.bench.timing import Ours, longest_first, machine, take_turns
+from specdec_jax.generator import Generator
+from specdec_jax.options import DecodeOptions
+
+# Between turns: the peers' OpenMP threads spin for up to 0.2 s, and would slow the next system.
+_SETTLE_SECONDS = 0.25
+
+
+def benchmark(
+    generator: Generator, texts: list[str], options: DecodeOptions, repeats: int, peers: str | None
+) -> Report:
+    """`peers` is the type in which CTranslate2 is to compute, if the peers are to run."""
+    loaded = generator.model
+    ours: dict[str, System] = {
+        "speculative": Ours(generator, options),
+        "greedy": Ours(Generator(loaded, None), options),
+    }
+    texts = [texts[index] for index in longest_first(generator, texts, options)]
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(warnings.catch_warnings(action="ignore"))
+        others = (
+            stack.enter_context(start_peers(PeerJob.of(loaded, options, peers))) if peers else {}
+        )
+        systems, pause = ours | others, _SETTLE_SECONDS if peers else 0
+        runs = take_turns(systems, texts, options.batch_size or 1, repeats, pause)
+        results = {name: figures(systems[name], runs[name], runs["greedy"][0]) for name in systems}
+
+    pairs = [("speculative", "greedy"), *((name, peer) for name in ours for peer in others)]
+    steps = generator.engine(options).steps_by_k
+    return Report(
+        machine=machine(loaded.verifier.kernels),
+        sources=len(texts),
+        block_size=steps.most_common(1)[0][0],
+        steps_by_block_size=dict(steps),
+        weight_bytes=sum(leaf.nbytes for leaf in jax.tree.leaves(loaded.verifier)),
+        systems=results,
+        ratios=[ratio(results, *pair) for pair in pairs],
+    )

@@ -1,0 +1,133 @@
+"""What one step of the loop costs, for a model's shape with random weights.
+
+Random drafts all fail, so this is a cost and not a speed-up.
+"""
+
+import dataclasses
+import functools
+import itertools
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import flax.struct
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from tqdm.auto import tqdm
+
+from specdec_jax.decoding.policy import Policy
+from specdec_jax.decoding.rules import Rules
+from specdec_jax.drafters.protocol import Progress
+from specdec_jax.evaluation.untrained import default_config, untrained_drafter
+from specdec_jax.kernels.protocol import Kernels
+from specdec_jax.models.builder import Builder, random_weights
+from specdec_jax.models.importers.families import build_model, import_model
+from specdec_jax.models.importers.shapes import ConfigOnly
+from specdec_jax.models.transformer import EncoderDecoder
+from specdec_jax.options import LoadOptions
+from specdec_jax.runtime.batching import shard_rows
+from specdec_jax.runtime.engine import Engine
+from specdec_jax.runtime.scheduler import Request, Scheduler
+from specdec_jax.sharding import Layout, make_mesh
+
+STEPS = 32  # timed together, from the start of an output
+_PROBE_SHAPE = (1 << 17, 1024)  # half a gigabyte, which no cache holds
+
+
+@dataclasses.dataclass(frozen=True)
+class Cost:
+    batch_size: int
+    block_size: int
+    milliseconds: float  # to draft and verify
+    verify: float  # these two in greedy steps
+    draft_and_verify: float
+    bandwidth_share: float  # the time to read the verifier's weights, over the verify step's
+
+
+@dataclasses.dataclass(frozen=True)
+class Costs:
+    bandwidth: float  # bytes a second, of one device
+    weight_bytes: int  # that one device reads in a step
+    rows: list[Cost]
+
+
+@flax.struct.dataclass
+class _Free:
+    """A drafter that costs nothing, so that a step's time is the verifier's alone."""
+
+    block_size, max_block_size = 1, None
+
+    def start(self, verifier: Any, source: Any, memory: Array, slots: int) -> tuple[()]:
+        return ()
+
+    def draft(self, verifier: Any, state: Any, progress: Progress, k: int) -> Array:
+        return (progress.cursor[:, None] + jnp.arange(k)) % verifier.vocab_size
+
+    def observe(self, state: Any, states: Array, before: Progress, after: Progress) -> Any:
+        return state
+
+
+def step_costs(
+    shape: str,
+    options: LoadOptions,
+    kernels: Kernels,
+    kind: str,
+    sizes: tuple[Sequence[int], Sequence[int]],
+    source_tokens: int,
+    repeats: int,
+) -> Costs:
+    """`sizes` are the batch sizes and the block sizes. `kind` is the drafter's."""
+    layout, (config, _) = Layout(make_mesh(options.mesh)), import_model(ConfigOnly(shape))
+    dtype = jnp.dtype(options.quantize or options.dtype)
+    verifier, _ = build_model(
+        Builder(random_weights(0), kernels, dtype, layout, layout.model), config
+    )
+    run = default_config(kind, block_size=max(sizes[1]))
+    drafter = untrained_drafter(Builder(random_weights(1), kernels, jnp.bfloat16), run, verifier)
+    free, real = Engine(verifier, _Free(), layout), Engine(verifier, drafter, layout)
+    source = np.random.default_rng(0).integers(config.vocab_size, size=source_tokens).tolist()
+
+    def seconds(engine: Engine, batch_size: int, k: int) -> float:
+        rows, before = shard_rows(batch_size, layout.data), engine.seconds["run"]
+        requests = [Request(number, source) for number in range(rows * layout.data)]
+        _, output = next(Scheduler(engine, Policy(Rules(256)), rows, (k,)).decode(requests, STEPS))
+        return (engine.seconds["run"] - before) / output.steps
+
+    read, bandwidth, costs = _bytes_of_a_step(verifier), _bandwidth(kernels), []
+    cases = list(itertools.product(sizes[0], sorted({0, *sizes[1]})))
+    for size, k in tqdm(cases, "timing", leave=False, disable=None):
+        turns = [(free, 0), (free, k), (real, k)] if k else [(free, 0)]
+        passes = np.array([[seconds(e, size, n) for e, n in turns] for _ in range(repeats + 1)])
+        greedy, verify, both = np.broadcast_to(passes[1:], (repeats, 3)).T
+        figures = 1000 * both, verify / greedy, both / greedy, read / bandwidth / verify
+        costs.append(Cost(size, k, *map(statistics.median, figures)))
+    return Costs(bandwidth, read, costs)
+
+
+def _bytes_of_a_step(verifier: EncoderDecoder) -> int:
+    def size(tree: Any) -> int:
+        return sum(leaf.addressable_shards[0].data.nbytes for leaf in jax.tree.leaves(tree))
+
+    layers = verifier.decoder.layers
+    return size([layers, verifier.output_matrix]) - size([layer.cross.kv for layer in layers])
+
+
+def _bandwidth(kernels: Kernels) -> float:
+    """The fastest of several ways to read a large array: XLA's sums, and our one-row product."""
+    weights = jax.jit(lambda: kernels.lay_out(jnp.ones(_PROBE_SHAPE, "float32"), (None, None))[0])()
+    row, live = jnp.ones((1, 1, _PROBE_SHAPE[1]), "float32"), jnp.ones(1, jnp.int32)
+    readers: list[Callable[[Array], Array]] = [
+        jnp.sum,
+        functools.partial(jnp.sum, axis=1),
+        lambda weights: kernels.linear(row, weights, _PROBE_SHAPE[0], live),
+    ]
+    times = []
+    for reader in map(jax.jit, readers):
+        for _ in range(8):
+            began = time.perf_counter()
+            jax.block_until_ready([reader(weights) for _ in range(4)])
+            times.append((time.perf_counter() - began) / 4)
+    return weights.nbytes / min(times)

@@ -1,0 +1,1 @@
+"""`specdec compile`: a job's programs, compiled for devices that are not here."""

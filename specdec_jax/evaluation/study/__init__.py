@@ -1,0 +1,1 @@
+"""`specdec eval`: the paper's table of quality and speed, and its plots."""

@@ -1,0 +1,1 @@
+"""Reads checkpoints: their files, their generation config, and each family's weights."""

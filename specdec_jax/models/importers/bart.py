@@ -1,0 +1,101 @@
+"""Imports BART, and the families that name their weights alike: mBART, Marian and M2M100."""
+
+import numpy as np
+
+from specdec_jax.models.builder import Fetch, Fill, Shape
+from specdec_jax.models.config import (
+    LayerConfig,
+    ModelConfig,
+    PositionTable,
+    StackConfig,
+    sinusoids,
+    standard_positions,
+)
+from specdec_jax.models.importers.checkpoint import Checkpoint
+
+_POSITION_OFFSET = 2  # every family but Marian skips this many rows of the position table
+_SUBLAYERS = {
+    "attention": "self_attn",
+    "attention_norm": "self_attn_layer_norm",
+    "cross": "encoder_attn",
+    "cross_norm": "encoder_attn_layer_norm",
+    "mlp_norm": "final_layer_norm",
+}
+
+
+def convert(checkpoint: Checkpoint) -> tuple[ModelConfig, Fetch]:
+    hf = checkpoint.config
+    family, width = hf["model_type"], hf["d_model"]
+    norm_first, learned = family in ("mbart", "m2m_100"), family in ("bart", "mbart")
+    is_m2m = family == "m2m_100"
+
+    def stack_config(stack: str) -> StackConfig:
+        heads = hf[f"{stack}_attention_heads"]
+        layer = LayerConfig(
+            width=width,
+            heads=heads,
+            head_dim=width // heads,
+            mlp_dim=hf[f"{stack}_ffn_dim"],
+            activation=hf.get("activation_function", "relu" if is_m2m else "gelu"),
+            biases=True,
+            norm_first=norm_first,
+            rms_norm=False,
+            epsilon=1e-5,
+        )
+        return StackConfig(hf[f"{stack}_layers"], layer)
+
+    encoder, decoder = stack_config("encoder"), stack_config("decoder")
+    root = "model." if any(name.startswith("model.") for name in checkpoint.tensors) else ""
+    tables, apart = checkpoint.tables(root), not hf.get("share_encoder_decoder_embeddings", True)
+    if apart:
+        tables["head"] = checkpoint.first("lm_head.weight", tables["embedding"])
+    shared = tables["embedding"]
+    config = ModelConfig(
+        vocab_size=(apart and hf.get("decoder_vocab_size")) or hf["vocab_size"],
+        source_vocab_size=hf["vocab_size"] if apart else None,
+        encoder=encoder,
+        decoder=decoder,
+        positions=PositionTable(hf["max_position_embeddings"], trained=learned),
+        embedding_norm=learned,
+        tied_head=not checkpoint.differ(tables["head"], shared),
+        tied_embeddings=not (apart or checkpoint.differ(tables["source_embedding"], shared)),
+        head_bias="final_logits_bias" in checkpoint.tensors,
+        embedding_scale=width**0.5 if hf.get("scale_embedding", is_m2m) else 1.0,
+    )
+
+    def in_layer(base: str, path: list[str], heads: int) -> np.ndarray:
+        match path:
+            case [norm, kind]:
+                return checkpoint.tensor(f"{base}.{_SUBLAYERS[norm]}.{kind}")
+            case ["mlp", part, kind]:
+                return checkpoint.tensor(f"{base}.{'fc1' if part == 'up' else 'fc2'}.{kind}")
+        sublayer, part, kind = path
+        base = f"{base}.{_SUBLAYERS[sublayer]}"
+        if part == "out":
+            return checkpoint.tensor(f"{base}.out_proj.{kind}")
+        return checkpoint.by_head([f"{base}.{letter}_proj.{kind}" for letter in part], heads)
+
+    def fetch(name: str, shape: Shape, fill: Fill) -> np.ndarray:
+        match name.split("."):
+            case [stack, "layers", index, *path]:
+                heads = hf[f"{stack}_attention_heads"]
+                return in_layer(f"{root}{stack}.layers.{index}", path, heads)
+            case [stack, "norm", kind] if norm_first:
+                return checkpoint.tensor(f"{root}{stack}.layer_norm.{kind}")
+            case [stack, "norm" | "first_norm", kind]:
+                return checkpoint.tensor(f"{root}{stack}.layernorm_embedding.{kind}")
+            case [stack, "positions"] if learned:
+                table = checkpoint.tensor(f"{root}{stack}.embed_positions.weight")
+                return table[_POSITION_OFFSET:]
+            case [_, "positions"] if is_m2m:
+                places = np.arange(shape[0]) + _POSITION_OFFSET
+                return sinusoids(places, np.geomspace(1, 1e-4, width // 2))
+            case [stack, "positions"]:  # Marian's, which transformers reads if they are stored
+                stored = f"{root}{stack}.embed_positions.weight"
+                present = stored in checkpoint.tensors
+                return checkpoint.tensor(stored) if present else standard_positions(*shape)
+            case ["head_bias"]:
+                return checkpoint.tensor("final_logits_bias")[0]
+        return checkpoint.tensor(tables[name.removesuffix(".weight")])
+
+    return config, fetch

@@ -1,0 +1,104 @@
+"""Picks the importer and the tokenizer for a checkpoint. A new family is a line in `_FAMILIES`."""
+
+import dataclasses
+import hashlib
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from specdec_jax.data.tokenizer import Tokenizer
+from specdec_jax.errors import SpecDecError, require, shown
+from specdec_jax.models.builder import Builder, Fetch, Fill, Shape
+from specdec_jax.models.config import ACTIVATIONS, ModelConfig
+from specdec_jax.models.importers import bart, own, t5
+from specdec_jax.models.importers.checkpoint import Checkpoint
+from specdec_jax.models.transformer import EncoderDecoder
+from specdec_jax.sharding import check_divides
+
+# Each `model_type`, with its importer and the kind of tokenizer that it has unless it says so.
+_FAMILIES = {
+    "t5": (t5.convert, "T5"),
+    "mt5": (t5.convert, "T5"),
+    "bart": (bart.convert, "Bart"),
+    "marian": (bart.convert, "Marian"),
+    "mbart": (bart.convert, "MBart"),
+    "m2m_100": (bart.convert, "M2M100"),
+    own.FAMILY: (own.convert, "T5"),
+}
+_SAMPLED_VALUES = 256  # of each array, for the digest
+
+
+@dataclasses.dataclass(frozen=True)
+class Identity:
+    """Two checksums of a model's weights, which no type, layout or name changes."""
+
+    fingerprint: str  # of a few rows. Saved drafters hold it, so its definition must never change
+    digest: str  # of values from every array, so that it also tells a model from its LoRA
+
+
+def family_of(checkpoint: Checkpoint) -> str:
+    family = str(checkpoint.config.get("model_type", "unnamed"))
+    require(
+        family in _FAMILIES,
+        f"{checkpoint.name} is of the model family {family!r}; "
+        f"the supported families are {', '.join(_FAMILIES)}",
+    )
+    return family
+
+
+def load_tokenizer(checkpoint: Checkpoint) -> Tokenizer:
+    usual = _FAMILIES[family_of(checkpoint)][1]
+    kind = checkpoint.config.get("tokenizer_class") or usual
+    files = checkpoint.tokenizer_repository()
+    return Tokenizer(files.name, kind, files.find)
+
+
+def import_model(checkpoint: Checkpoint) -> tuple[ModelConfig, Fetch]:
+    convert, where = _FAMILIES[family_of(checkpoint)][0], f"the config.json of {checkpoint.name}"
+    try:
+        config, fetch = convert(checkpoint)
+        _check_numbers(config, where)
+    except KeyError as key:
+        raise SpecDecError(f"{where} has no {key}") from key
+    except (TypeError, AttributeError, ArithmeticError) as error:
+        raise SpecDecError(f"{where} has a value of the wrong kind: {error}") from error
+    activation = config.decoder.layer.activation
+    require(
+        str(activation) in ACTIVATIONS,
+        f"{checkpoint.name} uses the activation {activation!r}, which is not supported",
+    )
+    return config, fetch
+
+
+def _check_numbers(config: Any, where: str) -> None:
+    for field in dataclasses.fields(config):
+        value = getattr(config, field.name)
+        if dataclasses.is_dataclass(value):
+            _check_numbers(value, where)
+        elif field.type in (int, float):
+            require(
+                isinstance(value, field.type | int) and 0 < value < 2**24,
+                f"{where} makes the model's {field.name} {shown(value)}, which cannot be",
+            )
+
+
+def build_model(build: Builder, config: ModelConfig) -> tuple[EncoderDecoder, Identity]:
+    if build.layout:
+        check_divides(build.layout.mesh, config.split_sizes)
+    fingerprint, samples = hashlib.sha256(), {}
+
+    def rounded(values: np.ndarray) -> bytes:
+        return values.astype(jnp.bfloat16).astype("<f4").tobytes()
+
+    def fetch(name: str, shape: Shape, fill: Fill) -> np.ndarray:
+        value = build.fetch(name, shape, fill)
+        if name == "embedding.weight" or name.endswith("mlp.down.weight"):
+            fingerprint.update(rounded(value[:4]))
+        if not name.endswith("positions"):  # sines may round differently on another machine
+            samples[name] = rounded(value.flat[:: value.size // _SAMPLED_VALUES + 1])
+        return value
+
+    model = EncoderDecoder(dataclasses.replace(build, fetch=fetch), config)
+    digest = hashlib.sha256(b"".join(samples[name] for name in sorted(samples)))
+    return model, Identity(fingerprint.hexdigest()[:16], digest.hexdigest()[:16])

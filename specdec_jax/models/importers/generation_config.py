@@ -1,0 +1,159 @@
+"""A checkpoint's generation config, with the user's options applied to it."""
+
+import dataclasses
+import math
+import re
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from specdec_jax.errors import explained, require, shown
+from specdec_jax.models.importers.checkpoint import Checkpoint
+from specdec_jax.options import MAX_COUNT, MAX_NEW_TOKENS, MAX_NGRAM_SIZE
+
+# The numbers that we read, each with its type and its bounds.
+_NUMBERS: dict[str, tuple[type, float, float]] = {
+    "max_length": (int, 2, math.inf),  # this and min_length count the decoder's start token
+    "max_new_tokens": (int, 1, math.inf),
+    "min_length": (int, -1, MAX_NEW_TOKENS),
+    "min_new_tokens": (int, 0, MAX_NEW_TOKENS),
+    "no_repeat_ngram_size": (int, 0, MAX_NGRAM_SIZE),
+    "num_beams": (int, 0, math.inf),
+    "top_k": (int, 0, MAX_COUNT),
+    "repetition_penalty": (float, 0.001, 1000),
+    "length_penalty": (float, -100, 100),
+    "temperature": (float, 0, 1000),
+    "top_p": (float, 0, 1),
+}
+_TOKEN = (int, 0, 2**24)
+
+# Settings that change transformers' output and not ours, each with the value that turns it off.
+_NOT_APPLIED: dict[str, Any] = {
+    "bad_words_ids": [],
+    "constraints": [],
+    "diversity_penalty": 0.0,
+    "dola_layers": None,
+    "encoder_no_repeat_ngram_size": 0,
+    "encoder_repetition_penalty": 1.0,
+    "epsilon_cutoff": 0.0,
+    "eta_cutoff": 0.0,
+    "exponential_decay_length_penalty": None,
+    "force_words_ids": [],
+    "forced_decoder_ids": [],
+    "guidance_scale": 1.0,
+    "max_time": None,
+    "min_p": None,
+    "num_beam_groups": 1,
+    "num_return_sequences": 1,
+    "penalty_alpha": 0.0,
+    "remove_invalid_values": False,
+    "sequence_bias": [],
+    "stop_strings": [],
+    "token_healing": False,
+    "typical_p": 1.0,
+    "watermarking_config": None,
+}
+# Settings that we apply, or that leave the output alone. A warning names any other.
+_UNDERSTOOD = re.compile(
+    r"(max|min)_(length|new_tokens)|.*_token_id|(begin_)?suppress_tokens|no_repeat_ngram_size"
+    r"|force_bos_token_to_be_generated"
+    r"|repetition_penalty|_.*|transformers_version|.*cache.*|output_.*|return_.*|.*compile.*"
+    r"|.*assistant.*|target_lookbehind|low_memory|renormalize_logits|early_stopping|length_penalty"
+    r"|num_beams|do_sample|temperature|top_[kp]"
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class GenerationConfig:
+    """The settings that we read, under transformers' names, which our options have too."""
+
+    decoder_start_token_id: int
+    eos_token_id: tuple[int, ...] = ()
+    forced_bos_token_id: tuple[int, ...] = ()
+    forced_eos_token_id: tuple[int, ...] = ()
+    suppress_tokens: tuple[int, ...] = ()
+    begin_suppress_tokens: tuple[int, ...] = ()
+    pad_token_id: int | None = None
+    max_new_tokens: int | None = None
+    min_new_tokens: int = 0
+    no_repeat_ngram_size: int = 0
+    repetition_penalty: float = 1.0
+    length_penalty: float = 1.0
+    early_stopping: bool | str = False
+    renormalize_logits: bool = False
+    num_beams: int = 1
+    do_sample: bool = False
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+
+    def overridden(self, values: Mapping[str, Any]) -> "GenerationConfig":
+        """With those of `values` that are settings and are not None."""
+        given = {name: values[name] for name in vars(self) if values.get(name) is not None}
+        return dataclasses.replace(self, **given)
+
+    def as_json(self) -> dict[str, Any]:
+        """The settings that differ from the defaults, except those for sampling."""
+        return {
+            name: value[0] if name.endswith("_id") and np.shape(value) == (1,) else value
+            for name, value in vars(self).items()
+            if value != getattr(GenerationConfig, name, None)
+            and name not in ("do_sample", "temperature", "top_k", "top_p")
+        }
+
+
+def read_generation_config(checkpoint: Checkpoint) -> GenerationConfig:
+    """Like transformers, falls back to config.json when there is no generation_config.json."""
+    own = checkpoint.generation_config() or {}
+    config = {key: value for key, value in (own or checkpoint.config).items() if value is not None}
+
+    def number(key: str, value: Any, kind: type, low: float, high: float) -> Any:
+        """Files that were edited by hand have numbers such as "64" and 64.0."""
+        problem = f"the generation config of {checkpoint.name} has {key}={shown(value)}"
+        with explained(problem):
+            found = kind(float(value))
+        require(
+            found == float(value) and low <= found <= high,
+            f"{problem}, which must be a {'whole ' * (kind is int)}number from {low} to {high}",
+        )
+        return found
+
+    def ids(key: str, value: Any = None) -> tuple[int, ...]:
+        value = config.get(key, []) if value is None else value
+        listed = value if isinstance(value, list | tuple) else [value]
+        return tuple(number(key, token, *_TOKEN) for token in listed)
+
+    config |= {key: number(key, config[key], *_NUMBERS[key]) for key in _NUMBERS if key in config}
+    require(
+        config.get("early_stopping", False) in (True, False, "never"),
+        f"the early_stopping of {checkpoint.name} must be true, false or never",
+    )
+    with explained(f"the bad_words_ids of {checkpoint.name} are not lists of ids"):
+        words = [list(ids("bad_words_ids", word)) for word in config.pop("bad_words_ids", [])]
+    config["bad_words_ids"] = [word for word in words if len(word) > 1]
+    off_values = {key: None for key in own if not _UNDERSTOOD.fullmatch(key)} | _NOT_APPLIED
+    ignored = [
+        f"{key}={config[key]}"
+        for key, off in sorted(off_values.items())
+        if config.get(key, off) != off
+    ]
+    if ignored:
+        warnings.warn(
+            f"these settings of {checkpoint.name} are not applied: {', '.join(ignored)}",
+            stacklevel=2,
+        )
+
+    if config.get("force_bos_token_to_be_generated"):  # the older spelling
+        config.setdefault("forced_bos_token_id", ids("bos_token_id"))
+    start = ids("decoder_start_token_id") or ids("bos_token_id")
+    require(start, f"{checkpoint.name} names no decoder_start_token_id")
+    named = config.get("max_new_tokens", config.get("max_length", 1) - 1)
+    banned = {word[0] for word in words if len(word) == 1} - set(ids("eos_token_id"))
+    lists = [field.name for field in dataclasses.fields(GenerationConfig) if field.default == ()]
+    config |= {name: ids(name) for name in lists}
+    config["suppress_tokens"] += tuple(sorted(banned))
+    config["max_new_tokens"] = min(named, MAX_NEW_TOKENS) or None
+    config.setdefault("min_new_tokens", max(config.get("min_length", 0) - 1, 0))
+    return GenerationConfig(0).overridden(config | {"decoder_start_token_id": start[0]})

@@ -1,0 +1,73 @@
+"""The format of a verifier that `specdec train` made."""
+
+import dataclasses
+import json
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+
+from specdec_jax.data.paths import Path, write_whole
+from specdec_jax.data.stored import check_version, write_record
+from specdec_jax.data.tokenizer import Tokenizer
+from specdec_jax.errors import explained
+from specdec_jax.models.builder import Fetch, named_weights
+from specdec_jax.models.config import (
+    LayerConfig,
+    ModelConfig,
+    PositionTable,
+    RelativePositions,
+    StackConfig,
+)
+from specdec_jax.models.importers.checkpoint import Checkpoint
+from specdec_jax.models.layers import Linear
+from specdec_jax.models.transformer import EncoderDecoder
+from specdec_jax.sharding import whole
+
+FAMILY = "specdec"
+FORMAT_VERSION = 1
+
+
+def config_from(fields: dict[str, Any]) -> ModelConfig:
+    """The reverse of `dataclasses.asdict`."""
+    parts: dict[str, Any] = {
+        name: StackConfig(fields[name]["depth"], LayerConfig(**fields[name]["layer"]))
+        for name in ("encoder", "decoder")
+    }
+    kind = RelativePositions if "buckets" in fields["positions"] else PositionTable
+    parts["positions"] = kind(**fields["positions"])
+    return ModelConfig(**fields | parts)
+
+
+def convert(checkpoint: Checkpoint) -> tuple[ModelConfig, Fetch]:
+    check_version(checkpoint.config.get("format_version"), FORMAT_VERSION, checkpoint.name)
+    with explained(f"the config.json of {checkpoint.name} is damaged"):
+        config = config_from(checkpoint.config["model"])
+    return config, lambda name, shape, fill: checkpoint.tensor(name)
+
+
+def export_weights(model: EncoderDecoder) -> dict[str, np.ndarray]:
+    """Of a model in XLA's layout, without the rows that pad its vocabulary."""
+    weights = {name: whole(array) for name, array in named_weights(model).items()}
+    for name, table in vars(model).items():
+        if isinstance(table, Linear):
+            weights[f"{name}.weight"] = weights[f"{name}.weight"][: table.columns]
+    return weights
+
+
+def save_model(
+    folder: Path,
+    config: ModelConfig,
+    weights: dict[str, np.ndarray],
+    tokenizer: Tokenizer,
+    generation: dict[str, Any],
+    held_out_loss: float,
+) -> None:
+    """config.json comes last, so a folder that has it is whole."""
+    write_whole(folder / "model.safetensors", safetensors.numpy.save(weights))
+    for name, path in tokenizer.files.items():
+        write_whole(folder / name, path.read_bytes())
+    write_whole(folder / "generation_config.json", json.dumps(generation, indent=2).encode())
+    record = {"model_type": FAMILY, "tokenizer_class": tokenizer.kind}
+    figures = {"held_out_loss": held_out_loss, "model": dataclasses.asdict(config)}
+    write_record(folder / "config.json", FORMAT_VERSION, record | figures)

@@ -1,0 +1,66 @@
+"""Imports T5, T5 v1.1, Flan-T5 and mT5."""
+
+import numpy as np
+
+from specdec_jax.models.builder import Fetch, Fill, Shape
+from specdec_jax.models.config import LayerConfig, ModelConfig, RelativePositions, StackConfig
+from specdec_jax.models.importers.checkpoint import Checkpoint
+
+
+def convert(checkpoint: Checkpoint) -> tuple[ModelConfig, Fetch]:
+    hf = checkpoint.config
+    multilingual = hf["model_type"] == "mt5"
+    projection = hf.get("feed_forward_proj", "gated-gelu" if multilingual else "relu")
+    activation = "gelu_new" if projection == "gated-gelu" else projection.removeprefix("gated-")
+    layer = LayerConfig(
+        width=hf["d_model"],
+        heads=hf["num_heads"],
+        head_dim=hf["d_kv"],
+        mlp_dim=hf["d_ff"],
+        activation=hf.get("dense_act_fn", activation),
+        gated=projection.startswith("gated-"),
+        epsilon=hf.get("layer_norm_epsilon", 1e-6),
+        scale_queries=False,
+    )
+    tables = checkpoint.tables()
+    # transformers 4 scales the output of tied models. Version 5 calls every T5 tied and records
+    # the scaling apart, so only the weights tell whether there is a head.
+    scaled = hf.get("scale_decoder_outputs", hf.get("tie_word_embeddings", True))
+    config = ModelConfig(
+        vocab_size=hf["vocab_size"],
+        encoder=StackConfig(hf["num_layers"], layer),
+        decoder=StackConfig(hf.get("num_decoder_layers") or hf["num_layers"], layer),
+        positions=RelativePositions(
+            hf.get("relative_attention_num_buckets", 32),
+            hf.get("relative_attention_max_distance", 128),
+        ),
+        tied_head=not checkpoint.differ(tables["head"], tables["embedding"]),
+        tied_embeddings=not checkpoint.differ(tables["source_embedding"], tables["embedding"]),
+        output_scale=layer.width**-0.5 if scaled and not multilingual else 1.0,
+    )
+    mlp = {"gate": "wi_0", "up": "wi_1" if layer.gated else "wi", "down": "wo"}
+
+    def in_layer(stack: str, index: str, sublayer: str, part: str) -> np.ndarray:
+        order = ["attention", "cross", "mlp"] if stack == "decoder" else ["attention", "mlp"]
+        base = f"{stack}.block.{index}.layer.{order.index(sublayer.removesuffix('_norm'))}"
+        if sublayer.endswith("_norm"):
+            return checkpoint.tensor(f"{base}.layer_norm.weight")
+        if sublayer == "mlp":
+            return checkpoint.tensor(f"{base}.DenseReluDense.{mlp[part]}.weight")
+        base += ".SelfAttention" if sublayer == "attention" else ".EncDecAttention"
+        if part == "out":
+            return checkpoint.tensor(f"{base}.o.weight")
+        return checkpoint.by_head([f"{base}.{letter}.weight" for letter in part], layer.heads)
+
+    def fetch(name: str, shape: Shape, fill: Fill) -> np.ndarray:
+        match name.split("."):
+            case [stack, "layers", index, sublayer, part, *_]:
+                return in_layer(stack, index, sublayer, part)
+            case [stack, "norm", _]:
+                return checkpoint.tensor(f"{stack}.final_layer_norm.weight")
+            case [stack, "positions"]:
+                base = f"{stack}.block.0.layer.0.SelfAttention"
+                return checkpoint.tensor(f"{base}.relative_attention_bias.weight")
+        return checkpoint.tensor(tables[name.removesuffix(".weight")])
+
+    return config, fetch

@@ -1,0 +1,1 @@
+"""Training data: distilling it, its files, and the order in which it is read."""

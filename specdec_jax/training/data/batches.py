@@ -1,0 +1,35 @@
+"""Sentences padded into the arrays of one update."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from specdec_jax.models.batch import NOTHING, Batch, BatchShape
+from specdec_jax.runtime.batching import pad_sources
+from specdec_jax.training.data.shards import Sentence
+
+
+def batch_of(sentences: Sequence[Sentence], cursor: np.ndarray, shape: BatchShape) -> Batch:
+    """The rows of `cursor` that have no sentence are empty."""
+    rows, blocks = cursor.shape
+    memory = np.zeros((rows, shape.source_slots, shape.width), np.float16)
+    output = np.full((rows, shape.output_slots), NOTHING, np.int32)
+    states = np.zeros((rows, blocks, 2 * shape.width), np.float16)
+    for row, sentence in enumerate(sentences):
+        memory[row, : len(sentence.source)] = sentence.memory[:, : shape.width]
+        output[row, : len(sentence.output)] = sentence.output
+        states[row] = sentence.states[:, : 2 * shape.width].take(cursor[row] - 1, 0, mode="clip")
+    source = pad_sources([s.source.tolist() for s in sentences], rows, shape.source_slots)
+    return Batch(source, memory, output, cursor.astype(np.int32), states, shape)
+
+
+def in_order(sentences: Sequence[Sentence], rows: int, width: int, start: int) -> Iterator[Batch]:
+    """Batches of one shape for measuring, with a block at every output token."""
+    sentences = sorted(sentences, key=lambda sentence: len(sentence.output))
+    slots = max(len(s.source) for s in sentences), len(sentences[-1].output)
+    cursor, shape = (
+        np.tile(np.arange(slots[1]) + 1, (rows, 1)),
+        BatchShape(rows, *slots, width, start),
+    )
+    starts = range(0, len(sentences), rows)
+    return (batch_of(sentences[first : first + rows], cursor, shape) for first in starts)

@@ -1,0 +1,89 @@
+"""A folder of shards, by length bucket. Its memory does not grow with the number of lines."""
+
+import itertools
+from collections.abc import Sequence
+
+import numpy as np
+
+from specdec_jax.data.paths import Path, local_copy
+from specdec_jax.drafters.parts import TextStatistics
+from specdec_jax.errors import require
+from specdec_jax.training.data.shards import Sentence, Shard
+
+# 16, 24, 32, 48, ...: finer than in decoding, because training pays for padding in full.
+_BUCKETS = np.array([size << shift for shift in range(20) for size in (16, 24)])
+_HELD_OUT = -1  # in place of a bucket
+_MOST_HELD_OUT = 256
+_SAMPLES, _SAMPLED_TOKENS = (
+    256,
+    64,
+)  # the sentences, and the tokens of each, whose states are sampled
+
+
+class Corpus:
+    def __init__(
+        self,
+        paths: Sequence[Path],
+        vocab_size: int,
+        start_token: int,
+        seed: int,
+        output_ids: np.ndarray | None = None,
+    ):
+        """With two vocabularies, `output_ids` has each source token's id in the output's."""
+        self._paths, self.start_token = [Path(local_copy(path)) for path in paths], start_token
+        self.held_out = self._hold_out(np.random.default_rng(seed))
+        held = {sentence.source.tobytes() for sentence in self.held_out}
+        self._left_out: list[list[int]] = []  # each shard's rows with a held-out source
+        counts = np.zeros((len(paths) + 1, len(_BUCKETS)), int)
+        self._longest = np.zeros(2, int)  # source and output
+        self._written = np.zeros(vocab_size, int)
+        self._copied = np.zeros(vocab_size, int)  # the times that a token was in the source too
+        for number, shard in enumerate(map(Shard, self._paths)):
+            sources, outputs = shard.sources(), shard.outputs()
+            self._left_out.append([i for i, ids in enumerate(sources) if ids.tobytes() in held])
+            buckets = self._buckets(number, shard)
+            kept = buckets != _HELD_OUT
+            np.add.at(counts[number + 1], buckets[kept], 1)
+            self._longest = np.maximum(self._longest, shard.lengths.max(axis=0))
+            for source, output in itertools.compress(zip(sources, outputs, strict=True), kept):
+                np.add.at(self._written, output, 1)
+                copies = source if output_ids is None else output_ids[source]
+                np.add.at(self._copied, output, (output[:, None] == copies).any(axis=1))
+        self._before = counts.cumsum(axis=0)  # each bucket's lines before each shard
+        self.sizes = {bucket: int(size) for bucket, size in enumerate(self._before[-1]) if size}
+        self.lines = sum(self.sizes.values())
+        require(self.lines, "training needs more different lines: all of these are held out")
+
+    def _hold_out(self, random: np.random.Generator) -> list[Sentence]:
+        sizes = [len(Shard(path).lengths) for path in self._paths]
+        count, starts = min(_MOST_HELD_OUT, max(1, sum(sizes) // 20)), np.cumsum([0, *sizes])
+        lines = np.sort(random.choice(sum(sizes), count, replace=False))
+        numbers = np.searchsorted(starts, lines, side="right") - 1
+        rows = lines - starts[numbers]
+        return [Shard(self._paths[number])[row] for number, row in zip(numbers, rows, strict=True)]
+
+    def _buckets(self, number: int, shard: Shard) -> np.ndarray:
+        buckets = np.searchsorted(_BUCKETS, shard.lengths.max(axis=1))
+        buckets[self._left_out[number]] = _HELD_OUT
+        return buckets
+
+    def slots(self, bucket: int) -> list[int]:
+        """The slots that a source and an output need in this bucket."""
+        return np.minimum(_BUCKETS[bucket], self._longest).tolist()
+
+    def read(self, bucket: int, lines: Sequence[int]) -> list[Sentence]:
+        """These lines of a bucket, which are numbered from the first shard to the last."""
+        numbers, found = np.searchsorted(self._before[:, bucket], lines, side="right") - 1, {}
+        for number in set(numbers):
+            shard = Shard(self._paths[number])
+            rows = np.flatnonzero(self._buckets(number, shard) == bucket)
+            for line in itertools.compress(lines, numbers == number):
+                found[line] = shard[rows[line - self._before[number, bucket]]]
+        return [found[line] for line in lines]
+
+    def statistics(self) -> TextStatistics:
+        shard = Shard(self._paths[0])
+        samples = [shard[row] for row in range(min(_SAMPLES, len(shard.lengths)))]
+        memory = np.concatenate([sentence.memory[:_SAMPLED_TOKENS] for sentence in samples])
+        states = np.concatenate([sentence.states[:_SAMPLED_TOKENS] for sentence in samples])
+        return TextStatistics(self._written, self._copied, memory, states)

@@ -1,0 +1,63 @@
+"""The order of the training data. A batch depends on its position alone, and not on the mesh."""
+
+import contextlib
+import functools
+import sys
+from collections.abc import Iterator
+
+import grain
+import numpy as np
+
+from specdec_jax.models.batch import Batch, BatchShape
+from specdec_jax.sharding import Layout
+from specdec_jax.training.data.batches import batch_of
+from specdec_jax.training.data.corpus import Corpus
+from specdec_jax.training_options import TrainConfig
+
+_READING = grain.ReadOptions(num_threads=2, prefetch_buffer_size=4)
+# Opening a shard costs more than reading a line, so a large batch takes runs of neighbouring lines.
+_MOST_RUNS = 32
+
+
+class Stream:
+    """Each length bucket is shuffled anew for each pass, and the buckets take turns by size."""
+
+    def __init__(self, corpus: Corpus, config: TrainConfig, layout: Layout, width: int = 0):
+        """`width` is that of the recorded states, if they are to be read."""
+        self._corpus, self._config, self._layout = corpus, config, layout
+        self._shapes, self._orders, turns = {}, {}, []
+        for bucket, size in corpus.sizes.items():
+            slots = corpus.slots(bucket)
+            rows = config.rows_for(max(slots))
+            self._shapes[bucket] = BatchShape(rows, slots[0], slots[1], width, corpus.start_token)
+            seed = int(np.random.default_rng([config.seed, bucket]).integers(2**32))
+            run = -(-rows // _MOST_RUNS)
+            self._orders[bucket] = run, grain.MapDataset.range(0, size, run).shuffle(seed).repeat()
+            turns.append(grain.MapDataset.range(sys.maxsize).map(lambda n, b=bucket: (b, n)))
+        weights = [size / self._shapes[bucket].sentences for bucket, size in corpus.sizes.items()]
+        self.dataset = grain.MapDataset.mix(turns, weights).map(self._own_rows)
+
+    @contextlib.contextmanager
+    def open(self, position: int) -> Iterator[Iterator[Batch]]:
+        """The batches from `position` on, read ahead and placed on the mesh."""
+        batches = iter(self.dataset[position:].to_iter_dataset(_READING))
+        with contextlib.closing(batches):
+            yield map(self._layout.spread, batches)
+
+    def _own_rows(self, turn: tuple[int, int]) -> Batch:
+        """This host's rows of a batch. `turn` is a bucket, and the batch's number within it."""
+        (bucket, nth), layout = turn, self._layout
+        shape, (run, starts_of_runs) = self._shapes[bucket], self._orders[bucket]
+        each = -(-shape.sentences // layout.data)
+        rows = np.add.outer(np.multiply(layout.share.shards, each), np.arange(each)).ravel()
+        real = rows[rows < shape.sentences]
+        places = (divmod(nth * shape.sentences + row, run) for row in real.tolist())
+        size, start = self._corpus.sizes[bucket], functools.cache(starts_of_runs.__getitem__)
+        sentences = self._corpus.read(bucket, [(start(n) + i) % size for n, i in places])
+        # Blocks are evenly spaced from a random start, so that they overlap as little as they can.
+        starts = np.random.default_rng([self._config.seed, bucket, nth]).random(shape.sentences)
+        blocks = self._config.blocks_for(shape.output_slots)
+        cursor = np.zeros((len(rows), blocks), int)
+        for place, (row, sentence) in enumerate(zip(real, sentences, strict=True)):
+            cursor[place] = (np.arange(blocks) + starts[row]) * len(sentence.output) / blocks
+        return batch_of(sentences, cursor, shape)

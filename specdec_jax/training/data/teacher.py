@@ -1,0 +1,67 @@
+"""Decodes training sources with the verifier, keeping its states."""
+
+from collections.abc import Iterator
+
+import flax.struct
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from specdec_jax.drafters.protocol import NO_GUESS, Progress
+from specdec_jax.errors import if_out_of_memory
+from specdec_jax.kernels.xla import unit_rms
+from specdec_jax.models.protocol import Source, Verifier
+from specdec_jax.options import DecodeOptions
+from specdec_jax.pretrained import Pretrained
+from specdec_jax.runtime.batching import Sources
+from specdec_jax.runtime.engine import Engine
+from specdec_jax.runtime.scheduler import Request
+from specdec_jax.runtime.search import decode
+from specdec_jax.training.data.shards import Sentence
+
+
+@flax.struct.dataclass
+class Recording:
+    """Both are scaled to unit RMS, so float16 can hold them."""
+
+    memory: Array  # [B, S, width]
+    states: Array  # [B, slots, 2 * width]
+
+
+@flax.struct.dataclass
+class Recorder:
+    """A drafter that only watches. Computing the states again would double the cost."""
+
+    width: int = flax.struct.field(pytree_node=False)
+    block_size = max_block_size = 0
+
+    def start(self, verifier: Verifier, source: Source, memory: Array, slots: int) -> Recording:
+        states = jnp.zeros((len(memory), slots, 2 * self.width), jnp.float16)
+        return Recording(unit_rms(memory)[:, :, : self.width].astype(jnp.float16), states)
+
+    def draft(self, verifier: Verifier, state: Recording, progress: Progress, k: int) -> Array:
+        return jnp.full((len(progress.cursor), k), NO_GUESS)
+
+    def observe(
+        self, state: Recording, states: Array, before: Progress, after: Progress
+    ) -> Recording:
+        rows, places = jnp.indices(states.shape[:2])
+        where = state.states.at[rows, before.cursor[:, None] + places]
+        return Recording(state.memory, where.set(states[..., : 2 * self.width].astype("float16")))
+
+
+class Teacher:
+    def __init__(self, model: Pretrained, options: DecodeOptions, width: int):
+        """It keeps states if `width` is the model's, and none if it is 0."""
+        self._policy = model.policy(options)
+        self._engine = Engine(model.verifier, Recorder(width), model.layout)
+
+    def decode(self, sources: Sources, rows: int) -> Iterator[tuple[int, Sentence]]:
+        """The index and the sentence of each of this host's sources, as they finish."""
+        requests = [Request(*pair) for pair in enumerate(sources)]
+        with if_out_of_memory("lower --distill-batch-size, or split the model with --mesh model=N"):
+            for index, found in decode(self._engine, self._policy, rows, (0,), requests):
+                source, output = np.array(sources[index], np.int32), np.array(found.ids, np.int32)
+                memory, states = found.seen.memory[: len(source)], found.seen.states[: len(output)]
+                # These are copied, since a slice would keep the whole batch in memory.
+                yield index, Sentence(source, np.array(memory), output, np.array(states))

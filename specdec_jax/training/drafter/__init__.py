@@ -1,0 +1,1 @@
+"""A run that trains a drafter, of any kind."""

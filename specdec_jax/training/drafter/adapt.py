@@ -1,0 +1,46 @@
+"""A run's start from an existing drafter."""
+
+import numpy as np
+from flax import nnx
+
+from specdec_jax.data.paths import Path
+from specdec_jax.drafters.card import Card
+from specdec_jax.drafters.kinds import part
+from specdec_jax.drafters.parts import TextStatistics
+from specdec_jax.drafters.storage import read_weights
+from specdec_jax.errors import explained, flag, require
+from specdec_jax.kernels.xla import XlaKernels
+from specdec_jax.models.builder import Builder, given_weights
+from specdec_jax.models.transformer import EncoderDecoder
+from specdec_jax.training_options import DrafterConfig
+
+
+def check_start(folder: Path, config: DrafterConfig, fingerprint: str) -> None:
+    """Refuses to start from a drafter of another model or shape."""
+    card = Card.read(folder)
+    card.require_model(folder, config.model, fingerprint)
+    for name, value in ({"kind": card.kind} | card.network).items():
+        asked = getattr(config, name, value)
+        require(
+            asked >= value if name == "shortlist" else asked == value,  # --shortlist is a maximum
+            f"{flag(name)} is {asked}, but the drafter in {folder} has {value}",
+        )
+
+
+def adapted_network(
+    folder: Path, config: DrafterConfig, verifier: EncoderDecoder, text: TextStatistics
+) -> nnx.Module:
+    """The drafter in `folder`, with this text's frequent tokens in the place of rare ones."""
+    weights = read_weights(folder)
+    with explained(f"the weights in {folder} do not fit its card"):
+        shortlist = np.array(weights["shortlist"])
+        wanted = text.shortlist(len(shortlist), config.copies)
+        newcomers = wanted[~np.isin(wanted, shortlist)]
+        places = np.flatnonzero(~np.isin(shortlist, wanted))[::-1][: len(newcomers)]
+        shortlist[places] = newcomers
+        # Each bias was learned for the evicted token, so a newcomer's starts as in a new run.
+        bias = np.array(weights["output_bias"])
+        bias[places] = np.log(text.frequencies[newcomers])
+        weights |= {"shortlist": shortlist, "output_bias": bias}
+        build = Builder(given_weights(weights), XlaKernels())
+        return part(config.kind, "network").build(build, Card.read(folder).network, verifier.config)

@@ -1,0 +1,43 @@
+"""Measures a run's candidates on its held-out lines, and keeps the best as its drafter."""
+
+import dataclasses
+
+from flax import nnx
+
+from specdec_jax import hosts
+from specdec_jax.drafters.card import Card, holds_drafter
+from specdec_jax.drafters.storage import Weights, build_drafter, export_weights, save_drafter
+from specdec_jax.pretrained import Pretrained
+from specdec_jax.training.data.corpus import Corpus
+from specdec_jax.training.data.teacher import Teacher
+from specdec_jax.training.drafter.replay import Acceptance, replay
+from specdec_jax.training_options import DrafterConfig
+
+
+class BestDrafter:
+    def __init__(
+        self, config: DrafterConfig, card: Card, model: Pretrained, corpus: Corpus, width: int
+    ):
+        """`width` is that of the states that the drafter reads."""
+        self._folder, self._card, self._verifier = config.output, card, model.verifier
+        self._sentences, self._start_token, self._width = corpus.held_out, corpus.start_token, width
+        if config.num_beams > 1:  # in exact mode drafts must match greedy's output, not the beam's
+            teacher = Teacher(model, dataclasses.replace(config.decoding, num_beams=1), width)
+            decoded = teacher.decode([sentence.source.tolist() for sentence in corpus.held_out], 16)
+            self._sentences = [sentence for _, sentence in decoded]
+        saved = holds_drafter(self._folder) and Card.read(self._folder).tokens_per_step
+        self.best = saved or 0.0
+
+    def consider(self, network: nnx.Module) -> Acceptance:
+        """Measures the drafter as it would be saved, and saves it unless a better one is there."""
+        weights = export_weights(network)
+        acceptance = self._measure(weights)
+        if hosts.highest(acceptance.tokens_per_step >= self.best):
+            self.best = acceptance.tokens_per_step
+            card = dataclasses.replace(self._card, tokens_per_step=self.best)
+            hosts.once(lambda: save_drafter(self._folder, card, weights))
+        return acceptance
+
+    def _measure(self, weights: Weights) -> Acceptance:
+        drafter = build_drafter(self._card, weights, self._verifier)
+        return replay(drafter, self._verifier, self._sentences, self._start_token, self._width)

@@ -1,0 +1,81 @@
+"""Measures a drafter on distilled sentences, without running the verifier.
+
+In exact mode a draft passes if it is the verifier's next token, and that is on record.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from specdec_jax.drafters.protocol import Drafter, Progress
+from specdec_jax.models.batch import NOTHING, Batch
+from specdec_jax.models.protocol import Verifier
+from specdec_jax.training.data.batches import in_order
+from specdec_jax.training.data.shards import Sentence
+
+_ROWS = 16
+
+
+@dataclasses.dataclass(frozen=True)
+class Acceptance:
+    tokens_per_step: float
+    by_position: list[float]
+    """The share of steps in which the first 1, 2, ... k drafts all passed."""
+
+    def scalars(self) -> dict[str, float]:
+        shares = {f"accepted_{n:02}": share for n, share in enumerate(self.by_position, 1)}
+        return {"tokens_per_step": self.tokens_per_step} | shares
+
+    def __str__(self) -> str:
+        shares = " ".join(f"{share:.0%}" for share in self.by_position)
+        return f"{self.tokens_per_step:.2f} tokens per step; accepted by position: {shares}"
+
+
+def replay(
+    drafter: Drafter,
+    verifier: Verifier,
+    sentences: Sequence[Sentence],
+    start_token: int,
+    width: int,
+) -> Acceptance:
+    """`width` is that of the states that the drafter reads."""
+    batches, k = in_order(sentences, _ROWS, width, start_token), drafter.block_size
+    reached = np.sum([np.asarray(_count(drafter, verifier, batch, k)) for batch in batches], axis=0)
+    steps, tokens = int(reached[0]), sum(len(sentence.output) for sentence in sentences)
+    return Acceptance(tokens / steps, (reached[1:] / steps).tolist())
+
+
+@functools.partial(jax.jit, static_argnames="k")
+def _count(drafter: Drafter, verifier: Verifier, batch: Batch, k: int) -> Array:
+    """The steps in which at least 0, 1, ... k drafts passed."""
+    output = jnp.asarray(batch.output)
+    lengths = (output != NOTHING).sum(axis=1, dtype=jnp.int32)
+    tokens = jnp.pad(output, ((0, 0), (1, 0)), constant_values=batch.shape.start_token)
+
+    def settled(cursor: Array) -> Progress:
+        known = jnp.arange(tokens.shape[1]) <= cursor[:, None]
+        return Progress(
+            jnp.where(known, tokens, batch.shape.start_token), cursor, cursor == lengths
+        )
+
+    def step(carry: tuple[Progress, Any, Array]) -> tuple[Progress, Any, Array]:
+        before, state, reached = carry
+        places = before.cursor[:, None] + jnp.arange(k + 1)
+        wanted = jnp.take_along_axis(output, places[:, :k], axis=1, mode="clip")
+        right = drafter.draft(verifier, state, before, k) == wanted
+        passed = jnp.cumprod(right & (places[:, :k] < lengths[:, None]), axis=1).sum(axis=1)
+        after = settled(jnp.minimum(before.cursor + passed + 1, lengths))
+        states = jnp.take_along_axis(batch.states, places[:, :, None], axis=1, mode="clip")
+        reached += ((passed[:, None] >= jnp.arange(k + 1)) & ~before.done[:, None]).sum(axis=0)
+        return after, drafter.observe(state, states.astype(jnp.float32), before, after), reached
+
+    memory = jnp.asarray(batch.memory, jnp.float32)
+    state = drafter.start(verifier, batch.source, memory, tokens.shape[1])
+    start = settled(jnp.zeros_like(lengths)), state, jnp.zeros(k + 1, jnp.int32)
+    return jax.lax.while_loop(lambda carry: ~carry[0].done.all(), step, start)[2]

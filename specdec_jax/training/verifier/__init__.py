@@ -1,0 +1,1 @@
+"""A run that trains or fine-tunes a verifier."""

@@ -1,0 +1,117 @@
+"""How a verifier starts, what it is trained to do, and which is kept."""
+
+import dataclasses
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from specdec_jax import hosts
+from specdec_jax.data.text import read_json
+from specdec_jax.models.batch import NOTHING, Batch
+from specdec_jax.models.builder import Fetch, Fill, Shape, random_weights
+from specdec_jax.models.config import (
+    LayerConfig,
+    ModelConfig,
+    PositionTable,
+    StackConfig,
+    standard_positions,
+)
+from specdec_jax.models.importers import own
+from specdec_jax.models.layers import Dropout, keep_all
+from specdec_jax.models.protocol import Span
+from specdec_jax.models.regularization import dropout, smoothed_cross_entropy
+from specdec_jax.models.transformer import EncoderDecoder
+from specdec_jax.pretrained import Conventions
+from specdec_jax.training.data.batches import in_order
+from specdec_jax.training.data.corpus import Corpus
+from specdec_jax.training.verifier.config import VerifierConfig
+
+# The vocabulary is padded to the same size on every mesh, so that a run can resume on another.
+VOCAB_MULTIPLE = 128
+_ROWS = 8
+
+
+def new_model(config: VerifierConfig, vocab_size: int) -> tuple[ModelConfig, Fetch]:
+    """The Transformer of Vaswani et al., with one table for both sides and the output."""
+    layer = LayerConfig(
+        width=config.width,
+        heads=config.heads,
+        head_dim=config.width // config.heads,
+        mlp_dim=config.mlp_dim,
+        biases=True,
+        norm_first=config.norm == "before",
+        rms_norm=False,
+        epsilon=1e-5,
+    )
+    model = ModelConfig(
+        vocab_size=vocab_size,
+        encoder=StackConfig(config.encoder_depth, layer),
+        decoder=StackConfig(config.depth, layer),
+        positions=PositionTable(config.positions, trained=False),
+        embedding_scale=config.width**0.5,
+    )
+    random = random_weights(config.seed, gain=0.5)
+
+    def fetch(name: str, shape: Shape, fill: Fill) -> np.ndarray:
+        return (
+            standard_positions(*shape) if name.endswith("positions") else random(name, shape, fill)
+        )
+
+    return model, fetch
+
+
+def loss(
+    config: VerifierConfig, model: EncoderDecoder, _: None, batch: Batch, key: Array, spent: float
+) -> tuple[Array, Array]:
+    return _summed(model, batch, dropout(key, config.dropout), config.label_smoothing)
+
+
+def _summed(
+    model: EncoderDecoder, batch: Batch, drop: Dropout = keep_all, smoothing: float = 0
+) -> tuple[Array, Array]:
+    """The cross-entropy summed over the output tokens, and their number."""
+    real = batch.output != NOTHING
+    start = batch.shape.start_token
+    inputs = jnp.pad(batch.output[:, :-1].clip(0), ((0, 0), (1, 0)), constant_values=start)
+    cache = model.new_cache(model.encode(batch.source, drop), batch.source.lengths, 0)
+    scored, _ = model.score(cache, inputs, Span.leading(real.sum(1, dtype=jnp.int32)), drop)
+    losses = smoothed_cross_entropy(scored.logits, batch.output, smoothing)
+    return (losses * real).sum(), real.sum(dtype=jnp.float32)
+
+
+_measure = jax.jit(_summed)
+
+
+@dataclasses.dataclass(frozen=True)
+class Fit:
+    loss: float  # for each token, without smoothing
+
+    def scalars(self) -> dict[str, float]:
+        return {"loss": self.loss}
+
+    def __str__(self) -> str:
+        return f"loss {self.loss:.3f}"
+
+
+class BestVerifier:
+    """Keeps the candidate with the lowest held-out loss as the run's model."""
+
+    def __init__(self, config: VerifierConfig, conventions: Conventions, corpus: Corpus):
+        self._folder, self._conventions, self._corpus = config.output, conventions, corpus
+        options = config.decoding
+        self._generation = conventions.generation_for(options).overridden(vars(options)).as_json()
+        saved = self._folder / "config.json"
+        self.best: float = read_json(saved)["held_out_loss"] if saved.exists() else math.inf
+
+    def consider(self, model: EncoderDecoder) -> Fit:
+        batches = in_order(self._corpus.held_out, _ROWS, 0, self._corpus.start_token)
+        total, tokens = np.sum([jax.device_get(_measure(model, batch)) for batch in batches], 0)
+        fit = Fit(float(total / tokens))
+        if hosts.highest(fit.loss <= self.best):
+            self.best, tokenizer = fit.loss, self._conventions.tokenizer
+            parts = model.config, own.export_weights(model), tokenizer, self._generation, fit.loss
+            hosts.once(lambda: own.save_model(self._folder, *parts))
+        return fit

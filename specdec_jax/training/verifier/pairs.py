@@ -1,0 +1,108 @@
+"""Parallel text for a verifier: its pairs, the vocabulary learned from them, and their shards."""
+
+import hashlib
+import itertools
+import json
+import warnings
+from collections.abc import Iterator
+
+import numpy as np
+import tokenizers
+from tokenizers import decoders, normalizers, pre_tokenizers, processors
+
+from specdec_jax.data import rows
+from specdec_jax.data.paths import Path, local_copy, write_whole
+from specdec_jax.data.rows import place_of
+from specdec_jax.errors import require
+from specdec_jax.models.importers.checkpoint import Checkpoint
+from specdec_jax.models.importers.families import load_tokenizer
+from specdec_jax.options import TaskOptions
+from specdec_jax.pretrained import Conventions
+from specdec_jax.training.data.shards import Sentence, Shard, write_shard
+from specdec_jax.training.records import Manifest, shard_path
+from specdec_jax.training.verifier.config import VerifierConfig
+
+START, END = 0, 1  # in a learned vocabulary
+_SHARD_LINES = 4096
+
+
+def pairs(config: VerifierConfig) -> Iterator[tuple[str, str]]:
+    """Each source and its output as text, without the pairs that have a blank side."""
+    if config.distilled:
+        return (pair for pair, _ in _distilled(config.distilled))
+    sources, targets = config.rows, rows.Rows(config.target or config.input, config.target_field)
+    require(
+        sources.repeatable and targets.repeatable,
+        "a verifier reads its text more than once, so give --input and --target as files",
+    )
+    return filter(all, rows.pairs(sources, targets))
+
+
+def _distilled(folder: Path) -> Iterator[tuple[tuple[str, str], tuple[str, str]]]:
+    """Reads distilled data as text, so a student needs neither the teacher's vocabulary nor prefix.
+
+    Each pair also comes without its unknown tokens, since a run's record holds a digest of that.
+    """
+    manifest = Manifest.read(folder)
+    tokenizer = load_tokenizer(Checkpoint(manifest.model))
+
+    def tidied(source: str, output: str) -> tuple[str, str]:
+        return source.removeprefix(manifest.prefix).strip(), output.strip()
+
+    for shard in (Shard(Path(local_copy(path))) for path in manifest.paths(folder)):
+        for sides in zip(shard.sources(), shard.outputs(), strict=True):
+            source, output = (side.tolist() for side in sides)
+            known = tidied(tokenizer.decode_known(source), tokenizer.decode_known(output))
+            if all(known):
+                yield tidied(tokenizer.decode_source(source), tokenizer.decode(output)), known
+
+
+def survey(config: VerifierConfig) -> tuple[str, int]:
+    """A digest of the pairs, and the number of shards that they fill."""
+    digest, count, data = hashlib.sha256(), 0, config.distilled
+    for pair in (known for _, known in _distilled(data)) if data else pairs(config):
+        digest.update(json.dumps(pair).encode())
+        count += 1
+    require(count >= 2, f"training needs at least 2 pairs of lines, and got {count}")
+    return digest.hexdigest()[:16], -(-count // _SHARD_LINES)
+
+
+def learn_vocabulary(config: VerifierConfig, path: Path) -> None:
+    """Byte-pair merges over both sides. It starts from bytes, so no character is unknown."""
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE())
+    tokenizer.normalizer = normalizers.NFC()
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=True)
+    tokenizer.decoder = decoders.Sequence([decoders.ByteLevel(), decoders.Strip(" ", left=1)])
+    tokenizer.post_processor = processors.TemplateProcessing("$A </s>", None, [("</s>", END)])
+    trainer = tokenizers.trainers.BpeTrainer(
+        vocab_size=config.vocab_size,
+        special_tokens=["<s>", "</s>"],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    tokenizer.train_from_iterator(itertools.chain.from_iterable(pairs(config)), trainer)
+    write_whole(path, tokenizer.to_str().encode())
+
+
+def write_shards(config: VerifierConfig, model: Conventions, folder: Path) -> None:
+    options, tokenizer = config.decoding, model.tokenizer
+    rules, encode = model.policy(options).rules, model.encoder(options)
+    usual = [] if tokenizer.languages else tokenizer.frame(TaskOptions())[0]
+    frame = list(rules.forced_first[:1]) or usual, list(rules.end_tokens[:1])
+    texts, cut, longest = pairs(config), 0, max(rules.max_new_tokens, rules.longest_output)
+    for number, part in enumerate(iter(lambda: list(itertools.islice(texts, _SHARD_LINES)), [])):
+        if shard_path(folder, number).exists():
+            continue
+        sentences = []
+        for source, target in part:
+            sides = encode(source), tokenizer.encode_target(target, longest, frame)
+            require(
+                options.cuts_sources or not sides[1].truncated,
+                f"{place_of(target)} is over the cap of {longest} tokens for an output; "
+                "give --truncate to cut it, or raise the cap and start in a new folder",
+            )
+            cut += any(side.truncated for side in sides)
+            sentences.append(Sentence.of_ids(*(np.array(side.ids, np.int32) for side in sides)))
+        write_shard(shard_path(folder, number), sentences)
+    if cut:
+        warnings.warn(f"{cut} pairs were cut to fit the model", stacklevel=2)

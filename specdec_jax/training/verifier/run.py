@@ -1,0 +1,84 @@
+"""From parallel text to a saved verifier, new or fine-tuned."""
+
+import functools
+
+from specdec_jax import hosts
+from specdec_jax.data.tokenizer import Tokenizer
+from specdec_jax.errors import require
+from specdec_jax.kernels.xla import XlaKernels
+from specdec_jax.models.builder import Builder, Fetch
+from specdec_jax.models.importers.checkpoint import Checkpoint
+from specdec_jax.models.importers.families import build_model
+from specdec_jax.models.importers.generation_config import GenerationConfig
+from specdec_jax.pretrained import Conventions
+from specdec_jax.runtime.engine import keep_compiled_code
+from specdec_jax.sharding import Layout, make_mesh
+from specdec_jax.training import records
+from specdec_jax.training.checkpoints import has_checkpoint
+from specdec_jax.training.data.corpus import Corpus
+from specdec_jax.training.data.stream import Stream
+from specdec_jax.training.records import RUN, shard_path
+from specdec_jax.training.trainer import fit
+from specdec_jax.training.update import Updater
+from specdec_jax.training.verifier import pairs
+from specdec_jax.training.verifier.config import VerifierConfig
+from specdec_jax.training.verifier.model import VOCAB_MULTIPLE, BestVerifier, loss, new_model
+
+_DATA = "pairs"
+
+
+def train_verifier(config: VerifierConfig) -> str:
+    """Trains or resumes the run, and gives a summary of it."""
+    folder, data = config.output, config.output / _DATA
+    require(
+        has_checkpoint(folder) or not (folder / "config.json").exists(),
+        f"{folder} holds a finished model with no checkpoints to train on from; "
+        "give --output a new folder, and name this one in --model",
+    )
+    layout = Layout(make_mesh(config.mesh), over_data=config.shard_weights)
+    digest, shards = pairs.survey(config)
+    settings = config.settings | {"input": digest}
+    records.check(folder, RUN, settings)
+    keep_compiled_code()
+    checkpoint = Checkpoint(config.model) if config.model else None
+    conventions, fetch = Conventions.read(checkpoint) if checkpoint else _new(config, settings)
+    start_token = conventions.policy(config.decoding).rules.start_token
+    build = Builder(fetch, XlaKernels(), "float32", layout, VOCAB_MULTIPLE)
+    model, identity = build_model(build, conventions.config)
+    if checkpoint:
+        checkpoint.warn_of_unread()
+    settings |= vars(identity)
+    records.check(folder, RUN, settings)
+
+    def prepare() -> None:
+        records.write(folder, RUN, settings)
+        data.mkdir(exist_ok=True)
+        if not all(path.exists() for path in paths):
+            pairs.write_shards(config, conventions, data)
+
+    paths = [shard_path(data, number) for number in range(shards)]
+    hosts.once(prepare)
+    corpus = Corpus(paths, model.vocab_size, start_token, config.seed)
+    updater = Updater(config, layout, model, functools.partial(loss, config), None)
+    kept = BestVerifier(config, conventions, corpus)
+    state = fit(config, updater, Stream(corpus, config, layout), kept.consider, bool(config.model))
+    return (
+        f"trained on {corpus.lines} pairs for {state.steps} steps ({state.seconds / 60:.1f} min); "
+        f"the best model's loss is {kept.best:.3f} on {len(corpus.held_out)} held-out pairs\n"
+        f"decode with --model {folder}; the folders inside it are needed only to train on"
+    )
+
+
+def _new(config: VerifierConfig, settings: dict[str, object]) -> tuple[Conventions, Fetch]:
+    folder = config.output
+
+    def learn() -> None:
+        if not (folder / "tokenizer.json").exists():
+            records.write(folder, RUN, settings)
+            pairs.learn_vocabulary(config, folder / "tokenizer.json")
+
+    hosts.once(learn)
+    tokenizer = Tokenizer(str(folder), "", {"tokenizer.json": folder / "tokenizer.json"}.get)
+    shape, fetch = new_model(config, tokenizer.size)
+    generation = GenerationConfig(pairs.START, (pairs.END,), max_new_tokens=config.positions)
+    return Conventions(str(folder), shape, tokenizer, generation), fetch

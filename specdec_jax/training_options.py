@@ -1,0 +1,215 @@
+"""The settings of distillation, and those that training runs share. Imports no JAX."""
+
+import dataclasses
+import math
+from typing import Any, ClassVar, Literal
+
+from specdec_jax.data.paths import Path, at_revision
+from specdec_jax.data.rows import Rows
+from specdec_jax.errors import require
+from specdec_jax.options import (
+    MAX_BATCH_SIZE,
+    MAX_BEAMS,
+    MAX_BLOCK_SIZE,
+    MAX_COUNT,
+    MAX_NEW_TOKENS,
+    DecodeOptions,
+    HostOptions,
+    LengthOptions,
+    LoadOptions,
+    TaskOptions,
+    check_dtype,
+    check_range,
+    mesh_sizes,
+    without_effect,
+)
+
+DEFAULT_MINUTES = 20.0
+# The lowest and highest value of each number, in whichever config has it. Integers must be whole.
+_RANGES: dict[str, tuple[float, float]] = {
+    **dict.fromkeys(("steps", "evaluations", "shortlist"), (1, MAX_COUNT)),
+    **dict.fromkeys(("batch_size", "distill_batch_size"), (1, MAX_BATCH_SIZE)),
+    **dict.fromkeys(("dropout", "label_smoothing", "glancing", "glancing_end"), (0, 0.9)),
+    **dict.fromkeys(("depth", "encoder_depth"), (1, 128)),
+    **{"head_depth": (0, 128), "width": (1, 8192), "mlp_dim": (1, 65_536), "heads": (1, 256)},
+    **{"num_beams": (1, MAX_BEAMS), "length_penalty": (-10, 10.0), "seed": (0, 2**64 - 1)},
+    **{"minutes": (0.001, 1e6), "checkpoint_seconds": (0, math.inf), "average": (1, 100)},
+    **{"learning_rate": (1e-9, 1.0), "adam_beta2": (0, 0.99999), "warmup": (1e-6, 0.5)},
+    **{"batch_tokens": (1, 2**22), "accumulate": (1, 4096), "encoder_rate": (0, 1.0)},
+    **{"block_size": (1, MAX_BLOCK_SIZE), "blocks": (1, 1024), "positions": (3, MAX_NEW_TOKENS)},
+    "vocab_size": (258, 2**20),  # at least every byte and two special tokens
+}
+# A run's record leaves out paths and hardware. It knows its model and input by their content.
+_NOT_RECORDED = {"output", "input", "distilled", "start_from", "field", "target", "target_field"}
+_NOT_RECORDED |= {"revision", "mesh", "shard_weights", *vars(HostOptions())}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class JobConfig(LengthOptions, TaskOptions, HostOptions):
+    output: Path
+    """The folder to write. Running the same command again resumes it."""
+    input: Path | None = None
+    """Source text, one a line, or tfds:NAME:SPLIT. By default standard input."""
+    field: str | None = None
+    """Read JSON Lines or a dataset, and take the text under this key."""
+    revision: str | None = None
+    """A branch, tag or commit of the model on the hub."""
+    mesh: str | None = None
+    """As in data=4,model=2: rows go over `data`, the model over `model`. By default all `data`."""
+
+    def __post_init__(self) -> None:
+        TaskOptions.__post_init__(self)
+        HostOptions.__post_init__(self)
+        LengthOptions.__post_init__(self)
+        mesh_sizes(self.mesh)
+        for name in filter(_RANGES.__contains__, vars(self)):
+            check_range(self, name, *_RANGES[name], whole=isinstance(_RANGES[name][1], int))
+        model = vars(self).get("model")
+        require(model or not self.revision, "--revision needs --model")
+        object.__setattr__(self, "model", model and at_revision(model, self.revision))
+
+    def unused(self) -> list[str]:
+        """A sentence for each setting that was given and has no effect."""
+        settings = vars(self)
+        needs = {
+            "length_penalty": (settings.get("num_beams", 1) > 1, "--num-beams above 1"),
+            "adam_beta2": (settings.get("optimizer") == "adam", "--optimizer adam"),
+            "field": (not settings.get("distilled"), "--input"),
+        }
+        return without_effect(self, needs)
+
+    @property
+    def rows(self) -> Rows:
+        rows = Rows(self.input, self.field)
+        require(rows.repeatable or not self.distributed, "--distributed needs an --input file")
+        return rows
+
+    @property
+    def loading(self) -> LoadOptions:
+        return LoadOptions(mesh=self.mesh)
+
+    @property
+    def decoding(self) -> DecodeOptions:
+        names = (*vars(TaskOptions()), *vars(LengthOptions()), "num_beams", "length_penalty")
+        return DecodeOptions(**{name: getattr(self, name) for name in names if hasattr(self, name)})
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DistillConfig(JobConfig):
+    model: str
+    """The verifier: a Hugging Face hub id or a checkpoint folder."""
+    kind: str = "attached"
+    """The drafter: attached or independent. Data for the first serves both, and is far larger."""
+    num_beams: int = 1
+    """Above 1, distil by beam search. Exact mode accepts more from a drafter taught greedily."""
+    length_penalty: float = 1.0
+    """Beam search divides an output's log-probability by its length to this power."""
+    distill_batch_size: int | None = None
+    """Sources distilled together. By default 32 for each data shard."""
+    distill_dtype: str = "float32"
+    """The model's type while it distils. bfloat16 is faster, and changes a few of its outputs."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_dtype(self.distill_dtype, "distill_dtype")
+
+    @property
+    def loading(self) -> LoadOptions:
+        return LoadOptions(mesh=self.mesh, dtype=self.distill_dtype)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TrainConfig(JobConfig):
+    # The weights that start as the verifier's, by the start of their names.
+    COPIED: ClassVar[tuple[str, ...]] = ()
+
+    distilled: Path | None = None
+    """Train on this output of `specdec distill`, instead of on --input."""
+    minutes: float | None = None
+    """Training time, after distillation. 20 unless --steps is given."""
+    steps: int | None = None
+    """Train for this many updates instead of a time."""
+    batch_tokens: int = 1536
+    """Tokens in a batch, padding included, on the longer of the source and output sides."""
+    batch_size: int | None = None
+    """Sentences in a batch, whatever their length, instead of --batch-tokens."""
+    accumulate: int = 1
+    """Batches whose gradients are summed for each update."""
+    dtype: str = "float32"
+    """The type of matrix products: float32 or bfloat16. Weights are updated in float32."""
+    optimizer: Literal["muon", "adam"] = "muon"
+    """Muon learns more from each update, and its own cost grows with the cube of the width."""
+    learning_rate: float = 4e-3
+    """The peak learning rate."""
+    adam_beta2: float = 0.999
+    """With --optimizer adam: the decay of its second moments."""
+    schedule: Literal["linear", "inverse-sqrt"] = "linear"
+    """How the rate falls after the warm-up."""
+    warmup: float = 0.03
+    """The share of the budget over which the rate rises."""
+    evaluations: int = 10
+    """Times to measure on the held-out lines. The best network is the one saved."""
+    average: int = 1
+    """Also measure the mean of this many last checkpoints, a hundredth of the budget apart."""
+    checkpoint_seconds: float = 60
+    """Time between the checkpoints that a killed run resumes from."""
+    shard_weights: bool = False
+    """Split the weights and the optimiser's state over `data` too, to save memory."""
+    seed: int = 0
+    """Seeds the first weights, the held-out lines and the order of the data."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(self.minutes is None or self.steps is None, "give --minutes or --steps, not both")
+        require(not (self.input and self.distilled), "give --input or --distilled, not both")
+        check_dtype(self.dtype)
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """What a run's record holds."""
+        return {name: value for name, value in vars(self).items() if name not in _NOT_RECORDED}
+
+    def spent(self, steps: int, seconds: float) -> float:
+        """The fraction of the budget that a run has used."""
+        minutes = self.minutes or DEFAULT_MINUTES
+        return min(steps / self.steps if self.steps else seconds / 60 / minutes, 1)
+
+    def rows_for(self, slots: int) -> int:
+        """The sentences in a batch whose longer side has this many slots."""
+        return self.batch_size or max(1, self.batch_tokens // slots)
+
+    def blocks_for(self, output_slots: int) -> int:
+        return 0
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DrafterConfig(TrainConfig, DistillConfig):
+    """What every kind of drafter shares."""
+
+    SLOTS_FOR_A_BLOCK: ClassVar[int]  # by default it learns from a block for each so many tokens
+    READS_STATES: ClassVar[bool] = False  # whether its data must hold the verifier's states
+
+    model: str = ""
+    """The verifier. By default that of --distilled, of --start-from, or of the run to resume."""
+    kind: str = "attached"
+    """What to train: attached, independent (the paper's Spec-Drafter) or verifier."""
+    start_from: Path | None = None
+    """Start from this drafter, a folder or a bundled one's name, to adapt it to other text."""
+    block_size: int = 7
+    """The most tokens that the drafter can draft in one step."""
+    shortlist: int = 6144
+    """It drafts the most frequent tokens of the distilled text: this many."""
+    blocks: int | None = None
+    """Blocks taken from each sentence of a batch. By default in proportion to its length."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(self.model, "give --model, the verifier to draft for")
+
+    @property
+    def copies(self) -> bool:
+        """Whether it can draft a token of the source that is not on its shortlist."""
+        return False
+
+    def blocks_for(self, output_slots: int) -> int:
+        return self.blocks or -(-output_slots // self.SLOTS_FOR_A_BLOCK)

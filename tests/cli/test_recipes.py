@@ -1,0 +1,78 @@
+"""Every shipped recipe, for a few steps at a tiny size."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+import tiny
+
+from specdec_jax.cli.recipe_file import read_recipe
+from specdec_jax.data import datasets as tfds
+from specdec_jax.data.paths import Path as AnyPath
+
+RECIPES = sorted((Path(__file__).parents[2] / "configs/recipes").glob("*.yaml"))
+TINY = ["steps=2", "batch_size=4", "accumulate=1", "evaluations=1", "max_new_tokens=8", "depth=1"]
+TINY += ["encoder_depth=1", "width=16", "heads=2", "mlp_dim=16", "vocab_size=258", "positions=16"]
+TINY += ["drafter.block_size=3", "eval.block_size=3", "eval.limit=4", "eval.beta=3", "eval.tau=1"]
+
+
+@pytest.mark.filterwarnings("ignore:.*were cut")
+@pytest.mark.parametrize("recipe", RECIPES, ids=lambda path: path.stem)
+def test_it_runs_to_its_table(cli, datasets, recipe, t5_folder, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in re.findall(r"multi30k/[\w.]+", recipe.read_text()):
+        Path(name).parent.mkdir(exist_ok=True)
+        Path(name).write_text("\n".join(tiny.sentences(40)))
+    changes = TINY + [f"verifier.model={t5_folder}"] * ("  model: " in recipe.read_text())
+    status, out, err = cli("recipe", "--config", recipe, "--output", "run", "--set", *changes)
+    assert status == 0, err
+    assert "| exact k=3" in out
+    rows = json.loads(Path("run/results.json").read_text())["rows"]
+    assert [row["method"]["name"] for row in rows] == ["greedy", "beam", "exact", "relaxed"]
+    assert rows[2]["same_as_greedy"] == 1
+
+
+def test_a_student_takes_the_verifiers_place_in_the_later_stages(tmp_path):
+    out = AnyPath(tmp_path)
+    stages = read_recipe(AnyPath(RECIPES[0].with_stem("multi30k-en-de")), out, (), {})
+    assert list(stages) == ["verifier", "distill", "student", "redistill", "drafter", "eval"]
+    _, first, student, second, drafter, table = (stage.config for stage in stages.values())
+    assert first.model == student.model == str(out / "verifier")
+    assert second.model == drafter.model == table.model == str(student.output)
+    assert student.distilled == first.output != second.output == drafter.distilled
+    assert second.num_beams == first.num_beams == 5
+
+
+def test_a_student_with_nothing_to_learn_from_is_refused(refused, tmp_path):
+    (tmp_path / "recipe.yaml").write_text("student: {steps: 1}")
+    flags = ["--config", tmp_path / "recipe.yaml", "--output", tmp_path / "run"]
+    assert "needs a verifier and a distill section" in refused("recipe", *flags)
+
+
+def test_tfds_knows_each_dataset_and_field_with_nothing_prepared(tmp_path, monkeypatch):
+    monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path))
+    found = set()
+    for recipe in RECIPES:
+        fields = set(re.findall(r"field: (\w+)", recipe.read_text()))
+        for name in re.findall(r"tfds:\S+", recipe.read_text()):
+            builder, split = tfds.builder_of(AnyPath(name))
+            assert fields <= set(builder.info.features)
+            assert split in ("train", "test")
+            found.add(builder.name)
+    assert found == {"wmt14_translate", "wmt16_translate", "cnn_dailymail"}
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ("eval.metrc=bleu", "eval, has the unknown key 'metrc'; the nearest is 'metric'"),
+        ("drafter.glancing=7", "--glancing must be"),
+        ("sted=1", "unknown key 'sted'"),
+        ("drafer.steps=1", "no section 'drafer'"),
+    ],
+)
+def test_a_mistake_in_any_section_is_found_before_any_work(refused, tmp_path, change, message):
+    flags = ["--config", RECIPES[-1], "--output", tmp_path / "run", "--set", change]
+    assert message in refused("recipe", *flags)
+    assert not (tmp_path / "run").exists()

@@ -1,0 +1,137 @@
+import dataclasses
+import json
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import tiny
+from scripted import first_state
+
+from specdec_jax import SpecDec, SpecDecError
+from specdec_jax.data.paths import Path
+from specdec_jax.decoding.policy import Policy
+from specdec_jax.decoding.rules import Rules
+from specdec_jax.drafters import storage
+from specdec_jax.drafters.attached import training
+from specdec_jax.drafters.card import Card
+from specdec_jax.runtime.batching import pad_sources
+from specdec_jax.training.data.distill import distill
+from specdec_jax.training.data.shards import Shard
+from specdec_jax.training.drafter.replay import replay
+
+UNSEEN = tiny.sentences(24, seed=99)
+
+
+def speed(results):
+    return sum(len(result.ids) for result in results) / sum(result.steps for result in results)
+
+
+@pytest.mark.parametrize(("path", "k", "batch"), [("", 4, 1), ("", 2, 8), ("xla", 4, 8)])
+def test_the_drafter_is_exact_and_saves_steps(t5_folder, trained, monkeypatch, path, k, batch):
+    monkeypatch.setenv("SPECDEC_KERNELS", path)
+    greedy = SpecDec.from_pretrained(t5_folder, "none").generate(UNSEEN)
+    drafted = SpecDec.from_pretrained(t5_folder, trained).generate(
+        UNSEEN, block_size=k, batch_size=batch
+    )
+    assert [result.ids for result in drafted] == [result.ids for result in greedy]
+    assert sum(r.steps for r in greedy) / sum(r.steps for r in drafted) > 1 + k / 5
+
+
+def test_a_smaller_k_drafts_the_start_of_the_same_block(t5_folder, trained):
+    generator = SpecDec.from_pretrained(t5_folder, trained)._generator
+    verifier, drafter = generator.model.verifier, generator._engine.drafter
+    state = jax.jit(first_state)(
+        verifier, drafter, pad_sources([[5, 9, 4, 1], [7, 3, 1]], 2), Policy(Rules(9))
+    )
+    draft = jax.jit(type(drafter).draft, static_argnums=4)
+    blocks = [draft(drafter, verifier, state.drafter, state.progress, k) for k in (1, 3, 4)]
+    for block in blocks:
+        np.testing.assert_array_equal(block, blocks[-1][:, : block.shape[1]])
+
+
+def test_replay_counts_the_steps_that_decoding_takes(t5_folder, trained, source_file):
+    model = SpecDec.from_pretrained(t5_folder, trained)
+    lines = list(dict.fromkeys(source_file.read_text().splitlines()))[:21]
+    shard, generator = Shard(trained / "distilled/00000.safetensors"), model._generator
+    sentences = [shard[row] for row in range(len(lines))]
+    replayed = replay(generator._engine.drafter, generator.model.verifier, sentences, 0, 16)
+    assert replayed.tokens_per_step == speed(model.generate(lines, block_size=4, max_new_tokens=16))
+
+
+def test_it_learns_to_copy_tokens_that_are_not_on_its_shortlist(
+    cli, command, tmp_path, monkeypatch
+):
+    """The teacher is made to write its source back, and the shortlist holds one token."""
+    real = distill.write_shard
+
+    def write_shard(path, sentences):
+        states = [np.zeros((len(s.source), 32), np.float16) for s in sentences]
+        pairs = zip(sentences, states, strict=True)
+        real(path, [dataclasses.replace(s, output=s.source, states=z) for s, z in pairs])
+
+    monkeypatch.setattr(distill, "write_shard", write_shard)
+    speeds = {}
+    for copying in ("enabled", "disabled"):
+        flags = ["--copying", copying, "--shortlist", 1, "--steps", 100]
+        assert cli(*command, *flags, "--output", tmp_path / copying)[0] == 0
+        speeds[copying] = Card.read(tmp_path / copying).tokens_per_step
+    assert speeds["enabled"] > 3
+    assert speeds["disabled"] < 1.2
+
+
+def test_the_candidates_estimate_the_whole_softmax():
+    random = np.random.default_rng(0)
+    shares = 1 / np.arange(10.0, 6010)
+    shares /= shares.sum()
+    scores, totals = np.log(shares) + random.normal(size=len(shares)), []
+    for seed in range(20):
+        needed = jnp.append(random.choice(len(shares), 700, p=shares), -1)
+        places, log_chances = training.candidates(
+            jax.random.key(seed), needed, jnp.array(shares), 1024
+        )
+        assert len(places) == 1024
+        assert np.isin(needed[:-1], places).all()
+        totals.append(np.exp(scores[places] - log_chances).sum())
+    assert np.mean(totals) == pytest.approx(np.exp(scores).sum(), rel=0.03)
+
+
+def test_auto_picks_a_bundled_drafter_for_its_model_and_prefix(t5_folder, copy, monkeypatch):
+    def steps(model, drafter, **options):
+        options = {"batch_size": 1, "block_size": 4} | options
+        results = SpecDec.from_pretrained(model, drafter).generate(UNSEEN, **options)
+        return [result.steps for result in results]
+
+    monkeypatch.setattr(storage, "BUNDLED", Path(copy.parent))
+    assert steps(t5_folder, "auto") == steps(t5_folder, copy) != steps(t5_folder, "copy")
+    assert steps(t5_folder, "auto", block_size=9) == steps(t5_folder, copy)
+    assert steps(t5_folder, "auto", prefix="w3 ") == steps(t5_folder, "copy", prefix="w3 ")
+    other = tiny.write_t5(copy / "other", seed=1)
+    assert steps(other, "auto") == steps(other, "copy")
+
+
+def test_a_drafter_for_another_model_names_both(refused, t5_folder, trained, tmp_path):
+    other = tiny.write_t5(tmp_path / "other", seed=1)
+    (tmp_path / "source").write_text("w3")
+    flags = ["--model", other, "--drafter", trained, "--input", tmp_path / "source"]
+    message = refused("decode", *flags)
+    assert str(t5_folder) in message
+    assert str(other) in message
+
+
+def test_the_drafter_follows_the_weights_and_not_the_name(trained, tmp_path):
+    model = SpecDec.from_pretrained(tiny.write_t5(tmp_path), trained, dtype="bfloat16")
+    with pytest.raises(SpecDecError, match="drafts at most 4"):
+        model.generate("w3", block_size=5)
+    with pytest.warns(UserWarning, match="trained with the prefix ''"):
+        model.generate("w3", prefix="w4 ")
+
+
+def test_damaged_or_newer_drafters_are_named(t5_folder, copy):
+    (copy / "weights.safetensors").write_bytes(b"cut short")
+    with pytest.raises(SpecDecError, match="cannot read"):
+        SpecDec.from_pretrained(t5_folder, copy)
+    card = json.loads((copy / "drafter.json").read_text())
+    (copy / "drafter.json").write_text(json.dumps(card | {"format_version": 9}))
+    with pytest.raises(SpecDecError, match="format version 9"):
+        SpecDec.from_pretrained(t5_folder, copy)

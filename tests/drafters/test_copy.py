@@ -1,0 +1,35 @@
+import jax.numpy as jnp
+import pytest
+from scripted import ScriptedVerifier
+
+from specdec_jax.drafters.copy import CopyDrafter
+from specdec_jax.drafters.protocol import NO_GUESS, Progress
+from specdec_jax.runtime.batching import pad_sources
+
+
+def draft_after(source, output, k=3):
+    """Settles the output a token at a time, and drafts."""
+    drafter = CopyDrafter()
+    state = drafter.start(ScriptedVerifier(None), pad_sources([source], 1), None, 0)
+    tokens = jnp.array([[0, *output, 9, 9]])
+    for cursor in range(len(output) + 1):
+        progress = Progress(tokens, jnp.array([cursor]), jnp.array([False]))
+        state = drafter.observe(state, None, None, progress)
+    return drafter.draft(None, state, progress, k)[0].tolist()
+
+
+@pytest.mark.parametrize(
+    ("source", "output", "expected"),
+    [
+        ([3, 4, 5, 6, 7, 8], [4], [5, 6, 7]),
+        ([3, 4, 5, 3, 4, 6, 7, 8], [5, 3, 4], [6, 7, 8]),  # the longer match
+        ([3, 4, 5, 6, 3, 7, 8, 9], [5, 2, 3], [7, 8, 9]),  # the next of two equal ones
+        ([3, 4, 5, 6], [6, 3], [4, 5, 6]),  # back, when nothing lies ahead
+        ([3, 4, 5], [4], [5, NO_GUESS, NO_GUESS]),  # never the padding
+        ([3, 4, 5], [4, 8], [NO_GUESS] * 3),
+        ([0, 4, 5], [], [NO_GUESS] * 3),  # the start token is not output
+        ([3, 4, 5], [0], [NO_GUESS] * 3),  # nor is padding source
+    ],
+)
+def test_drafts_what_follows_the_best_match(source, output, expected):
+    assert draft_after(source, output) == expected
