@@ -10,6 +10,7 @@ from jax import Array
 
 from specdec_jax.errors import first_line
 from specdec_jax.evaluation.bench.step_cost import step_costs
+from specdec_jax.kernels.protocol import Span
 from specdec_jax.kernels.xla import XlaKernels
 from specdec_jax.options import LoadOptions
 
@@ -44,10 +45,12 @@ class LibraryAttention(XlaKernels):
 
     implementation: Any = "xla"
 
-    def attend(self, queries: Array, kv: Array, **where: Any) -> Array:
+    def attend(
+        self, queries: Array, kv: Array, filled: Array, span: Span, causal: bool, bias: Array | None
+    ) -> Array:
         slots, places = jnp.arange(kv.shape[3]), jnp.arange(queries.shape[1])[:, None]
-        last = where["start"][:, None, None] + places + (0 if where["causal"] else len(slots))
-        visible = (slots <= last) & (slots < where["filled"].clip(1)[:, None, None])
+        last = span.start[:, None, None] + places + (0 if causal else len(slots))
+        visible = (slots <= last) & (slots < filled.clip(1)[:, None, None])
         keys, values = kv.transpose(2, 0, 3, 1, 4)
         options = {"mask": visible[:, None], "scale": 1.0, "implementation": self.implementation}
         mixed = jax.nn.dot_product_attention(queries.astype(kv.dtype), keys, values, **options)

@@ -175,10 +175,8 @@ class Generator:
             outputs = decode(plan.engine, plan.policy, rows, plan.block_sizes, requests)
             own = (described(*output) for output in outputs)
             for number, result, output in hosts.pooled(own):
-                past = output.history
-                trace = past and Trace(
-                    texts[number], output.ids, past.settled, past.drafts, tokenizer
-                )
+                past, text = output.history, texts[number]
+                trace = past and Trace(text, output.ids, past.settled, past.drafts, tokenizer)
                 yield number, with_trace(result, trace)
 
     def _plan(self, options: DecodeOptions) -> _Plan:

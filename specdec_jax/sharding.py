@@ -104,9 +104,7 @@ class Layout:
     def spread(self, rows: Any) -> Any:
         """The whole batch, from a tree of this host's rows of it."""
         sharding = NamedSharding(self.mesh, PartitionSpec("data"))
-        return jax.tree.map(
-            functools.partial(jax.make_array_from_process_local_data, sharding), rows
-        )
+        return jax.tree.map(lambda own: jax.make_array_from_process_local_data(sharding, own), rows)
 
 
 @dataclasses.dataclass(frozen=True)

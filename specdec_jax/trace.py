@@ -62,9 +62,8 @@ class Trace:
                 tokens = self.ids[cursor : cursor + count]
                 drafts = [int(token) for token in self.drafts[cursor] if token >= 0]
                 passed = len(tokens) - (drafts[:count] != tokens)
-                yield Step(
-                    tokens[:passed], drafts[passed:] if passed < count else [], tokens[passed:]
-                )
+                rejected = drafts[passed:] if passed < count else []
+                yield Step(tokens[:passed], rejected, tokens[passed:])
 
 
 def as_html(trace: Trace) -> str:

@@ -4,7 +4,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from specdec_jax.models.protocol import Source, Span
+from specdec_jax.kernels.protocol import Span
+from specdec_jax.models.protocol import Source
 
 _LONGEST = 64
 

@@ -100,9 +100,8 @@ class Inputs(LoadOptions):
 
     def model_files(self) -> list[Path]:
         """The files of the model and of the drafter, if they are given as folders."""
-        files = (
-            path for name in (self.model, self.drafter) for path in matching(path_of(name), "*")
-        )
+        folders = map(path_of, (self.model, self.drafter))
+        files = (path for folder in folders for path in matching(folder, "*"))
         return [path for path in files if _MODEL_FILE.fullmatch(path.name)]
 
     def load(self) -> "Generator":

@@ -55,10 +55,7 @@ def checked(values: dict[Any, Any], where: object, *configs: type) -> dict[str, 
     settings = {}
     for key, value in values.items():
         name = str(key).replace("-", "_")
-        require(
-            name in types,
-            f"{where} has the unknown key {key!r}; {suggestion(name, types)}",
-        )
+        require(name in types, f"{where} has the unknown key {key!r}; {suggestion(name, types)}")
         if types[name] is bool:
             require(isinstance(value, bool), f"{where}: {key} must be true or false")
         elif not (isinstance(value, list) and typing.get_origin(types[name]) is tuple):

@@ -28,7 +28,5 @@ def main(argv: list[str], **given: Any) -> None:
     model = Pretrained.load(config.model, config.loading, bulk=True)
     manifest = distill(config, model, filter(None, rows), config.output)
     if reports:
-        print(
-            f"{manifest.lines} lines are distilled; train with --distilled {config.output}",
-            file=sys.stderr,
-        )
+        next_step = f"train with --distilled {config.output}"
+        print(f"{manifest.lines} lines are distilled; {next_step}", file=sys.stderr)

@@ -14,11 +14,7 @@ from specdec_jax.training.verifier.config import VerifierConfig
 from specdec_jax.training_options import DistillConfig
 
 SECTIONS = ("verifier", "distill", "student", "drafter", "eval")
-_TEST_SET = (
-    "input",
-    "field",
-    "batch_size",
-)  # in eval these describe the test set, so are not shared
+_TEST_SET = ("input", "field", "batch_size")  # eval's are of the test set, so are not shared
 
 
 class Stage(NamedTuple):

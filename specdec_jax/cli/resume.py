@@ -9,7 +9,7 @@ from specdec_jax.data.job_record import JobRecord, checksum_of
 from specdec_jax.data.output import stored_rows
 from specdec_jax.data.paths import Path, has_content
 from specdec_jax.data.stored import differences
-from specdec_jax.errors import require
+from specdec_jax.errors import SpecDecError, require
 
 _SAMPLES = 8  # kept rows that are decoded again
 # Rows count as the same when this alike, since a near tie may fall otherwise on an accelerator.
@@ -27,7 +27,7 @@ def require_replaceable(output: Path) -> None:
         require(record.checksum == checksum_of(output), changed)
         return
     state = "holds an unfinished job" if record else "is not known to be a finished job's output"
-    require(False, f"{output} {state}; give --resume to go on from its rows, or {_AGAIN}")
+    raise SpecDecError(f"{output} {state}; give --resume to go on from its rows, or {_AGAIN}")
 
 
 def require_same_job(output: Path, settings: dict[str, Any]) -> None:
@@ -60,10 +60,9 @@ class KeptRows:
         }
         if 2 * sum(same.values()) <= len(same) and same:
             first = next(number for number in same if not same[number])
-            require(
-                False,
+            raise SpecDecError(
                 f"row {first + 1} of {self._output} is not what this job writes, so the file is "
-                f"from another input, model or options, or no job's; {_AGAIN}",
+                f"from another input, model or options, or no job's; {_AGAIN}"
             )
         require(
             any(ours.startswith(self._tail) for ours in rows.get(self.count, [b""])),

@@ -75,9 +75,8 @@ def cache_folder() -> Path:
 
 def matching(folder: Path, pattern: str) -> list[Path]:
     """`Path.glob` would read brackets in the folder's own name as a pattern too."""
-    return (
-        sorted(path for path in folder.iterdir() if path.match(pattern)) if folder.is_dir() else []
-    )
+    paths = folder.iterdir() if folder.is_dir() else ()
+    return sorted(path for path in paths if path.match(pattern))
 
 
 def open_bytes(path: Path, mode: str) -> IO[bytes]:

@@ -94,9 +94,8 @@ class Rows:
                 yield Row.of(self._field_of(record, where), where)
             return
         require(self.path or sys.stdin, "standard input is closed; give --input")
-        with (
-            self.path.open("rb") if self.path else contextlib.nullcontext(sys.stdin.buffer) as file
-        ):
+        opened = self.path.open("rb") if self.path else contextlib.nullcontext(sys.stdin.buffer)
+        with opened as file:
             number, first = 0, True
             for line in _lines(file):
                 if line is None:

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from specdec_jax.decoding.rules import Rules, among, apply_rules
-from specdec_jax.models.protocol import Span
+from specdec_jax.kernels.protocol import Span
 from specdec_jax.models.transformer import Cache, EncoderDecoder
 
 

@@ -17,7 +17,8 @@ from specdec_jax.decoding.rules import apply_rules
 from specdec_jax.decoding.sampling import perturb
 from specdec_jax.decoding.spec_verification import passes, settle
 from specdec_jax.drafters.protocol import NO_GUESS, Drafter, Progress
-from specdec_jax.models.protocol import Span, Verifier
+from specdec_jax.kernels.protocol import Span
+from specdec_jax.models.protocol import Verifier
 
 
 @flax.struct.dataclass

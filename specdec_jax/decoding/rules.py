@@ -60,9 +60,8 @@ def apply_rules(rules: Rules, logits: Array, tokens: Array, cursor: Array, caps:
         return jnp.where(when & np.isin(vocab, ids), -jnp.inf, scores) if ids else scores
 
     def force(scores: Array, when: Array, ids: tuple[int, ...]) -> Array:
-        return (
-            jnp.where(when, jnp.where(np.isin(vocab, ids), 0, -jnp.inf), scores) if ids else scores
-        )
+        forced = jnp.where(np.isin(vocab, ids), 0, -jnp.inf)
+        return jnp.where(when, forced, scores) if ids else scores
 
     scores = logits
     if (penalty := rules.repetition_penalty) != 1:

@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
-from specdec_jax.kernels.protocol import Matrix
+from specdec_jax.kernels.protocol import Matrix, Span
 from specdec_jax.sharding import Axes
 
 PANEL = 16  # kPanel in csrc/jobs.h
@@ -95,23 +95,16 @@ class CpuKernels:
         return call(kv, rows.astype(jnp.int32), filled)
 
     def attend(
-        self,
-        queries: Array,
-        kv: Array,
-        *,
-        filled: Array,
-        start: Array,
-        live: Array,
-        causal: bool,
-        bias: Array | None,
+        self, queries: Array, kv: Array, filled: Array, span: Span, causal: bool, bias: Array | None
     ) -> Array:
         batch, _, heads, dim = queries.shape
         if bias is None:
             bias = jnp.zeros((heads, 1), jnp.float32)
         chex.assert_shape([kv, bias], [(batch, heads, 2, None, dim), (heads, None)])
-        chex.assert_shape([filled, start, live], (batch,))
+        counts = filled, span.start, span.live
+        chex.assert_shape(counts, (batch,))
         call = jax.ffi.ffi_call("specdec_attend", jax.ShapeDtypeStruct(queries.shape, jnp.float32))
-        return call(queries, kv, bias, filled, start, live, causal=causal, isa=self._index)
+        return call(queries, kv, bias, *counts, causal=causal, isa=self._index)
 
     def argmax(self, scores: Array) -> Array:
         out = jax.ShapeDtypeStruct(scores.shape[:-1], jnp.int32)

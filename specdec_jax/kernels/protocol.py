@@ -9,6 +9,8 @@ finished rows: a backend may skip them, and their results are finite but meaning
 
 from typing import Protocol, TypeVar
 
+import flax.struct
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
@@ -17,6 +19,18 @@ from specdec_jax.sharding import Axes
 
 Matrix = TypeVar("Matrix", np.ndarray, Array)
 KV_AXES = ("batch", "heads", None, None, None)
+
+
+@flax.struct.dataclass
+class Span:
+    """Where a block of positions stands in each row, and how many of them matter."""
+
+    start: Array  # [B]
+    live: Array  # [B]
+
+    @classmethod
+    def leading(cls, live: Array) -> "Span":
+        return cls(jnp.zeros_like(live), live)
 
 
 class Kernels(Protocol):
@@ -49,19 +63,11 @@ class Kernels(Protocol):
         """`kv[rows]`, of which only each row's first `filled[B]` slots matter."""
 
     def attend(
-        self,
-        queries: Array,
-        kv: Array,
-        *,
-        filled: Array,
-        start: Array,
-        live: Array,
-        causal: bool,
-        bias: Array | None,
+        self, queries: Array, kv: Array, filled: Array, span: Span, causal: bool, bias: Array | None
     ) -> Array:
         """Attention of scaled `queries[B, T, H, D]` over the keys and values in `kv`.
 
-        Row b sees its first `filled[b]` slots, and its queries stand at `start[b]` onward.
+        Row b sees its first `filled[b]` slots, and its queries stand at `span.start[b]` onward.
         `bias[H, 2 * reach + 1]` is indexed by query position minus key position, clamped to reach.
         """
 

@@ -8,7 +8,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from specdec_jax.kernels.products import linear, multiply
-from specdec_jax.kernels.protocol import Matrix
+from specdec_jax.kernels.protocol import Matrix, Span
 from specdec_jax.sharding import Axes
 
 
@@ -65,21 +65,13 @@ class XlaKernels:
         return kv[rows]
 
     def attend(
-        self,
-        queries: Array,
-        kv: Array,
-        *,
-        filled: Array,
-        start: Array,
-        live: Array,
-        causal: bool,
-        bias: Array | None,
+        self, queries: Array, kv: Array, filled: Array, span: Span, causal: bool, bias: Array | None
     ) -> Array:
         slots = jnp.arange(kv.shape[3])
-        distance = (start[:, None] + jnp.arange(queries.shape[1]))[:, :, None] - slots
+        distance = (span.start[:, None] + jnp.arange(queries.shape[1]))[:, :, None] - slots
         scores = multiply("bthd,bhsd->bhts", queries, kv[:, :, 0])
         if bias is not None:
-            scores += _by_distance(bias, start, *scores.shape[2:])
+            scores += _by_distance(bias, span.start, *scores.shape[2:])
         visible = slots < filled[:, None, None]
         if causal:
             visible &= distance >= 0

@@ -96,9 +96,8 @@ class Builder:
             value, scale = xp.round(value / steps[:, None]), self._placed(steps, axes[:1])
         if axes[0] == "vocab" and (spare := -len(value) % self.vocab_multiple):
             value = xp.pad(value, ((0, spare), (0, 0)))
-        return self._placed(
-            *self.kernels.lay_out(value.astype(self.dtype, copy=False), axes)
-        ), scale
+        laid_out = self.kernels.lay_out(value.astype(self.dtype, copy=False), axes)
+        return self._placed(*laid_out), scale
 
     def param(self, name: str, shape: Shape, axes: Axes, fill: Fill) -> nnx.Param:
         """A small parameter, which stays in float32."""

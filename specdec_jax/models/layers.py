@@ -10,10 +10,9 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from specdec_jax.kernels.protocol import Kernels
+from specdec_jax.kernels.protocol import Kernels, Span
 from specdec_jax.models.builder import Builder
 from specdec_jax.models.config import ACTIVATIONS, LayerConfig
-from specdec_jax.models.protocol import Span
 from specdec_jax.sharding import Axes
 
 # Applied to what each sublayer adds. Only training passes one that drops anything.
@@ -41,9 +40,9 @@ class Linear(nnx.Module):
     def rows(self, ids: Array) -> Array:
         """Uses the weights as an embedding table."""
         rows = self.kernels.rows(self.weight[...], ids)
-        return (
-            rows if self.scale is None else rows * self.scale[...].take(ids, mode="clip")[..., None]
-        )
+        if self.scale is None:
+            return rows
+        return rows * self.scale[...].take(ids, mode="clip")[..., None]
 
 
 class Norm(nnx.Module):
@@ -98,9 +97,7 @@ class _Attention(nnx.Module):
     ) -> Array:
         if self.config.scale_queries:
             q *= self.config.head_dim**-0.5
-        mixed = self.kernels.attend(
-            q, kv, filled=filled, start=span.start, live=span.live, causal=causal, bias=bias
-        )
+        mixed = self.kernels.attend(q, kv, filled, span, causal, bias)
         return self.out(mixed.reshape(*q.shape[:2], -1), span.live)
 
 
@@ -213,16 +210,12 @@ def run_decoder(
     A block attends to its source, and to its own row of the cache or, with no cache, to itself.
     """
     outputs, kvs, batch = [x], [], len(source.lengths)
-    by_source = (
-        span if len(x) == batch else Span.leading(all_live(x.reshape(batch, -1, x.shape[2])))
-    )
+    together = x.reshape(batch, -1, x.shape[2])  # each source's blocks, one after another
+    by_source = span if len(x) == batch else Span.leading(all_live(together))
     for index, (layer, cross) in enumerate(zip(layers, source.kvs, strict=True)):
-        y, kv = layer.attend_self(
-            outputs[-1], span, cache[index] if cache else None, causal, bias, drop
-        )
-        y = layer.attend_source(
-            y.reshape(batch, -1, x.shape[2]), by_source, cross, source.lengths, drop
-        )
+        own = cache[index] if cache else None
+        y, kv = layer.attend_self(outputs[-1], span, own, causal, bias, drop)
+        y = layer.attend_source(y.reshape(together.shape), by_source, cross, source.lengths, drop)
         outputs.append(layer.feed_forward(y, by_source, drop).reshape(x.shape))
         kvs.append(kv)
     return outputs, tuple(kvs)

@@ -3,28 +3,15 @@
 from typing import Any, Protocol
 
 import flax.struct
-import jax.numpy as jnp
 from jax import Array
 
-from specdec_jax.kernels.protocol import Kernels
+from specdec_jax.kernels.protocol import Kernels, Span
 
 
 @flax.struct.dataclass
 class Source:
     ids: Array  # [B, S], padded on the right
     lengths: Array  # [B]; 0 marks a row that only fills the batch
-
-
-@flax.struct.dataclass
-class Span:
-    """Where a block of positions stands in each row, and how many of them matter."""
-
-    start: Array  # [B]
-    live: Array  # [B]
-
-    @classmethod
-    def leading(cls, live: Array) -> "Span":
-        return cls(jnp.zeros_like(live), live)
 
 
 @flax.struct.dataclass

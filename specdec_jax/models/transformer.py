@@ -10,6 +10,7 @@ import numpy as np
 from flax import nnx
 from jax import Array
 
+from specdec_jax.kernels.protocol import Span
 from specdec_jax.kernels.xla import unit_rms
 from specdec_jax.models.builder import Builder
 from specdec_jax.models.config import ModelConfig, RelativePositions, StackConfig
@@ -23,7 +24,7 @@ from specdec_jax.models.layers import (
     keep_all,
     run_decoder,
 )
-from specdec_jax.models.protocol import Scored, Source, Span
+from specdec_jax.models.protocol import Scored, Source
 
 
 @flax.struct.dataclass
@@ -69,13 +70,12 @@ class Stack(nnx.Module, Generic[Layer]):
         if isinstance(model.positions, RelativePositions):
             shape = model.positions.buckets, config.layer.heads
             self.positions = build.param("positions", shape, (None, "heads"), "normal")
-        elif model.positions.trained:
-            shape = model.positions.count, model.width
-            self.positions = build.param("positions", shape, (None, "embed"), "normal")
         else:
-            self.positions = build.frozen(
-                "positions", (model.positions.count, model.width), "zeros"
-            )
+            shape = model.positions.count, model.width
+            if model.positions.trained:
+                self.positions = build.param("positions", shape, (None, "embed"), "normal")
+            else:
+                self.positions = build.frozen("positions", shape, "zeros")
 
     def enter(self, embedded: Array, span: Span) -> tuple[Array, Array | None]:
         """The first layer's input, and the attention bias."""
@@ -118,11 +118,8 @@ class EncoderDecoder(nnx.Module):
             None if config.tied_embeddings else table("source_embedding", config.source_vocab_size)
         )
         self.head = None if config.tied_head else table("head")
-        self.head_bias = (
-            build.param("head_bias", (config.vocab_size,), ("vocab",), "zeros")
-            if config.head_bias
-            else None
-        )
+        bias = "head_bias", (config.vocab_size,), ("vocab",)
+        self.head_bias = build.param(*bias, "zeros") if config.head_bias else None
         self.encoder = Stack(build / "encoder", config, config.encoder, EncoderLayer)
         self.decoder = Stack(build / "decoder", config, config.decoder, DecoderLayer)
         # With two vocabularies, loading sets this to each source token's id in the output's, or -1.

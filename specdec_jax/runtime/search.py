@@ -10,7 +10,8 @@ from specdec_jax import hosts
 from specdec_jax.decoding.beam import beam_search
 from specdec_jax.decoding.policy import Policy
 from specdec_jax.drafters.protocol import Progress, is_watching
-from specdec_jax.models.protocol import Source, Span
+from specdec_jax.kernels.protocol import Span
+from specdec_jax.models.protocol import Source
 from specdec_jax.models.transformer import EncoderDecoder
 from specdec_jax.runtime.batching import groups, output_slots, pad_sources
 from specdec_jax.runtime.engine import Engine
@@ -40,10 +41,8 @@ def _by_beam(
             found = engine.call(best_beam, (source,), (policy,), slots=slots, watched=watched)
             tokens, lengths, steps, seen = jax.tree.map(own_rows, found)
             for row, index in enumerate(batch):
-                ids, own = (
-                    tokens[row, 1 : lengths[row] + 1],
-                    jax.tree.map(lambda a, r=row: a[r], seen),
-                )
+                ids = tokens[row, 1 : lengths[row] + 1]
+                own = jax.tree.map(lambda part, row=row: part[row], seen)
                 yield requests[index].number, Decoded(ids.tolist(), int(steps[row]), seen=own)
 
 

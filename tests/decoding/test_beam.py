@@ -8,7 +8,7 @@ import tiny
 
 from specdec_jax.decoding.beam import Beam, beam_search
 from specdec_jax.decoding.rules import Rules
-from specdec_jax.models.protocol import Span
+from specdec_jax.kernels.protocol import Span
 from specdec_jax.runtime.batching import pad_sources
 
 SOURCES = [[5, 9, 4, 8, 1], [7, 3, 1], [12, 1]]

@@ -11,7 +11,7 @@ import pytest
 import tiny
 
 from specdec_jax.kernels import ROUNDING, CpuKernels, XlaKernels, choose_kernels, instruction_sets
-from specdec_jax.models.protocol import Span
+from specdec_jax.kernels.protocol import Span
 from specdec_jax.runtime.batching import pad_sources
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="not running on a CPU")
@@ -105,8 +105,8 @@ def test_rows(cpu):
 def test_attend(cpu, causal, reach, length, dim):
     queries, kv = normal(3, length, 2, dim), normal(3, 2, 2, 77, dim)
     start, live = counts(0, 41, 7), counts(length, length, length // 2)
-    options = {"filled": start + live if causal else counts(1, 77, 33), "start": start}
-    options |= {"live": live, "causal": causal, "bias": reach and normal(2, 2 * reach + 1)}
+    options = {"filled": start + live if causal else counts(1, 77, 33), "span": Span(start, live)}
+    options |= {"causal": causal, "bias": reach and normal(2, 2 * reach + 1)}
     actual, expected = (kernels.attend(queries, kv, **options) for kernels in (cpu, XLA))
     assert_live_close(np.asarray(actual), np.asarray(expected), live)
 

@@ -10,7 +10,7 @@ from specdec_jax import SpecDec
 from specdec_jax.cli.main import main
 from specdec_jax.data.paths import Path
 from specdec_jax.drafters.card import Card
-from specdec_jax.models.protocol import Span
+from specdec_jax.kernels.protocol import Span
 from specdec_jax.pretrained import Pretrained
 from specdec_jax.runtime.batching import pad_sources
 from specdec_jax.training.data.distill import distill

@@ -36,9 +36,7 @@ class AttachedDrafter:
     def block_size(self) -> int:
         return self.network.config.block_size
 
-    @property
-    def max_block_size(self) -> int:
-        return self.block_size
+    max_block_size = block_size
 
     def start(
         self, verifier: EncoderDecoder, source: Source, memory: Array, slots: int
@@ -77,10 +75,8 @@ class AttachedDrafter:
     def observe(
         self, state: AttachedState, states: Array, before: Progress, after: Progress
     ) -> AttachedState:
-        last = (after.cursor - before.cursor - 1).clip(0)
-        return AttachedState(
-            state.reading, jnp.take_along_axis(states, last[:, None, None], axis=1)
-        )
+        last = (after.cursor - before.cursor - 1).clip(0)[:, None, None]
+        return AttachedState(state.reading, jnp.take_along_axis(states, last, axis=1))
 
 
 def as_drafter(network: AttachedNetwork, verifier: EncoderDecoder) -> AttachedDrafter:

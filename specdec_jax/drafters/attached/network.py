@@ -20,6 +20,7 @@ from jax import Array
 
 from specdec_jax.drafters.copy import copyable, match_lengths
 from specdec_jax.drafters.parts import waves
+from specdec_jax.kernels.protocol import Span
 from specdec_jax.kernels.xla import unit_rms
 from specdec_jax.models.builder import Builder
 from specdec_jax.models.config import LayerConfig, ModelConfig
@@ -32,7 +33,7 @@ from specdec_jax.models.layers import (
     all_live,
     run_decoder,
 )
-from specdec_jax.models.protocol import Source, Span
+from specdec_jax.models.protocol import Source
 from specdec_jax.models.transformer import EncoderDecoder
 
 RECENT = 4  # the tokens before a draft that are looked for in the source
@@ -109,11 +110,8 @@ class AttachedNetwork(nnx.Module):
         gated = dataclasses.replace(layer, gated=True, activation="silu")
         self.head_mlp = None if config.head_depth else Mlp(build / "head_mlp", gated)
         self.head_norm = Norm(build / "head_norm", layer)
-        self.pointer = (
-            Linear(build / "pointer", (width + RECENT, width), (None, "embed"))
-            if config.copying == "enabled"
-            else None
-        )
+        pointer = build / "pointer", (width + RECENT, width), (None, "embed")
+        self.pointer = Linear(*pointer) if config.copying == "enabled" else None
 
     def read(self, verifier: EncoderDecoder, source: Source, memory: Array) -> Reading:
         x, tokens = self.memory(unit_rms(memory), source.lengths), copyable(verifier, source)

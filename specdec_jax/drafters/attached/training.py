@@ -23,17 +23,9 @@ _SAMPLES = 256
 
 
 def shape_of(config: AttachedConfig, model: ModelConfig, shortlist: int) -> AttachedShape:
-    return AttachedShape(
-        verifier_width=model.width,
-        block_size=config.block_size,
-        shortlist=shortlist,
-        width=config.width,
-        depth=config.depth,
-        head_depth=config.head_depth,
-        heads=config.heads,
-        mlp_dim=config.mlp_dim,
-        copying=config.copying,
-    )
+    chosen = ("block_size", "width", "depth", "head_depth", "heads", "mlp_dim", "copying")
+    settings = {name: getattr(config, name) for name in chosen}
+    return AttachedShape(verifier_width=model.width, shortlist=shortlist, **settings)
 
 
 def new_network(

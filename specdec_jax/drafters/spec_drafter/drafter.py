@@ -7,7 +7,8 @@ from jax import Array
 
 from specdec_jax.drafters.protocol import NO_GUESS, Progress
 from specdec_jax.drafters.spec_drafter.network import MASK, Prefix, SpecDrafterNetwork
-from specdec_jax.models.protocol import Source, Span, Verifier
+from specdec_jax.kernels.protocol import Span
+from specdec_jax.models.protocol import Source, Verifier
 
 
 @flax.struct.dataclass
@@ -25,9 +26,7 @@ class SpecDrafter:
     def block_size(self) -> int:
         return self.network.config.block_size
 
-    @property
-    def max_block_size(self) -> int:
-        return self.block_size
+    max_block_size = block_size
 
     def start(
         self, verifier: Verifier, source: Source, memory: Array, slots: int

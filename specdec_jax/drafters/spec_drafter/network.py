@@ -15,6 +15,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
+from specdec_jax.kernels.protocol import Span
 from specdec_jax.kernels.xla import unit_rms
 from specdec_jax.models.builder import Builder
 from specdec_jax.models.config import LayerConfig, ModelConfig, StackConfig
@@ -29,7 +30,7 @@ from specdec_jax.models.layers import (
     keep_all,
     run_decoder,
 )
-from specdec_jax.models.protocol import Source, Span
+from specdec_jax.models.protocol import Source
 from specdec_jax.models.transformer import Stack
 
 POSITIONS = 1024  # later places share the last one
@@ -112,9 +113,8 @@ class SpecDrafterNetwork(nnx.Module):
         return logits + self.output_bias[...]
 
     def _embed(self, tokens: Array, start: Array) -> Array:
-        x = jnp.where(
-            tokens[..., None] == MASK, self.mask[...], self.embedding.rows(tokens.clip(0))
-        )
+        embedded = self.embedding.rows(tokens.clip(0))
+        x = jnp.where(tokens[..., None] == MASK, self.mask[...], embedded)
         return x * x.shape[-1] ** 0.5 + self._positions(start[:, None] + jnp.arange(x.shape[1]))
 
     def _positions(self, places: Array) -> Array:

@@ -16,12 +16,12 @@ from specdec_jax.drafters.spec_drafter.network import (
     SpecDrafterShape,
 )
 from specdec_jax.errors import require
+from specdec_jax.kernels.protocol import Span
 from specdec_jax.kernels.xla import XlaKernels
 from specdec_jax.models.batch import Batch
 from specdec_jax.models.builder import Builder, Fill, Shape, random_weights
 from specdec_jax.models.config import ModelConfig
 from specdec_jax.models.layers import Dropout, Linear, keep_all
-from specdec_jax.models.protocol import Span
 from specdec_jax.models.regularization import dropout, smoothed_cross_entropy
 from specdec_jax.models.transformer import EncoderDecoder
 from specdec_jax.sharding import whole
@@ -30,13 +30,8 @@ from specdec_jax.sharding import whole
 def shape_of(
     config: SpecDrafterConfig, model: ModelConfig, shortlist: int, scale: float = 1.0
 ) -> SpecDrafterShape:
-    return SpecDrafterShape(
-        block_size=config.block_size,
-        shortlist=shortlist,
-        encoder_depth=config.encoder_depth,
-        depth=config.depth,
-        embedding_scale=scale * model.embedding_scale,
-    )
+    scale *= model.embedding_scale
+    return SpecDrafterShape(config.block_size, shortlist, config.encoder_depth, config.depth, scale)
 
 
 def new_network(

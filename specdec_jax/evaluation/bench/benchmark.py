@@ -28,9 +28,8 @@ def benchmark(
     texts = [texts[index] for index in longest_first(generator, texts, options)]
     with contextlib.ExitStack() as stack:
         stack.enter_context(warnings.catch_warnings(action="ignore"))
-        others = (
-            stack.enter_context(start_peers(PeerJob.of(loaded, options, peers))) if peers else {}
-        )
+        job = peers and PeerJob.of(loaded, options, peers)
+        others = stack.enter_context(start_peers(job)) if job else {}
         systems, pause = ours | others, _SETTLE_SECONDS if peers else 0
         runs = take_turns(systems, texts, options.batch_size or 1, repeats, pause)
         results = {name: figures(systems[name], runs[name], runs["greedy"][0]) for name in systems}

@@ -19,11 +19,8 @@ def _bart(family: str, vocab_size: int, width: int, depth: int) -> dict[str, Any
     tokens = {"vocab_size": vocab_size, "decoder_start_token_id": 0, "eos_token_id": 1}
     sizes |= {"d_model": width, "max_position_embeddings": 1024}
     activation = "gelu" if family == "bart" else "relu"
-    return (
-        {"model_type": family, "activation_function": activation, "pad_token_id": 0}
-        | sizes
-        | tokens
-    )
+    kind = {"model_type": family, "activation_function": activation, "pad_token_id": 0}
+    return kind | sizes | tokens
 
 
 # Each is written as a config.json of transformers.

@@ -27,9 +27,7 @@ def in_order(sentences: Sequence[Sentence], rows: int, width: int, start: int) -
     """Batches of one shape for measuring, with a block at every output token."""
     sentences = sorted(sentences, key=lambda sentence: len(sentence.output))
     slots = max(len(s.source) for s in sentences), len(sentences[-1].output)
-    cursor, shape = (
-        np.tile(np.arange(slots[1]) + 1, (rows, 1)),
-        BatchShape(rows, *slots, width, start),
-    )
+    cursor = np.tile(np.arange(slots[1]) + 1, (rows, 1))
+    shape = BatchShape(rows, *slots, width, start)
     starts = range(0, len(sentences), rows)
     return (batch_of(sentences[first : first + rows], cursor, shape) for first in starts)

@@ -14,10 +14,7 @@ from specdec_jax.training.data.shards import Sentence, Shard
 _BUCKETS = np.array([size << shift for shift in range(20) for size in (16, 24)])
 _HELD_OUT = -1  # in place of a bucket
 _MOST_HELD_OUT = 256
-_SAMPLES, _SAMPLED_TOKENS = (
-    256,
-    64,
-)  # the sentences, and the tokens of each, whose states are sampled
+_SAMPLES, _SAMPLED_TOKENS = 256, 64  # the sentences whose states are sampled, and their tokens
 
 
 class Corpus:

@@ -59,10 +59,8 @@ def _count(drafter: Drafter, verifier: Verifier, batch: Batch, k: int) -> Array:
     tokens = jnp.pad(output, ((0, 0), (1, 0)), constant_values=batch.shape.start_token)
 
     def settled(cursor: Array) -> Progress:
-        known = jnp.arange(tokens.shape[1]) <= cursor[:, None]
-        return Progress(
-            jnp.where(known, tokens, batch.shape.start_token), cursor, cursor == lengths
-        )
+        known, start = jnp.arange(tokens.shape[1]) <= cursor[:, None], batch.shape.start_token
+        return Progress(jnp.where(known, tokens, start), cursor, cursor == lengths)
 
     def step(carry: tuple[Progress, Any, Array]) -> tuple[Progress, Any, Array]:
         before, state, reached = carry

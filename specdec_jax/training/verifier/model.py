@@ -10,6 +10,7 @@ from jax import Array
 
 from specdec_jax import hosts
 from specdec_jax.data.text import read_json
+from specdec_jax.kernels.protocol import Span
 from specdec_jax.models.batch import NOTHING, Batch
 from specdec_jax.models.builder import Fetch, Fill, Shape, random_weights
 from specdec_jax.models.config import (
@@ -21,7 +22,6 @@ from specdec_jax.models.config import (
 )
 from specdec_jax.models.importers import own
 from specdec_jax.models.layers import Dropout, keep_all
-from specdec_jax.models.protocol import Span
 from specdec_jax.models.regularization import dropout, smoothed_cross_entropy
 from specdec_jax.models.transformer import EncoderDecoder
 from specdec_jax.pretrained import Conventions
@@ -56,9 +56,8 @@ def new_model(config: VerifierConfig, vocab_size: int) -> tuple[ModelConfig, Fet
     random = random_weights(config.seed, gain=0.5)
 
     def fetch(name: str, shape: Shape, fill: Fill) -> np.ndarray:
-        return (
-            standard_positions(*shape) if name.endswith("positions") else random(name, shape, fill)
-        )
+        is_table = name.endswith("positions")
+        return standard_positions(*shape) if is_table else random(name, shape, fill)
 
     return model, fetch
 
