@@ -16,7 +16,7 @@ from specdec_jax.drafters import storage
 from specdec_jax.drafters.attached import training
 from specdec_jax.drafters.card import Card
 from specdec_jax.runtime.batching import pad_sources
-from specdec_jax.training.data.distill import distill
+from specdec_jax.training.data import distill
 from specdec_jax.training.data.shards import Shard
 from specdec_jax.training.drafter.replay import replay
 
