@@ -13,7 +13,7 @@ from specdec_jax.drafters.card import Card
 from specdec_jax.kernels.protocol import Span
 from specdec_jax.pretrained import Pretrained
 from specdec_jax.runtime.batching import pad_sources
-from specdec_jax.training.data.distill import distill
+from specdec_jax.training.data import distill
 from specdec_jax.training.data.shards import Shard
 from specdec_jax.training.records import Manifest
 

@@ -18,7 +18,7 @@ from specdec_jax.drafters.card import Card
 from specdec_jax.drafters.storage import read_weights
 from specdec_jax.evaluation.untrained import default_config
 from specdec_jax.pretrained import Pretrained
-from specdec_jax.training.data.distill import distill
+from specdec_jax.training.data import distill
 from specdec_jax.training.drafter import best
 from specdec_jax.training.drafter.adapt import adapted_network
 from specdec_jax.training.drafter.replay import Acceptance
