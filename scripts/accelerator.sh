@@ -1,32 +1,52 @@
 #!/usr/bin/env bash
-# All that an accelerator is needed for, with no download: scripts/accelerator.sh OUT [MULTI30K]
-# OUT gets the results. MULTI30K is a folder of that corpus, for the recipe at Transformer-base size.
+# All that an accelerator is needed for, with no download: scripts/accelerator.sh OUT [PART...]
+# OUT gets the results. The parts are below, most useful first, and each can run alone.
+# `recipe` needs MULTI30K, a folder of that corpus.
 set -uo pipefail
 out=$(realpath -m "$1")
-data=${2:+$(realpath "$2")}
+shift
 cd "$(dirname "$0")/.."
 mkdir -p "$out"
 
-base=(--shape transformer-base --block-size 7 25 --batch-size 1 32)
-peers=$(python -c "import torch, transformers; print('--peers')" 2>/dev/null)
-python -m specdec_jax bench "${base[@]}" $peers --json "$out/attached.json"
-python -m specdec_jax bench "${base[@]}" --kind independent --json "$out/independent.json"
-python -m specdec_jax bench "${base[@]}" --dtype bfloat16 --json "$out/bfloat16.json"
-python -m specdec_jax bench "${base[@]}" --dtype bfloat16 --quantize int8 --json "$out/int8.json"
+step() {
+  python -m specdec_jax bench --shape t5-small --repeats 3 --json "$out/$1.json" "${@:2}"
+}
 
-python scripts/compare_kernels.py | tee "$out/kernels.txt"
-for commands in "" "FUSION,CUBLAS,CUBLASLT,CUSTOM_CALL,CUDNN,CONDITIONAL,WHILE"; do
-  XLA_FLAGS="--xla_gpu_enable_command_buffer=$commands" python -m specdec_jax bench "${base[@]}" \
-    --json "$out/command-buffers-${commands:+all}.json"
-done
+costs() {
+  step bfloat16 --dtype bfloat16 --block-size 3 7 --batch-size 1 64
+  step float32 --block-size 7 --batch-size 1
+  step int8 --dtype bfloat16 --quantize int8 --block-size 7 --batch-size 1
+}
 
-if [ -n "$data" ]; then
-  time python -m specdec_jax recipe --config configs/recipes/multi30k-en-de.yaml \
-    --output "$out/recipe" --set "input=$data/train.en" "verifier.target=$data/train.de" \
-    "eval.input=$data/test2016.en" "eval.reference=$data/test2016.de" \
+exactness() {
+  python -m pytest -n 0 -q tests/decoding tests/runtime tests/test_api.py
+}
+
+kernels() {
+  python scripts/compare_kernels.py
+}
+
+command_buffers() {
+  for commands in "" "FUSION,CUBLAS,CUBLASLT,CUSTOM_CALL,CUDNN,CONDITIONAL,WHILE"; do
+    XLA_FLAGS="--xla_gpu_enable_command_buffer=$commands" \
+      step "command-buffers-${commands:+all}" --dtype bfloat16 --block-size 7 --batch-size 1
+  done
+}
+
+paper() {
+  step spec-drafter --shape transformer-base --kind independent --block-size 25 --batch-size 1 32
+}
+
+recipe() {
+  python -m specdec_jax recipe --config configs/recipes/multi30k-en-de.yaml \
+    --output "$out/recipe" --set "input=$MULTI30K/train.en" "verifier.target=$MULTI30K/train.de" \
+    "eval.input=$MULTI30K/test2016.en" "eval.reference=$MULTI30K/test2016.de" \
     width=512 heads=8 mlp_dim=2048 verifier.encoder_depth=6 verifier.depth=6 verifier.dropout=0.3 \
     drafter.encoder_depth=12 drafter.block_size=25 verifier.dtype=bfloat16 drafter.dtype=bfloat16 \
-    batch_tokens=8192 learning_rate=2e-3 steps=3000 | tee "$out/recipe.txt"
-fi
+    batch_tokens=8192 learning_rate=2e-3 steps=3000
+}
 
-python -m pytest -n 0 | tee "$out/tests.txt"
+[ $# -gt 0 ] || set -- costs exactness kernels command_buffers paper ${MULTI30K:+recipe}
+for part in "$@"; do
+  "$part" 2>&1 | tee "$out/$part.txt"
+done

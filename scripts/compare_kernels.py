@@ -1,77 +1,48 @@
-"""Times other ways to write the cache, project and attend against XlaKernels', on this device."""
+"""Times other ways to write the cache and to attend against XlaKernels', on this device."""
 
-import dataclasses
+import contextlib
 import sys
 from typing import Any
+from unittest import mock
 
 import jax
-import jax.numpy as jnp
 from jax import Array
 
 from specdec_jax.errors import first_line
 from specdec_jax.evaluation.bench.step_cost import step_costs
-from specdec_jax.kernels.protocol import Span
-from specdec_jax.kernels.xla import XlaKernels
+from specdec_jax.kernels import xla
 from specdec_jax.options import LoadOptions
 
 
-class ScatterWrite(XlaKernels):
-    def write(self, kv: Array, entries: Array, start: Array) -> Array:
-        rows, slots = jnp.arange(len(kv))[:, None], start[:, None] + jnp.arange(entries.shape[1])
-        return kv.at[rows, :, :, slots].set(entries.astype(kv.dtype), mode="drop")
+def by_cudnn(queries: Array, keys: Array, values: Array, offsets: Array) -> Array:
+    keys, values = keys.swapaxes(1, 2), values.swapaxes(1, 2)
+    shape = len(keys), keys.shape[2], queries.shape[1], keys.shape[1]
+    queries, bias = queries.astype(keys.dtype), jax.numpy.broadcast_to(offsets, shape)
+    mixed = jax.nn.dot_product_attention(
+        queries, keys, values, bias.astype(keys.dtype), scale=1.0, implementation="cudnn"
+    )
+    return mixed.astype("float32")
 
 
-class SliceWrite(XlaKernels):
-    """For timing alone: it shifts a block that runs off the end, and does not cut it."""
-
-    def write(self, kv: Array, entries: Array, start: Array) -> Array:
-        block = entries.transpose(0, 2, 3, 1, 4).astype(kv.dtype)
-        update = jax.vmap(jax.lax.dynamic_update_slice_in_dim, (0, 0, 0, None))
-        return update(kv, block, start, 2)
-
-
-class SplitProjections(XlaKernels):
-    """Three products for queries, keys and values, in the place of one."""
-
-    def linear(self, x: Array, weights: Array, columns: int, live: Array) -> Array:
-        parts = jnp.split(weights, 3 if columns == 3 * x.shape[-1] else 1)
-        product = super().linear
-        return jnp.concatenate([product(x, part, columns, live) for part in parts], axis=-1)
-
-
-@dataclasses.dataclass(frozen=True)
-class LibraryAttention(XlaKernels):
-    """For models with no position bias."""
-
-    implementation: Any = "xla"
-
-    def attend(
-        self, queries: Array, kv: Array, filled: Array, span: Span, causal: bool, bias: Array | None
-    ) -> Array:
-        slots, places = jnp.arange(kv.shape[3]), jnp.arange(queries.shape[1])[:, None]
-        last = span.start[:, None, None] + places + (0 if causal else len(slots))
-        visible = (slots <= last) & (slots < filled.clip(1)[:, None, None])
-        keys, values = kv.transpose(2, 0, 3, 1, 4)
-        options = {"mask": visible[:, None], "scale": 1.0, "implementation": self.implementation}
-        mixed = jax.nn.dot_product_attention(queries.astype(kv.dtype), keys, values, **options)
-        return mixed.astype(jnp.float32)
-
-
-VARIANTS = {
-    "as shipped": XlaKernels(),
-    "scatter write": ScatterWrite(),
-    "slice write": SliceWrite(),
-    "split projections": SplitProjections(),
-    "jax.nn attention": LibraryAttention(),
-    "cuDNN attention": LibraryAttention(implementation="cudnn"),
+# Each variant replaces some names in kernels/xla.py.
+VARIANTS: dict[str, dict[str, Any]] = {
+    "as shipped": {},
+    "write by product": {"_in_place": xla._by_product},
+    "write in place": {"_by_product": xla._in_place},
+    "attend by products": {"_FEW_PRODUCTS": 0},
+    "attend by sums": {"_FEW_PRODUCTS": 2**40},
+    "attend by cuDNN": {"_FEW_PRODUCTS": 0, "_mixed_by_products": by_cudnn},
 }
 
 
-def main(shape: str = "transformer-base") -> None:
-    options, sizes = LoadOptions(dtype="bfloat16"), ((1, 32), (25,))
-    for name, kernels in VARIANTS.items():
+def main(shape: str = "t5-small") -> None:
+    options, sizes = LoadOptions(dtype="bfloat16"), ((1, 64), (7,))
+    for name, changes in VARIANTS.items():
+        jax.clear_caches()
         try:
-            rows = step_costs(shape, options, kernels, "attached", sizes, 32, repeats=3).rows
+            with mock.patch.multiple(xla, **changes) if changes else contextlib.nullcontext():
+                kernels = xla.XlaKernels()
+                rows = step_costs(shape, options, kernels, "attached", sizes, 32, repeats=3).rows
             times = (
                 f"batch {r.batch_size}, k={r.block_size}: {r.milliseconds:.2f} ms" for r in rows
             )

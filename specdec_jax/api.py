@@ -11,7 +11,8 @@ from jax.sharding import Mesh
 from specdec_jax.data.rows import Row, trimmed
 from specdec_jax.drafters.protocol import Drafter
 from specdec_jax.errors import require
-from specdec_jax.generator import Generator, warn_of_capped
+from specdec_jax.generator import Generator
+from specdec_jax.job import warn_of_capped
 from specdec_jax.options import DecodeOptions, LoadOptions, suggestion
 from specdec_jax.result import Result
 
@@ -62,8 +63,7 @@ class SpecDec:
         chosen, lines = _options(options), isinstance(texts, io.TextIOBase)
         given = [texts] if isinstance(texts, str) else texts
         rows = [_row(text, f"texts[{index}]", lines) for index, text in enumerate(given)]
-        checked = list(self._generator.model.fitting(rows, chosen))  # all, before any is decoded
-        results = list(self._generator.results(checked, chosen))
+        results = list(self._generator.job(chosen, rows).results(rows))
         warn_of_capped(sum(r.finish_reason == "length" for r in results), len(results), chosen)
         return results
 

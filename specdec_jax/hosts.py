@@ -5,11 +5,12 @@ Every host must make the same calls in the same order.
 
 import pickle
 from collections.abc import Callable, Iterable, Iterator
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from numpy.typing import ArrayLike
 
 from specdec_jax.errors import explained
@@ -43,10 +44,22 @@ def is_first() -> bool:
 
 def highest(values: ArrayLike) -> np.ndarray:
     """The greatest that any host has, for each element. Numbers travel in 32 bits."""
+    return np.asarray(highest_later(values))
+
+
+def highest_later(values: ArrayLike) -> Any:
+    """The same, as an array that nobody waits for until it is read."""
     values = np.asarray(values)
     if jax.process_count() == 1:
         return values
-    return multihost_utils.process_allgather(values).max(axis=0)
+    each = NamedSharding(Mesh(np.array(jax.devices()), "devices"), PartitionSpec("devices"))
+    own = np.repeat(values[None], jax.local_device_count(), axis=0)
+    greatest = jax.jit(_greatest, out_shardings=each.update(spec=PartitionSpec()))
+    return greatest(jax.make_array_from_process_local_data(each, own))
+
+
+def _greatest(rows: jax.Array) -> jax.Array:
+    return rows.max(axis=0)
 
 
 def pooled(items: Iterable[T]) -> Iterator[T]:

@@ -202,9 +202,9 @@ class RuleOptions(LengthOptions, TaskOptions):
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class DecodeOptions(RuleOptions):
     batch_size: int | None = None
-    """Sources decoded together. 1 gives the lowest latency. By default 8 for each data shard."""
+    """Sources decoded together. 1 gives the lowest latency. By default 8 a CPU, and 64 a chip."""
     block_size: int | None = None
-    """k, the tokens drafted in each step. By default it follows what is measured to be fastest."""
+    """k, the tokens drafted in each step. By default what suits the device and the batch."""
     beta: int = 1
     """Accept a draft among the model's best beta tokens. Above 1, the output is not greedy's."""
     tau: float | None = None

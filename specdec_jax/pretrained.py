@@ -29,6 +29,7 @@ from specdec_jax.models.importers.families import (
 from specdec_jax.models.importers.generation_config import GenerationConfig, read_generation_config
 from specdec_jax.models.transformer import EncoderDecoder
 from specdec_jax.options import DecodeOptions, LoadOptions
+from specdec_jax.runtime.device import warn_of_idle_accelerator
 from specdec_jax.runtime.engine import keep_compiled_code
 from specdec_jax.runtime.policy import policy_of
 from specdec_jax.sharding import Layout, make_mesh
@@ -164,6 +165,7 @@ class Pretrained(Conventions):
         require_no_fork()
         options = options or LoadOptions()
         layout = Layout(make_mesh(options.mesh) if mesh is None else mesh)
+        warn_of_idle_accelerator()
         kernels = choose_kernels(options.dtype, split=layout.model > 1, bulk=bulk)
         checkpoint = Checkpoint(at_revision(name, options.revision))
         conventions, fetch = Conventions.read(checkpoint)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -106,6 +107,16 @@ class Layout:
         sharding = NamedSharding(self.mesh, PartitionSpec("data"))
         return jax.tree.map(lambda own: jax.make_array_from_process_local_data(sharding, own), rows)
 
+    def spread_shapes(self, rows: Any) -> Any:
+        """The shapes of a whole batch, from a tree of one data shard's rows."""
+        sharding = NamedSharding(self.mesh, PartitionSpec("data"))
+
+        def of(own: np.ndarray) -> jax.ShapeDtypeStruct:
+            shape = len(own) * self.data, *own.shape[1:]
+            return jax.ShapeDtypeStruct(shape, own.dtype, sharding=sharding)
+
+        return jax.tree.map(of, rows)
+
 
 @dataclasses.dataclass(frozen=True)
 class Share:
@@ -123,6 +134,20 @@ def put(tree: Any, shardings: Any) -> Any:
     if jax.process_count() > 1:
         tree = jax.tree.map(lambda a: np.asarray(a) if a.is_fully_addressable else a, tree)
     return jax.device_put(tree, shardings)
+
+
+def shaped(tree: Any, shardings: Any) -> Any:
+    """The tree with a shape in the place of each array, which is all that compiling needs."""
+    leaves, structure = jax.tree.flatten(tree)
+    pairs = zip(leaves, jax.tree.leaves(shardings), strict=True)
+    return jax.tree.unflatten(
+        structure, (jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=s) for a, s in pairs)
+    )
+
+
+def bytes_on_a_chip(tree: Any) -> int:
+    leaves = jax.tree.leaves(tree)
+    return sum(math.prod(a.sharding.shard_shape(a.shape)) * a.dtype.itemsize for a in leaves)
 
 
 def own_rows(array: Array) -> np.ndarray:

@@ -105,7 +105,7 @@ class DistillConfig(JobConfig):
     length_penalty: float = 1.0
     """Beam search divides an output's log-probability by its length to this power."""
     distill_batch_size: int | None = None
-    """Sources distilled together. By default 32 for each data shard."""
+    """Sources distilled together. By default 32 a CPU, and 64 a chip."""
     distill_dtype: str = "float32"
     """The model's type while it distils. bfloat16 is faster, and changes a few of its outputs."""
 

@@ -1,18 +1,20 @@
 """A drafter and a verifier that do as a test tells them."""
 
+import dataclasses
+
 import flax.struct
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from specdec_jax.decoding import loop
-from specdec_jax.decoding.prefill import StateShape, prefill
+from specdec_jax.decoding.prefill import Arrivals, StateShape, prefill
 from specdec_jax.kernels import choose_kernels
 from specdec_jax.models.protocol import Scored
 from specdec_jax.runtime.batching import pad_sources
-from specdec_jax.runtime.scheduler import Decoded
+from specdec_jax.runtime.search import Decoded
 
-SLOTS = 41
+SLOTS = 40
 
 
 @flax.struct.dataclass
@@ -20,6 +22,7 @@ class ScriptedDrafter:
     """Drafts `script[row, i]` for output position i."""
 
     script: jax.Array
+    max_block_size = None
 
     @classmethod
     def of(cls, scripts):
@@ -60,14 +63,19 @@ class ScriptedVerifier:
     def new_cache(self, memory, lengths, slots):
         return ()
 
+    empty_cache = new_cache
+
     def score(self, cache, tokens, span):
         logits = self.logits[span.start[:, None] + jnp.arange(tokens.shape[1])]
         return Scored(logits, logits), cache
 
 
 def first_state(verifier, drafter, source, policy):
-    shape = StateShape(0, SLOTS, policy.k, True, policy.rules.start_token)
-    return prefill(verifier, drafter, source, jnp.arange(len(source.lengths)), shape)
+    rows, slots = source.ids.shape
+    shape = StateShape(rows, slots, SLOTS, policy.k, True, policy.rules.start_token)
+    state = prefill(verifier, drafter, Arrivals(source, jnp.arange(rows), jnp.arange(rows)), shape)
+    cache = verifier.new_cache(verifier.encode(source), source.lengths, SLOTS)
+    return dataclasses.replace(state, cache=cache)
 
 
 def outputs(state):
@@ -81,7 +89,7 @@ def outputs(state):
 @jax.jit
 def _decode(verifier, drafter, source, policy):
     state = first_state(verifier, drafter, source, policy)
-    return loop.run(verifier, drafter, state, policy, SLOTS)
+    return loop.run(verifier, drafter, state, policy, SLOTS, len(source.ids))[1]
 
 
 def decode(verifier, drafter, sources, policy):

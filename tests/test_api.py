@@ -11,7 +11,7 @@ import tiny
 from flax import nnx
 
 from specdec_jax import Result, SpecDec, SpecDecError
-from specdec_jax.decoding import loop, prefill
+from specdec_jax.decoding import loop, refill
 from specdec_jax.options import DecodeOptions
 
 TEXTS = tiny.sentences(11)
@@ -88,7 +88,7 @@ def test_a_large_cpu_batch_drafts_nothing_unless_asked(model):
 
 def test_compiles_once_for_each_bucket(t5_folder, monkeypatch):
     chex.clear_trace_counter()
-    for module, name in ((prefill, "prefill"), (loop, "run")):
+    for module, name in ((refill, "prefill"), (loop, "run")):
         monkeypatch.setattr(module, name, chex.assert_max_traces(getattr(module, name), n=3))
     model = SpecDec.from_pretrained(t5_folder)
     texts = [" ".join(["w5"] * length) for length in range(1, 101, 2)]  # buckets 32, 64 and 128

@@ -20,6 +20,7 @@ from specdec_jax import SpecDec
 from specdec_jax.cli.main import main
 from specdec_jax.drafters.card import Card
 from specdec_jax.evaluation.compile.job import PodJob
+from specdec_jax.evaluation.compile.topology import Topology
 from specdec_jax.evaluation.untrained import default_config
 from specdec_jax.options import DecodeOptions, LoadOptions
 
@@ -160,7 +161,7 @@ def pod_job(folder, mesh):
         mock.patch.object(jax.stages.Traced, "lower", lower_twice),
     ):
         topology.return_value.devices = jax.devices()
-        job = PodJob("v5e:2x4", mesh, run)
+        job = PodJob(Topology("v5e:2x4"), mesh, run)
         loop = job.decoding(DecodeOptions(max_source_tokens=16), LoadOptions(), run).compile()
         return loop, job.training(run, 16, for_each_shard=True).compile(), for_tpu
 
@@ -171,5 +172,5 @@ def test_a_pod_job_lowers_for_tpu_and_its_data_parallel_rows_never_talk(eight, m
     assert "all-reduce" in {each.kind for each in update.contents.collectives}
     assert any("@jit_run" in text for text in for_tpu)
     assert any("@jit__gradients" in text for text in for_tpu)
-    for of_the_cpu in ("callback", "specdec_linear", "optimization_barrier"):
+    for of_the_cpu in ("callback", "specdec_linear"):
         assert not any(of_the_cpu in text for text in for_tpu)

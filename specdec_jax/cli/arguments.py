@@ -111,7 +111,7 @@ class Inputs(LoadOptions):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Job(DecodeOptions, Inputs):
+class Decoding(DecodeOptions, Inputs):
     def __post_init__(self) -> None:
         DecodeOptions.__post_init__(self)
         LoadOptions.__post_init__(self)

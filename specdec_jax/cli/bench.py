@@ -8,7 +8,7 @@ import itertools
 from typing import TYPE_CHECKING
 
 from specdec_jax.cli import bench_shape
-from specdec_jax.cli.arguments import Job, flag_names, parse, require_extra
+from specdec_jax.cli.arguments import Decoding, flag_names, parse, require_extra
 from specdec_jax.cli.destinations import check_report
 from specdec_jax.data.paths import Path
 from specdec_jax.data.rows import is_blank
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Arguments(Job):
+class Arguments(Decoding):
     batch_size: int = 1
     """Sources decoded together."""
     limit: int | None = None

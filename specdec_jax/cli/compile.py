@@ -1,4 +1,4 @@
-"""Compile decoding and training for a TPU slice, with no TPU or weights, and say if they fit."""
+"""Compile a job for TPUs or GPUs that are not here, with no weights, and say if it fits."""
 
 import dataclasses
 import os
@@ -9,17 +9,21 @@ from specdec_jax.cli import train
 from specdec_jax.cli.arguments import parse, require_extra
 from specdec_jax.cli.destinations import check_report
 from specdec_jax.cli.recipe_file import is_recipe, read_recipe
-from specdec_jax.data.paths import Path
+from specdec_jax.data.paths import Path, path_of
 from specdec_jax.data.stored import write_record
+from specdec_jax.drafters.card import Card, locate
 from specdec_jax.errors import require
+from specdec_jax.evaluation.compile.topology import Topology
 from specdec_jax.options import MAX_NEW_TOKENS, DecodeOptions, LoadOptions, check_range
 
 if TYPE_CHECKING:
+    from specdec_jax.evaluation.compile.job import PodJob
     from specdec_jax.evaluation.compile.programs import Compiled
 
 # libtpu would otherwise ask a cloud metadata server where it is.
-_NO_TPU = {
+_NO_DEVICE = {
     "JAX_PLATFORMS": "cpu",
+    "TF_CPP_MIN_LOG_LEVEL": "2",  # or the GPU's plugin says again and again that it has no driver
     "TPU_SKIP_MDS_QUERY": "1",
     "TPU_ACCELERATOR_TYPE": "v5litepod-4",
     "TPU_WORKER_HOSTNAMES": "localhost",
@@ -31,17 +35,17 @@ _NO_TPU = {
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Arguments(DecodeOptions, LoadOptions):
     topology: str
-    """The slice, such as v5e:2x2, v5e:8x8 or v6e:2x4."""
+    """A TPU slice such as v5e:8x8 or v6e:2x4, or GPUs such as h100:1, a100:8, l4:1 or t4:1."""
     model: str | None = None
     """A checkpoint, for its config alone, or a shape such as t5-11b. By default --config's."""
     config: Path | None = None
     """A run's YAML, or a recipe. By default an attached drafter, with 1536 tokens a shard."""
-    drafter: Literal["trained", "copy", "none"] = "trained"
-    """What decoding drafts with: a drafter of the shape that the run trains, `copy`, or nothing."""
-    only: Literal["decoding", "training"] | None = None
-    """Leave the other out."""
+    drafter: str = "trained"
+    """What decoding drafts with: `trained` for the run's own shape, or what `decode` takes."""
+    only: Literal["decoding", "distilling", "training"] | None = None
+    """Leave the others out."""
     training_tokens: int = 128
-    """The length of the sources and outputs in the training batch."""
+    """The length of the sources and outputs when distilling and training."""
     json: Path | None = None
     """Save the report to this file."""
 
@@ -51,26 +55,29 @@ class Arguments(DecodeOptions, LoadOptions):
         check_range(self, "training_tokens", 2, MAX_NEW_TOKENS)
         check_report(self.json, self.config)
         require(self.model or self.config, "give --model, or a --config")
-        require(self.num_beams == 1, "this compiles the speculative loop, and not beam search")
 
 
 def main(argv: list[str]) -> None:
     args = parse(Arguments, "compile", __doc__, argv)
-    runs = _runs(args)
-    require_extra("specdec compile", "tpu", "libtpu")
-    os.environ.update(_NO_TPU)
+    runs, topology = _runs(args), Topology(args.topology)
+    if topology.gpu:
+        require_extra("specdec compile", "gpu-compiler", "jax_cuda12_plugin")
+    else:
+        require_extra("specdec compile", "tpu", "libtpu")
+    os.environ.update(_NO_DEVICE)
 
-    from specdec_jax.drafters.copy import CopyDrafter
     from specdec_jax.evaluation.compile.job import PodJob
 
     first = next(iter(runs.values()))
-    job, parts = PodJob(args.topology, args.mesh, first), {}
-    if args.only != "training":
-        drafters = {"trained": runs.get("training") or CopyDrafter(), "copy": CopyDrafter()}
-        parts["decoding"] = job.decoding(args, args, drafters.get(args.drafter))
-    for name, run in runs.items() if args.only != "decoding" else ():
+    job, parts = PodJob(topology, args.mesh, first), {}
+    if args.only in (None, "decoding"):
+        drafter = _drafter(args, job, runs.get("training"))
+        parts["decoding"] = job.decoding(args, args, drafter, lenient=args.drafter == "auto")
+    if args.only in (None, "distilling") and "training" in runs:
+        parts["distilling"] = job.distilling(runs["training"], args.training_tokens)
+    for name, run in runs.items() if args.only in (None, "training") else ():
         parts[name] = job.training(run, args.training_tokens, for_each_shard=not args.config)
-    mesh, limit = f"data={job.layout.data},model={job.layout.model}", job.chip_bytes
+    mesh, limit = f"data={job.layout.data},model={job.layout.model}", topology.chip_bytes
     print(f"{first.model or 'a new model'} on {args.topology}, mesh {mesh}; compiled, not run")
     report = {}
     for name, part in parts.items():
@@ -88,6 +95,21 @@ def main(argv: list[str]) -> None:
         sys.exit(1)
 
 
+def _drafter(args: Arguments, job: "PodJob", run: Any) -> Any:
+    from specdec_jax.drafters.copy import CopyDrafter
+
+    if args.drafter == "none":
+        return None
+    if args.drafter in ("auto", "copy", "trained"):
+        own = (
+            job.bundled(args.prefix)
+            if args.drafter == "auto"
+            else args.drafter == "trained" and run
+        )
+        return own or CopyDrafter()
+    return Card.read(locate(path_of(args.drafter)))
+
+
 def _runs(args: Arguments) -> dict[str, Any]:
     """The configs of the job's training runs."""
     if args.config and is_recipe(args.config):
@@ -103,12 +125,18 @@ def _runs(args: Arguments) -> dict[str, Any]:
 
 
 def _described(compiled: "Compiled", limit: int) -> str:
-    if not (compiled.contents and compiled.memory_bytes and compiled.flops):
+    if not (compiled.contents and compiled.memory_bytes):
         return f"  does not fit: {compiled.refusal}"
     verdict = "fits" if compiled.fits else "does not fit"
     lines = [
-        f"{compiled.memory_bytes / 2**30:.2f} of {limit >> 30} GiB on each chip: {verdict}",
-        f"{compiled.flops / 1e9:.2f} GFLOP on each chip in one iteration",
+        f"{compiled.memory_bytes / 2**30:.2f} of {limit / 2**30:.0f} GiB on each chip: {verdict}",
+        *(
+            [f"{compiled.flops / 1e9:.2f} GFLOP on each chip in one iteration"]
+            if compiled.flops
+            else []
+        ),
+        f"launches in one iteration: {compiled.launches}",
+        f"copies of a whole cache: {compiled.cache_copies}",
         f"collectives in one iteration: {sum(c.count for c in compiled.contents.collectives)}",
         *(f"  {c.count:4} {c.kind} {c.result[:70]}" for c in compiled.contents.collectives),
     ]

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from tqdm import tqdm
 
 from specdec_jax.cli import resume
-from specdec_jax.cli.arguments import Job, join_hosts, parse
+from specdec_jax.cli.arguments import Decoding, join_hosts, parse
 from specdec_jax.cli.destinations import check_destination, check_trace
 from specdec_jax.data.job_record import JobRecord
 from specdec_jax.data.lock import lock_file
@@ -27,10 +27,11 @@ from specdec_jax.trace import open_page
 
 if TYPE_CHECKING:
     from specdec_jax.generator import Generator
+    from specdec_jax.job import DecodeJob
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Arguments(HostOptions, Job):
+class Arguments(HostOptions, Decoding):
     output: Path | None = None
     """Where to write one row for each input row. By default standard output."""
     format: Literal["text", "jsonl"] = "text"
@@ -44,7 +45,7 @@ class Arguments(HostOptions, Job):
 
     def __post_init__(self) -> None:
         HostOptions.__post_init__(self)
-        Job.__post_init__(self)
+        Decoding.__post_init__(self)
         require(self.output or not self.resume, "--resume needs --output")
         require(self.output or not self.overwrite, "--overwrite needs --output")
         require(not (self.resume and self.overwrite), "give --resume or --overwrite, not both")
@@ -71,15 +72,11 @@ def main(argv: list[str]) -> None:
         record = JobRecord(_settings(args, generator, total, checksum))
         if kept and args.output:
             resume.require_same_job(args.output, record.settings)
-        if total is not None:
-            collections.deque(generator.model.fitting(args.rows, args), maxlen=0)
-        options, began = args, time.perf_counter()
-        if args.output and args.format == "jsonl" and args.num_beams == 1:
-            # A resumed file must get the same `steps`.
-            k = args.block_size or generator.steady_block_size(args, total)
-            options = dataclasses.replace(args, block_size=k)
-        texts = _not_done(options, generator, kept, done, bool(has_tail))
-        results = generator.results(texts, options, first_row=done)
+        # A resumed JSON Lines file must get the same `steps`.
+        steady = bool(args.output) and args.format == "jsonl"
+        job = generator.job(args, args.rows if total is not None else None, steady)
+        began, texts = time.perf_counter(), _not_done(args, job, kept, done, bool(has_tail))
+        results = locks.enter_context(contextlib.closing(job.results(texts, first=done)))
         counts: collections.Counter[str] = collections.Counter()
         for result in _written(results, args, record, done, total) if writes else results:
             counts.update([result.finish_reason, "rows"])
@@ -126,7 +123,7 @@ def _settings(
 
 
 def _not_done(
-    args: Arguments, generator: "Generator", kept: resume.KeptRows | None, done: int, has_tail: bool
+    args: Arguments, job: "DecodeJob", kept: resume.KeptRows | None, done: int, has_tail: bool
 ) -> Iterator[str | None]:
     """The texts after the `done` rows, once those have proved to be this job's."""
     from specdec_jax.decoding.sampling import row_seed
@@ -136,18 +133,19 @@ def _not_done(
             f"{args.output} has {done} rows and {args.rows} only {passed}, so it is another job's"
         )
 
-    wanted = resume.sampled(done, has_tail)
-    samples, rest = resume.after(done, args.rows.with_pauses(), wanted, too_few)
+    wanted, pilot = resume.sampled(done, has_tail), range(min(done, job.pilot))
+    samples, rest = resume.after(done, args.rows.with_pauses(), {*wanted, *pilot}, too_few)
     # An earlier release seeded a row by its number alone, and may have written some of these.
     seedings = [row_seed, lambda number, _: number][: 1 + args.samples]
     with warnings.catch_warnings(action="ignore"):
+        collections.deque(job.results(samples[number] for number in pilot), maxlen=0)
         again = {
             number: [
                 _row(result, args)
-                for seed_of in seedings
-                for result in generator.results([samples[number]], args, number, seed_of)
+                for seed_of in reversed(seedings)  # today's comes last, so the pilot keeps it
+                for result in job.results([samples[number]], number, seed_of)
             ]
-            for number in sorted(samples)
+            for number in sorted(wanted & samples.keys())
         }
     if kept:
         kept.require_ours(again)

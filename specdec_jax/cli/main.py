@@ -21,7 +21,7 @@ _COMMANDS = {
     "eval": "Compare greedy, beam, exact and relaxed decoding in quality and speed.",
     "recipe": "Run a whole study from one config: verifier, distillation, drafter, table.",
     "bench": "Time speculative decoding against greedy decoding, and against other libraries.",
-    "compile": "Check that a job compiles for a TPU slice and fits it, with no TPU.",
+    "compile": "Check that a job compiles for TPUs or GPUs and fits them, with none here.",
 }
 
 

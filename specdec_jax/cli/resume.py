@@ -64,8 +64,9 @@ class KeptRows:
                 f"row {first + 1} of {self._output} is not what this job writes, so the file is "
                 f"from another input, model or options, or no job's; {_AGAIN}"
             )
+        before_steps = self._tail.partition(b'], "steps": ')[0]  # another drafter takes other steps
         require(
-            any(ours.startswith(self._tail) for ours in rows.get(self.count, [b""])),
+            any(ours.startswith(before_steps) for ours in rows.get(self.count, [b""])),
             f"{self._output} ends in a line that this job did not write; remove it, or {_AGAIN}",
         )
 

@@ -40,7 +40,8 @@ def stoppable() -> Iterator[None]:
         yield
     finally:
         signal.signal(signal.SIGTERM, handler)
-        sys.unraisablehook = hook
+        if sys.unraisablehook is dropped:
+            sys.unraisablehook = hook
 
 
 def _terminate(*_: object) -> None:

@@ -23,7 +23,7 @@ class Beam:
 
 @flax.struct.dataclass
 class Hypotheses:
-    tokens: Array  # [B, n, slots]: the start token, then the output
+    tokens: Array  # [B, n, 1 + slots]: the start token, then the output
     lengths: Array  # [B, n]
     scores: Array  # [B, n]; -inf marks an empty place
 
@@ -43,13 +43,13 @@ class _Search:
 def beam_search(
     verifier: EncoderDecoder, memory: Array, lengths: Array, rules: Rules, beam: Beam, slots: int
 ) -> tuple[Array, Array, Array]:
-    """Each source's best tokens `[B, slots]`, their count, and the steps that it took.
+    """Each source's best tokens `[B, 1 + slots]`, their count, and the steps that it took.
 
-    `slots` must exceed the cap on new tokens.
+    `slots` must be at least the cap on new tokens.
     """
     shape = (len(lengths), beam.size)
     empty = Hypotheses(
-        jnp.full((*shape, slots), rules.start_token, jnp.int32),
+        jnp.full((*shape, 1 + slots), rules.start_token, jnp.int32),
         jnp.zeros(shape, jnp.int32),
         jnp.full(shape, -jnp.inf, jnp.float32),
     )
@@ -61,11 +61,12 @@ def beam_search(
         steps=jnp.zeros_like(lengths),
         cache=jax.tree.map(lambda part: part.repeat(beam.size, axis=0), cache),
     )
-    end = jax.lax.while_loop(
-        lambda search: ~search.done.all(),
-        lambda search: _step(verifier, search, rules, beam),
-        start,
-    )
+    with jax.named_scope("steps"):
+        end = jax.lax.while_loop(
+            lambda search: ~search.done.all(),
+            lambda search: _step(verifier, search, rules, beam),
+            start,
+        )
     return end.finished.tokens[:, 0], end.finished.lengths[:, 0], end.steps
 
 

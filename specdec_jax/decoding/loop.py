@@ -16,7 +16,7 @@ from specdec_jax.decoding.policy import Policy
 from specdec_jax.decoding.rules import apply_rules
 from specdec_jax.decoding.sampling import perturb
 from specdec_jax.decoding.spec_verification import passes, settle
-from specdec_jax.drafters.protocol import NO_GUESS, Drafter, Progress
+from specdec_jax.drafters.protocol import NO_GUESS, Drafter, Progress, is_watching
 from specdec_jax.kernels.protocol import Span
 from specdec_jax.models.protocol import Verifier
 
@@ -26,7 +26,7 @@ class History:
     """A record of each step, stored at the cursor from which the step began."""
 
     settled: Array  # [B, slots]: how many tokens it settled; 0 where no step began
-    drafts: Array  # [B, slots, the largest k], padded with NO_GUESS
+    drafts: Array  # [B, slots, k]
 
 
 @flax.struct.dataclass
@@ -36,23 +36,30 @@ class LoopState:
     progress: Progress
     source_lengths: Array  # [B]
     seeds: Array  # [B]: each row's own, for sampling
+    tickets: Array  # [B]: the host's number for each row's source
     history: History
     cache: Any  # the verifier's
     drafter: Any = None  # the drafter's state; None while the drafter rests
 
 
 def run(
-    verifier: Verifier, drafter: Drafter | None, state: LoopState, policy: Policy, budget: Array
-) -> LoopState:
-    """Steps until every row is done or `budget` steps are spent. The result can be run again."""
+    verifier: Verifier,
+    drafter: Drafter | None,
+    state: LoopState,
+    policy: Policy,
+    budget: Array,
+    awaited: Array,
+) -> tuple[Array, LoopState]:
+    """Steps until `awaited` rows are done or `budget` steps are spent. Also gives the steps."""
 
     def unfinished(carry: tuple[Array, LoopState]) -> Array:
-        return (carry[0] < budget) & ~carry[1].progress.done.all()
+        return (carry[0] < budget) & (carry[1].progress.done.sum() < awaited)
 
     def advance(carry: tuple[Array, LoopState]) -> tuple[Array, LoopState]:
         return carry[0] + 1, step(verifier, drafter, carry[1], policy)
 
-    return jax.lax.while_loop(unfinished, advance, (jnp.int32(0), state))[1]
+    with jax.named_scope("steps"):
+        return jax.lax.while_loop(unfinished, advance, (jnp.int32(0), state))
 
 
 def step(
@@ -72,7 +79,7 @@ def step(
         history = _record(state.history, before, count, drafts)
 
     state = dataclasses.replace(state, progress=after, history=history, cache=cache)
-    if drafter is None or (policy.k == 0 and state.drafter is None):
+    if drafter is None or (policy.k == 0 and not is_watching(drafter)):
         return state
     return dataclasses.replace(state, drafter=drafter.observe(state.drafter, hidden, before, after))
 
@@ -116,9 +123,7 @@ def _append(progress: Progress, block: Array) -> Array:
 
 
 def _record(history: History, before: Progress, count: Array, drafts: Array) -> History:
-    _, slots, largest_k = history.drafts.shape
-    here = before.cursor[:, None] == jnp.arange(slots)
-    drafts = jnp.pad(drafts, ((0, 0), (0, largest_k - drafts.shape[1])), constant_values=NO_GUESS)
+    here = before.cursor[:, None] == jnp.arange(history.settled.shape[1])
     return History(
         jnp.where(here, count[:, None].astype(jnp.int32), history.settled),
         jnp.where(here[:, :, None], drafts[:, None], history.drafts),

@@ -5,7 +5,7 @@ job's seed, the row's seed and the output position, so no drafter, k or batch ch
 """
 
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import flax.struct
 import jax
@@ -51,15 +51,40 @@ def perturb(sampling: Sampling, scores: Array, seeds: Array, cursor: Array) -> A
 def _leading(scores: Array, weights: Array, limit: Array | float) -> Array:
     """Keeps the best tokens until their weights reach `limit`. No score may be above 0.
 
-    It finds the lowest score to keep by a binary search over that float's bits. The search needs
-    only sums, which work on a sharded vocabulary as a sort does not.
+    It finds the lowest score to keep digit by digit, from that float's bits. This needs only
+    sums, which work on a sharded vocabulary as a sort does not.
     """
     depths = jax.lax.bitcast_convert_type(jnp.abs(scores), jnp.int32)  # they keep their order
 
-    def refine(index: Array, cut: Array) -> Array:
-        deeper = cut | (2**30 >> index).astype(jnp.int32)
-        above = jnp.where(depths < deeper, weights, 0).sum(axis=-1, keepdims=True)
-        return jnp.where(above < limit, deeper, cut)
+    def search(bits: int, totals: Callable[[Array, Array, int], Array]) -> Array:
+        cut = above = jnp.zeros((*scores.shape[:2], 1), jnp.int32)
+        for shift in reversed(range(0, 31, bits)):
+            size = 1 << min(bits, 31 - shift)
+            # A token whose earlier digits are not the cut's falls outside 0 to size.
+            each = totals((depths >> shift) - (cut >> shift), weights, size)
+            before = above + jnp.cumsum(each, axis=-1) - each
+            fits = before < limit
+            cut += (fits.sum(axis=-1, keepdims=True, dtype=jnp.int32) - 1) << shift
+            above = jnp.where(fits, before, 0).max(axis=-1, keepdims=True)
+        return cut
 
-    cut = jax.lax.fori_loop(0, 31, refine, jnp.zeros((*scores.shape[:2], 1), jnp.int32))
+    cut = jax.lax.platform_dependent(
+        cpu=lambda: search(11, _by_scatter), default=lambda: search(4, _by_comparing)
+    )
     return jnp.where(depths <= cut, scores, -jnp.inf)
+
+
+def _by_scatter(digits: Array, weights: Array, size: int) -> Array:
+    """`[B, T, size]`: the total weight of the tokens that have each digit."""
+
+    def of_a_position(digits: Array, weights: Array) -> Array:
+        places = jnp.zeros(size, jnp.int32).at[digits]
+        return places.add(weights, mode="drop", wrap_negative_indices=False)
+
+    return jax.vmap(jax.vmap(of_a_position))(digits, weights)
+
+
+def _by_comparing(digits: Array, weights: Array, size: int) -> Array:
+    """The same for a few digits. A TPU scatters slowly, and a GPU's threads would collide."""
+    has_digit = digits[:, :, None] == jnp.arange(size)[:, None]
+    return jnp.where(has_digit, weights[:, :, None], 0).sum(axis=-1, dtype=jnp.int32)

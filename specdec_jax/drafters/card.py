@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any
 
-from specdec_jax.data.paths import Path
+from specdec_jax.data.paths import Path, matching
 from specdec_jax.data.stored import read_record, write_record
 from specdec_jax.drafters.kinds import KINDS
 from specdec_jax.errors import explained, require
@@ -49,6 +49,10 @@ class Card:
 def locate(folder: Path) -> Path:
     """The folder itself or, if there is none, the bundled drafter of that name."""
     return BUNDLED / folder if not folder.exists() and holds_drafter(BUNDLED / folder) else folder
+
+
+def bundled_cards() -> list[tuple[Path, Card]]:
+    return [(folder, Card.read(folder)) for folder in filter(holds_drafter, matching(BUNDLED, "*"))]
 
 
 def holds_drafter(folder: Path) -> bool:

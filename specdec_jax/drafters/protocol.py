@@ -57,7 +57,7 @@ def checked_block_size(k: int, most: int | None, lenient: bool = False) -> int:
         return k
     problem = f"--block-size is {k}, but this drafter drafts at most {most}"
     require(lenient, problem)
-    warnings.warn(problem, stacklevel=6)
+    warnings.warn(problem, stacklevel=5)
     return most
 
 

@@ -5,8 +5,8 @@ import numpy as np
 import safetensors.numpy
 from flax import nnx
 
-from specdec_jax.data.paths import Path, local_copy, matching, write_whole
-from specdec_jax.drafters.card import BUNDLED, Card, holds_drafter
+from specdec_jax.data.paths import Path, local_copy, write_whole
+from specdec_jax.drafters.card import Card, bundled_cards
 from specdec_jax.drafters.kinds import part
 from specdec_jax.drafters.protocol import Drafter
 from specdec_jax.errors import explained
@@ -49,8 +49,7 @@ def load_drafter(folder: Path, card: Card, verifier: EncoderDecoder) -> Drafter:
 
 def bundled_drafter(verifier: EncoderDecoder, fingerprint: str, prefix: str) -> Drafter | None:
     """The package's own drafter for these weights and this stripped prefix, if it has one."""
-    for folder in filter(holds_drafter, matching(BUNDLED, "*")):
-        card = Card.read(folder)
+    for folder, card in bundled_cards():
         if card.prefix.strip() == prefix and card.fingerprint == fingerprint:
             return load_drafter(folder, card, verifier)
     return None

@@ -45,7 +45,7 @@ def instruction_sets() -> tuple[str, ...]:
 
 @dataclasses.dataclass(frozen=True)
 class CpuKernels:
-    """Weights are `[panels, in, PANEL]`, float32, bfloat16 or int8; sums are float32."""
+    """Weights are `[panels, in, PANEL]`, float32, bfloat16 or int8. A kv is `[B, H, 2, S, D]`."""
 
     isa: str
 
@@ -80,6 +80,9 @@ class CpuKernels:
 
     def kv_dtype(self, weights: DTypeLike) -> DTypeLike:
         return jnp.float32
+
+    def keep(self, entries: Array, weights: DTypeLike) -> Array:
+        return entries.transpose(0, 2, 3, 1, 4)
 
     def write(self, kv: Array, entries: Array, start: Array) -> Array:
         batch, heads, _, _, dim = kv.shape

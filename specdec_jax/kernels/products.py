@@ -27,6 +27,13 @@ def multiply(spec: str, x: Array, stored: Array) -> Array:
     )
 
 
+def in_integers(x: Array, weights: Array) -> Array:
+    """`x[B, T, in]` by int8 `weights[out, in]`. Each position is rounded at its own scale."""
+    step = jnp.maximum(abs(x).max(axis=-1, keepdims=True), 1e-30) / 127
+    rounded = jnp.round(x / step).astype(jnp.int8)
+    return jnp.einsum("bti,oi->bto", rounded, weights, preferred_element_type="int32") * step
+
+
 @jax.custom_vjp
 def linear(x: Array, weights: Array) -> Array:
     """`x[B, T, in]` by `weights[out, in]`. Under `jax.grad`, each product has their type."""

@@ -1,13 +1,13 @@
 """The operations that each backend supplies.
 
 Shapes: B rows of the batch, T positions, H heads, D the width of a head, S slots for keys.
-A `kv[B, H, 2, S, D]` holds one layer's keys and values.
+A `kv` holds one layer's keys and values for S slots, in arrays of the backend's choice.
 
 `live[B]` counts each row's leading positions that matter. The rest are padding or belong to
 finished rows: a backend may skip them, and their results are finite but meaningless.
 """
 
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import flax.struct
 import jax.numpy as jnp
@@ -18,7 +18,7 @@ from jax.typing import DTypeLike
 from specdec_jax.sharding import Axes
 
 Matrix = TypeVar("Matrix", np.ndarray, Array)
-KV_AXES = ("batch", "heads", None, None, None)
+KV_AXES = ("batch", "heads", None, None)  # XLA's, which alone can be split by head
 
 
 @flax.struct.dataclass
@@ -53,17 +53,20 @@ class Kernels(Protocol):
     def kv_dtype(self, weights: DTypeLike) -> DTypeLike:
         """The type in which keys and values are kept, for weights of this type."""
 
-    def write(self, kv: Array, entries: Array, start: Array) -> Array:
-        """Replaces slots `start[B]` onward of `kv[B, H, 2, S, D]` by `entries[B, T, H, 2, D]`.
+    def keep(self, entries: Array, weights: DTypeLike) -> Any:
+        """`entries[B, S, H, 2, D]` as a kv, for weights of this type."""
+
+    def write(self, kv: Any, entries: Array, start: Array) -> Any:
+        """Replaces slots `start[B]` onward of the kv by `entries[B, T, H, 2, D]`.
 
         Entries that fall past the last slot are dropped.
         """
 
-    def reorder(self, kv: Array, rows: Array, filled: Array) -> Array:
+    def reorder(self, kv: Any, rows: Array, filled: Array) -> Any:
         """`kv[rows]`, of which only each row's first `filled[B]` slots matter."""
 
     def attend(
-        self, queries: Array, kv: Array, filled: Array, span: Span, causal: bool, bias: Array | None
+        self, queries: Array, kv: Any, filled: Array, span: Span, causal: bool, bias: Array | None
     ) -> Array:
         """Attention of scaled `queries[B, T, H, D]` over the keys and values in `kv`.
 

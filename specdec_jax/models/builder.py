@@ -72,6 +72,7 @@ class Builder:
     dtype: DTypeLike = jnp.float32  # of matrices
     layout: Layout | None = None  # without one, arrays go to the default device
     vocab_multiple: int = 1  # a vocabulary's rows are padded to this, so that a mesh divides them
+    recompute: bool = False  # whether gradients compute each layer again, to save memory
     prefix: str = ""
 
     def __truediv__(self, name: str | int) -> "Builder":

@@ -4,8 +4,10 @@ Activations are float32 `[B, T, width]`. kernels/protocol.py explains `kv` and `
 """
 
 from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import flax.struct
+import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
@@ -89,8 +91,7 @@ class _Attention(nnx.Module):
         return x.reshape(*x.shape[:2], self.config.heads, -1, self.config.head_dim)
 
     def _as_kv(self, entries: Array) -> Array:
-        dtype = self.kernels.kv_dtype(self.out.weight.dtype)
-        return entries.transpose(0, 2, 3, 1, 4).astype(dtype)
+        return self.kernels.keep(entries, self.out.weight.dtype)
 
     def _attend(
         self, q: Array, kv: Array, filled: Array, span: Span, causal: bool, bias: Array | None
@@ -108,7 +109,7 @@ class SelfAttention(_Attention):
 
     def empty_cache(self, batch: int, slots: int) -> Array:
         shape = (batch, slots, self.config.heads, 2, self.config.head_dim)
-        return self._as_kv(jnp.zeros(shape))
+        return self._as_kv(jnp.zeros(shape, jnp.float32))
 
     def __call__(
         self, x: Array, span: Span, cache: Array | None, causal: bool, bias: Array | None
@@ -140,11 +141,15 @@ class CrossAttention(_Attention):
 
 class EncoderLayer(nnx.Module):
     def __init__(self, build: Builder, config: LayerConfig):
-        self.norm_first = config.norm_first
+        self.norm_first, self.recomputed = config.norm_first, build.recompute
         self.attention = SelfAttention(build / "attention", config)
         self.attention_norm = Norm(build / "attention_norm", config)
         self.mlp = Mlp(build / "mlp", config)
         self.mlp_norm = Norm(build / "mlp_norm", config)
+
+    def run(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """`function(self, *arguments)`. Gradients may compute it again, and so keep less of it."""
+        return (jax.checkpoint(function) if self.recomputed else function)(self, *arguments)
 
     def _residual(self, x: Array, norm: Norm, sublayer: Callable[[Array], Array]) -> Array:
         return x + sublayer(norm(x)) if self.norm_first else norm(x + sublayer(x))
@@ -212,10 +217,15 @@ def run_decoder(
     outputs, kvs, batch = [x], [], len(source.lengths)
     together = x.reshape(batch, -1, x.shape[2])  # each source's blocks, one after another
     by_source = span if len(x) == batch else Span.leading(all_live(together))
-    for index, (layer, cross) in enumerate(zip(layers, source.kvs, strict=True)):
-        own = cache[index] if cache else None
-        y, kv = layer.attend_self(outputs[-1], span, own, causal, bias, drop)
+
+    def through(layer: DecoderLayer, x: Array, own: Any, cross: Any) -> tuple[Array, Any]:
+        y, kv = layer.attend_self(x, span, own, causal, bias, drop)
         y = layer.attend_source(y.reshape(together.shape), by_source, cross, source.lengths, drop)
-        outputs.append(layer.feed_forward(y, by_source, drop).reshape(x.shape))
+        return layer.feed_forward(y, by_source, drop).reshape(x.shape), kv
+
+    for index, (layer, cross) in enumerate(zip(layers, source.kvs, strict=True)):
+        own = cache[index] if cache and jax.tree.leaves(cache[index])[0].size else None
+        y, kv = layer.run(through, outputs[-1], own, cross)
+        outputs.append(y)
         kvs.append(kv)
     return outputs, tuple(kvs)

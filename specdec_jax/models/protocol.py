@@ -29,6 +29,10 @@ class Verifier(Protocol):
     @property
     def kernels(self) -> Kernels: ...
 
+    @property
+    def slot_bytes(self) -> int:
+        """What one position of one row takes in the cache."""
+
     def as_output(self, ids: Array) -> Array:
         """Source tokens by their ids in the output's vocabulary; -1 for one that it lacks."""
 
@@ -37,6 +41,9 @@ class Verifier(Protocol):
 
     def new_cache(self, memory: Array, lengths: Array, slots: int) -> Any:
         """An empty cache for `slots` positions. It has no cursor: spans say where each row is."""
+
+    def empty_cache(self, rows: int, source_slots: int, slots: int) -> Any:
+        """A cache of that size, with no source either."""
 
     def score(self, cache: Any, tokens: Array, span: Span) -> tuple[Scored, Any]:
         """One decoder pass over `tokens[B, T]`, which stand at `span.start` onward.

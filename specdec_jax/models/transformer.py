@@ -95,10 +95,14 @@ class Stack(nnx.Module, Generic[Layer]):
     def encode(self, embedded: Array, lengths: Array, drop: Dropout = keep_all) -> Array:
         span = Span.leading(lengths)
         x, bias = self.enter(embedded, span)
+
+        def through(layer: Layer, x: Array) -> Array:
+            x, _ = layer.attend_self(x, span, None, False, bias, drop)
+            return layer.feed_forward(x, span, drop)
+
         x = drop(x)
         for layer in self.layers:
-            x, _ = layer.attend_self(x, span, None, False, bias, drop)
-            x = layer.feed_forward(x, span, drop)
+            x = layer.run(through, x)
         return self.leave(x)
 
 
@@ -133,6 +137,13 @@ class EncoderDecoder(nnx.Module):
     def output_matrix(self) -> Linear:
         return self.head or self.embedding
 
+    @property
+    def slot_bytes(self) -> int:
+        stack, dtype = self.config.decoder, self.kernels.kv_dtype(self.embedding.weight.dtype)
+        return (
+            stack.depth * stack.layer.heads * 2 * stack.layer.head_dim * jnp.dtype(dtype).itemsize
+        )
+
     def as_output(self, ids: Array) -> Array:
         return ids if self.output_ids is None else self.output_ids[ids]
 
@@ -145,7 +156,12 @@ class EncoderDecoder(nnx.Module):
     def new_cache(self, memory: Array, lengths: Array, slots: int) -> Cache:
         layers = self.decoder.layers
         own = tuple(layer.attention.empty_cache(len(lengths), slots) for layer in layers)
-        return Cache(own if slots else (), Context.of(layers, memory, lengths))
+        return Cache(own, Context.of(layers, memory, lengths))
+
+    def empty_cache(self, rows: int, source_slots: int, slots: int) -> Cache:
+        attention, depth = self.decoder.layers[0].attention, self.config.decoder.depth
+        own, source = ((attention.empty_cache(rows, n),) * depth for n in (slots, source_slots))
+        return Cache(own, Context(source, jnp.zeros(rows, jnp.int32)))
 
     def score(
         self, cache: Cache, tokens: Array, span: Span, drop: Dropout = keep_all

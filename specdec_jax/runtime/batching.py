@@ -1,6 +1,12 @@
-"""Groups sources into a few shapes, so that few programs are compiled."""
+"""Groups sources into a few shapes, so that few programs are compiled.
 
-from collections.abc import Iterable, Iterator, Sequence
+A source's shapes depend on its own length and never on its neighbours'. XLA rounds by shape, so
+this is what gives a source the same output in every run, resumed or not.
+"""
+
+import itertools
+from collections.abc import Container, Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,9 +18,22 @@ from specdec_jax.models.protocol import Source
 Sources = Sequence[Sequence[int]]
 
 _SHORTEST_BUCKET = 32
-_ROWS_OF_A_SHARD = 8
-# A window holds this many batches, and this many characters for each row of a batch.
-_WINDOW_BATCHES, _WINDOW_CHARACTERS = 4, 2048
+_SENTENCE = 128  # characters
+_FEWEST_BATCHES = 4  # in a window, however long its texts are
+
+
+class Request(NamedTuple):
+    number: int  # its place in the input
+    source: Sequence[int]
+    seed: int = 0
+
+
+class Window(NamedTuple):
+    """A stretch of the input, which is sorted by length."""
+
+    first: int  # the number of its first text
+    texts: list[str]
+    last: bool  # whether no more input is at hand
 
 
 def bucket(length: int, shortest: int = _SHORTEST_BUCKET) -> int:
@@ -23,20 +42,22 @@ def bucket(length: int, shortest: int = _SHORTEST_BUCKET) -> int:
 
 
 def output_slots(rules: Rules, source_slots: int) -> int:
-    """Room for the start token and the longest output, for sources of up to this length."""
-    return bucket(rules.cap(source_slots)) + 1
+    """Room for the longest output, for sources of up to this length."""
+    return bucket(rules.cap(source_slots))
 
 
-def shard_rows(batch_size: int | None, shards: int, count: int | None = None) -> int:
+def shard_rows(batch_size: int, shards: int, count: int | None = None) -> int:
     """The rows of each data shard. A job of few sources does not pay for a full batch."""
-    rows = -(-batch_size // shards) if batch_size else _ROWS_OF_A_SHARD
+    rows = -(-batch_size // shards)
     return int(rows if count is None else min(rows, bucket(-(-count // shards), 1)))
 
 
-def windows(texts: Iterable[str | None], batch: int) -> Iterator[list[str]]:
-    """Cuts the input into the stretches that are sorted by length. A None ends one early.
+def windows(
+    texts: Iterable[str | None], batch: int, batches: int, first: int = 0, ends: Container[int] = ()
+) -> Iterator[Window]:
+    """Cuts the input after that many batches of sentences, and before each number in `ends`.
 
-    An error ends one too, and is raised once the texts before it have been given.
+    A None among the texts ends a window early. So does an error, which is raised after it.
     """
     window: list[str] = []
     size = 0
@@ -44,33 +65,26 @@ def windows(texts: Iterable[str | None], batch: int) -> Iterator[list[str]]:
         for text in texts:
             if text is not None:
                 window.append(text)
-                size += max(len(text), 32)
-            full = len(window) >= batch * _WINDOW_BATCHES and size >= batch * _WINDOW_CHARACTERS
-            if window and (text is None or full or batch == 1):
-                yield window
-                window, size = [], 0
+                size += max(len(text), _SENTENCE // 4)
+            full = len(window) >= batch * _FEWEST_BATCHES and size >= batch * batches * _SENTENCE
+            if text is None or full or batch == 1 or first + len(window) in ends:
+                yield Window(first, window, last=text is None)
+                first, window, size = first + len(window), [], 0
     except SpecDecError:
-        yield window
+        yield Window(first, window, last=True)
         raise
-    yield window
+    yield Window(first, window, last=True)
 
 
-def groups(sources: Sources, fewest: int) -> Iterator[tuple[list[int], int]]:
-    """The indices of the sources, longest first, in groups, each with the bucket that holds it.
-
-    A group is one bucket's sources. It takes shorter ones too if it, or what is left, would have
-    under `fewest`. Every host gets the same number of groups, with the same buckets.
-    """
-    order = sorted(range(len(sources)), key=lambda index: -len(sources[index]))
-    count = int(hosts.highest(len(order)))
-    buckets = np.zeros(bucket(count), np.int32)
-    buckets[: len(order)] = [bucket(len(sources[index])) for index in order]
-    buckets, first = hosts.highest(buckets), 0
-    while first < count:
-        end = max(first + fewest, int((buckets >= buckets[first]).sum()))
-        end = count if count - end < fewest else end
-        yield order[first:end], int(buckets[first])
-        first = end
+def by_bucket(requests: Sequence[Request]) -> dict[int, tuple[list[Request], int]]:
+    """For each bucket, longest first: its requests, and the most that any host has in it."""
+    ordered = sorted(requests, key=lambda request: -len(request.source))
+    own = {
+        key: [*group] for key, group in itertools.groupby(ordered, lambda r: bucket(len(r.source)))
+    }
+    sizes = [1 << power for power in range(20, 0, -1)]
+    counts = hosts.highest([len(own.get(size, ())) for size in sizes]).tolist()
+    return {size: (own.get(size, []), n) for size, n in zip(sizes, counts, strict=True) if n}
 
 
 def pad_sources(sources: Sources, rows: int, source_slots: int | None = None) -> Source:

@@ -1,112 +1,107 @@
-"""Chooses k, from what a step costs on this device and how many drafts have been passing."""
+"""Chooses k: a guess from what a step costs on this device, or 0 if the drafts do not pay.
 
-import dataclasses
-import math
-from collections.abc import Sequence
+It counts tokens and steps and never reads a clock, so every run makes the same choices.
+"""
 
-import jax
-import numpy as np
+from typing import NamedTuple
 
-from specdec_jax.drafters.protocol import Drafter, within_limit
-from specdec_jax.kernels.cpu import CpuKernels
-from specdec_jax.kernels.protocol import Kernels
+from specdec_jax.drafters.protocol import Drafter, checked_block_size, within_limit
+from specdec_jax.options import DecodeOptions
+from specdec_jax.runtime.device import Device
 
 _BLOCK_SIZES = (0, 1, 3, 5, 7, 15)
-# Before any drafts are seen, this many are imagined to have passed at this rate.
-_GUESS_WEIGHT, _FIRST_PASS_RATE = 4, 0.75
-_REMEMBERED_STEPS = 400  # older steps count for less and less
-# The fractions of the time that may go to timing another k again, and to compiling a new one.
-_RETRIALS, _NEW_TRIALS = 0.003, 0.05
+_PASS_RATE = 0.75  # assumed of each draft, for the first guess
+_FEWEST_ROWS = 4  # that a drafter is judged by
+_REMEMBERED_TRIALS, _RESTING_TRIALS = 4, 100  # these two are in multiples of a trial's rows
 
 
-@dataclasses.dataclass(frozen=True)
-class StepCosts:
-    """A first guess at a step's cost, which measurements then scale for each k."""
+class Tally(NamedTuple):
+    """Of one row."""
 
-    free_positions: int  # up to about this many, a pass costs only the reading of the weights
-    block_cost: float = 0.0  # the extra for a pass over more than one position, in greedy steps
-    draft_cost: float = 0.02  # for each draft, in greedy steps
-
-    def cost(self, k: int, rows: float) -> float:
-        positions = rows * (k + 1)
-        extra = self.block_cost * (positions > 1) + self.draft_cost * k
-        return math.hypot(1, positions / self.free_positions) + extra
+    tokens: int
+    steps: int
 
 
-CPU_KERNELS, XLA_ON_CPU, ACCELERATOR = StepCosts(10), StepCosts(20, block_cost=1.2), StepCosts(200)
+def block_size_of(drafter: Drafter | None, options: DecodeOptions, lenient: bool) -> int | None:
+    """The k that the options fix, if they do. `lenient` suits a user who named no drafter."""
+    if drafter is None or options.num_beams > 1:
+        return 0
+    if options.block_size is not None:
+        return checked_block_size(options.block_size, drafter.max_block_size, lenient)
+    # Relaxed output depends on k, so there it is the drafter's own.
+    return within_limit(drafter, drafter.block_size) if options.beta > 1 else None
 
 
-def costs_of(kernels: Kernels) -> StepCosts:
-    if isinstance(kernels, CpuKernels):
-        return CPU_KERNELS
-    return XLA_ON_CPU if jax.default_backend() == "cpu" else ACCELERATOR
+def first_guess(drafter: Drafter, rows: int, device: Device) -> int:
+    def speed(k: int) -> float:
+        return sum(_PASS_RATE**n for n in range(k + 1)) / device.step_cost(k, rows)
 
-
-def block_sizes_of(drafter: Drafter) -> tuple[int, ...]:
     sizes = {*_BLOCK_SIZES, drafter.block_size}
-    return tuple(sorted(k for k in sizes if k == within_limit(drafter, k)))
+    return max(sorted(k for k in sizes if k == within_limit(drafter, k)), key=speed)
 
 
 class Chooser:
-    """Each k must be compiled, so a new one is taken only once it would have repaid that time."""
+    """Keeps one k. Its subclasses rest the drafter where that is faster."""
 
-    def __init__(self, sizes: Sequence[int], rows: int, costs: StepCosts):
-        self._sizes, self._rows, self._guess = sizes, rows, costs.cost
-        # For each place in the block: the steps that reached that draft, and those that passed it.
-        self._reached, self._passed = np.zeros((2, max(sizes)))
-        self._scales: dict[int, float] = {}  # measured seconds over guessed cost
-        self._idle = dict.fromkeys(sizes, 0.0)  # seconds since each was used
-        self.steps = dict.fromkeys(sizes, 0)
-        # Seconds: lost by not using the best k, of the last run, and since a k was first used.
-        self._lost = self._last_run = self._since_new = 0.0
-        self.k = max(sizes, key=self._speed)
+    pilot = 0  # a resumed job must decode this many of its first rows again
+    ends: tuple[int, ...] = ()  # the rows before which a window must end
 
-    def pick(self, compile_seconds: float) -> int:
-        """The k for the next run: the best, or now and then another, to measure it again."""
-        if len(self._sizes) == 1:
-            return self.k
-        speeds = {k: self._speed(k) for k in self._sizes}
-        ranked = sorted(speeds, key=speeds.__getitem__, reverse=True)
-        best = ranked[0]
-        if best != self.k and (self.steps[best] or self._lost > compile_seconds / 2):
-            self.k, self._lost = best, 0.0
-        for other in ranked:
-            waste = self._last_run * max(1 - speeds[other] / speeds[self.k], 0.05)
-            if self.steps[other]:
-                due = self._idle[other] * _RETRIALS > waste
-            else:
-                near = abs(self._sizes.index(other) - self._sizes.index(self.k)) == 1
-                due = near and self._since_new * _NEW_TRIALS > compile_seconds + waste
-            if due and other != self.k:
-                return other
+    def __init__(self, k: int, cost: float = 1.0, batch: int = 1):
+        """`cost` is that of a step with k drafts, in greedy steps."""
+        self.k, self._cost, self._batch = k, cost, batch
+        self._trial = max(_FEWEST_ROWS, batch)  # the rows that it judges by
+
+    def waits(self, first: int) -> bool:
+        """Whether earlier rows must finish before it can pick for this one."""
+        return False
+
+    def pick(self, first: int) -> int:
+        """The k for a window that starts at this row."""
         return self.k
 
-    def observe(self, k: int, seconds: float, settled: np.ndarray) -> None:
-        """`settled[rows, :]` has the number of tokens that each step settled, and zeros between."""
-        counts, steps = settled[settled > 0], int(np.count_nonzero(settled, axis=1).max())
-        if not steps:
-            return
-        keep, places = math.exp(-len(counts) / _REMEMBERED_STEPS), np.arange(k)
-        self._reached[:k] = keep * self._reached[:k] + (counts[:, None] > places).sum(0)
-        self._passed[:k] = keep * self._passed[:k] + (counts[:, None] > places + 1).sum(0)
-        if self.steps[k]:  # a program's first run is slow, so its time is left out
-            rows = len(counts) / steps * self._rows / len(settled)
-            scale, weight = seconds / steps / self._guess(k, rows), steps / (steps + 30)
-            self._scales[k] = (1 - weight) * self._scales.get(k, scale) + weight * scale
-        self._since_new = (self._since_new + seconds) * (self.steps[k] > 0)
-        self.steps[k] += steps
-        self._idle = {other: (idle + seconds) * (other != k) for other, idle in self._idle.items()}
-        self._last_run = seconds
-        self._lost += seconds * (1 - self._speed(self.k) / max(map(self._speed, self._sizes)))
+    def observe(self, number: int, k: int, tally: Tally) -> None:
+        """Takes note of a finished row."""
 
-    def _speed(self, k: int) -> float:
-        """Tokens in a second, for each row of a full batch."""
-        tokens, chance, rate = 1.0, 1.0, _FIRST_PASS_RATE
-        for passed, reached in zip(
-            self._passed[:k].tolist(), self._reached[:k].tolist(), strict=True
-        ):
-            rate = (passed + _GUESS_WEIGHT * rate) / (reached + _GUESS_WEIGHT)
-            chance *= rate
-            tokens += chance
-        known = min(self._scales, key=lambda other: abs(other - k), default=k)
-        return tokens / self._guess(k, self._rows) / self._scales.get(known, 1)
+    def _pays(self, tallies: list[Tally]) -> bool:
+        return sum(row.tokens for row in tallies) >= self._cost * sum(row.steps for row in tallies)
+
+
+class PilotChooser(Chooser):
+    """Judges once, by the job's first rows. A row's k then depends on its number alone."""
+
+    def __init__(self, k: int, cost: float, batch: int):
+        super().__init__(k, cost, batch)
+        self._tallies: dict[int, Tally] = {}
+        # The verdict holds from some batches later on, so that the batch need not drain for it.
+        self.pilot, self._start = self._trial, self._trial + 7 * batch * (batch > 1)
+        self.ends = self.pilot, self._start
+
+    def waits(self, first: int) -> bool:
+        return first >= self._start and len(self._tallies) < self.pilot
+
+    def pick(self, first: int) -> int:
+        return self.k if first < self._start or self._pays(list(self._tallies.values())) else 0
+
+    def observe(self, number: int, k: int, tally: Tally) -> None:
+        if number < self.pilot:
+            self._tallies[number] = tally
+
+
+class RunningChooser(Chooser):
+    """Judges by the latest rows, of any job, and now and then tries a resting drafter again."""
+
+    def __init__(self, k: int, cost: float, batch: int):
+        super().__init__(k, cost, batch)
+        self._tallies: list[Tally] = []
+        self._rested = 0  # rows
+
+    def pick(self, first: int) -> int:
+        return self.k if len(self._tallies) < self._trial or self._pays(self._tallies) else 0
+
+    def observe(self, number: int, k: int, tally: Tally) -> None:
+        if k:
+            self._tallies = [*self._tallies, tally][-_REMEMBERED_TRIALS * self._trial :]
+        elif tally.steps:
+            self._rested += 1
+            if self._rested >= _RESTING_TRIALS * self._trial:
+                self._tallies, self._rested = [], 0

@@ -10,10 +10,18 @@ from specdec_jax.decoding.spec_verification import Relaxation
 from specdec_jax.errors import require
 from specdec_jax.models.importers.generation_config import GenerationConfig
 from specdec_jax.options import MAX_NEW_TOKENS, DecodeOptions
+from specdec_jax.runtime.beam_batches import BeamBatches
+from specdec_jax.runtime.engine import Engine
+from specdec_jax.runtime.scheduler import Scheduler
+from specdec_jax.runtime.search import Search
 
 # Where no cap is named, it grows with the source from the first of these to the second.
 _SHORTEST_CAP, _LONGEST_CAP = 256, 8192
 _EARLY_STOPPING: dict[bool | str, str] = {True: "full", False: "likely"}
+
+
+def search_for(engine: Engine, policy: Policy, shrink: bool = False) -> Search:
+    return (BeamBatches if policy.beam else Scheduler)(engine, policy, shrink)
 
 
 def policy_of(config: GenerationConfig, options: DecodeOptions, positions: int | None) -> Policy:

@@ -1,62 +1,61 @@
-"""Hands requests to the scheduler, or runs beam search, whose batches cannot be refilled."""
+"""What the scheduler and beam search's batches have in common."""
 
-from collections.abc import Iterator, Sequence
-from typing import Any
+import abc
+import dataclasses
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import jax
-from jax import Array
+import numpy as np
 
-from specdec_jax import hosts
-from specdec_jax.decoding.beam import beam_search
 from specdec_jax.decoding.policy import Policy
-from specdec_jax.drafters.protocol import Progress, is_watching
-from specdec_jax.kernels.protocol import Span
-from specdec_jax.models.protocol import Source
-from specdec_jax.models.transformer import EncoderDecoder
-from specdec_jax.runtime.batching import groups, output_slots, pad_sources
+from specdec_jax.runtime.batching import Request, output_slots
 from specdec_jax.runtime.engine import Engine
-from specdec_jax.runtime.scheduler import Decoded, Request, Scheduler
-from specdec_jax.sharding import own_rows
 
 
-def decode(
-    engine: Engine, policy: Policy, rows: int, sizes: tuple[int, ...], requests: Sequence[Request]
-) -> Iterator[tuple[int, Decoded]]:
-    """Each request's number and output, from the search that the policy names."""
-    if policy.beam is None:
-        return Scheduler(engine, policy, rows, sizes).decode(requests)
-    return _by_beam(engine, policy, rows, requests)
+@dataclasses.dataclass(frozen=True)
+class Decoded:
+    ids: list[int]
+    steps: int
+    history: Any = dataclasses.field(default=None, compare=False)  # its steps' part of a History
+    seen: Any = dataclasses.field(default=None, compare=False)  # the state of a watching drafter
 
 
-def _by_beam(
-    engine: Engine, policy: Policy, rows: int, requests: Sequence[Request]
-) -> Iterator[tuple[int, Decoded]]:
-    layout, sources = engine.layout, [request.source for request in requests]
-    size, watched = rows * len(layout.share.shards), is_watching(engine.drafter)
-    for indices, source_slots in groups(sources, size):
-        slots = output_slots(policy.rules, source_slots)
-        for first in range(0, int(hosts.highest(len(indices))), size):
-            batch = indices[first : first + size]
-            source = layout.spread(pad_sources([sources[i] for i in batch], size, source_slots))
-            found = engine.call(best_beam, (source,), (policy,), slots=slots, watched=watched)
-            tokens, lengths, steps, seen = jax.tree.map(own_rows, found)
-            for row, index in enumerate(batch):
-                ids = tokens[row, 1 : lengths[row] + 1]
-                own = jax.tree.map(lambda part, row=row: part[row], seen)
-                yield requests[index].number, Decoded(ids.tolist(), int(steps[row]), seen=own)
+class Pace(NamedTuple):
+    rows: int  # of each data shard
+    k: int = 0
 
 
-def best_beam(
-    verifier: EncoderDecoder, drafter: Any, source: Source, policy: Any, slots: int, watched: bool
-) -> tuple[Array, Array, Array, Any]:
-    """A watching drafter is shown the best output, as one block."""
-    memory, seen = verifier.encode(source), None
-    found = beam_search(verifier, memory, source.lengths, policy.rules, policy.beam, slots)
-    if watched:  # the best hypothesis is known only at the end, so its states take one more pass
-        tokens, lengths, cache = *found[:2], verifier.new_cache(memory, source.lengths, 0)
-        states = verifier.score(cache, tokens, Span.leading(lengths))[0].states
-        before, after = (Progress(tokens, n, n == lengths) for n in (0 * lengths, lengths))
-        seen = drafter.observe(
-            drafter.start(verifier, source, memory, slots), states, before, after
-        )
-    return *found, seen
+Finished = list[tuple[int, Decoded]]  # requests' numbers, and their outputs
+
+
+class Search(abc.ABC):
+    """Each host decodes its own requests in its own rows, and all hosts make the same calls."""
+
+    def __init__(self, engine: Engine, policy: Policy, shrink: bool = False):
+        """With `shrink`, long sources get fewer rows if a device could not hold them all."""
+        self._engine, self._shrink, self._rules = engine, shrink, policy.rules
+        self._policy = jax.tree.map(_in_32_bits, policy)
+
+    @abc.abstractmethod
+    def decode(
+        self, requests: Sequence[Request], pace: Pace, drain: bool = True
+    ) -> Iterator[Finished]:
+        """Gives outputs as they finish. Without `drain`, the last may wait for the next call."""
+
+    @abc.abstractmethod
+    def compile(self, buckets: Iterable[int], pace: Pace) -> Any:
+        """Compiles the programs for sources in these buckets. Gives the shapes that it keeps."""
+
+    @abc.abstractmethod
+    def cache_sizes(self, bucket: int, pace: Pace) -> tuple[int, int, int]:
+        """The rows of a data shard's cache, its slots for the source, and those for the output."""
+
+    def _rows(self, pace: Pace, source_slots: int, copies: int = 1) -> int:
+        slots = (source_slots + output_slots(self._rules, source_slots)) * copies
+        return min(pace.rows, (self._shrink and self._engine.rows_that_fit(slots)) or pace.rows)
+
+
+def _in_32_bits(number: Any) -> Any:
+    """A Python number's type would depend on the thread that passes it to JAX."""
+    return {int: np.int32, float: np.float32}.get(type(number), np.asarray)(number)

@@ -2,10 +2,12 @@
 
 import contextlib
 import dataclasses
+import functools
 import logging
+import sys
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -60,12 +62,18 @@ class Checkpoints:
                 with checkpoints._writing():
                     manager.close()
 
-    def _writing(self) -> contextlib.AbstractContextManager[None]:
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
         """A save goes on in the background, so its error comes out of a later call."""
-        return explained(
-            f"cannot write a checkpoint in {self._manager.directory}; the same command resumes "
-            "from the one before. The cause"
-        )
+        try:
+            with explained(
+                f"cannot write a checkpoint in {self._manager.directory}; the same command resumes "
+                "from the one before. The cause"
+            ):
+                yield
+        except SpecDecError:
+            sys.unraisablehook = functools.partial(_unless_late, sys.unraisablehook)
+            raise
 
     def save(self, state: RunState) -> None:
         """Returns once the arrays have left the devices, and writes them meanwhile."""
@@ -148,6 +156,12 @@ def _no_tracebacks() -> Iterator[None]:
         threading.excepthook = hook
         for logger, level in zip(loggers, levels, strict=True):
             logger.setLevel(level)
+
+
+def _unless_late(hook: Callable[[Any], object], event: Any) -> None:
+    """The other writes of a failed save end later, and find that nobody waits for them."""
+    if str(event.exc_value) != "Event loop is closed":
+        hook(event)
 
 
 def _named(tree: Any) -> dict[str, Any]:

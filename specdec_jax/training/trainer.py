@@ -1,5 +1,6 @@
 """The training loop: what happens at which point of the budget."""
 
+import collections
 import contextlib
 import itertools
 import math
@@ -11,6 +12,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 from specdec_jax import hosts
@@ -45,6 +47,20 @@ def fit(
         figures = consider(updater.network(weights, state.frozen))
         monitor.measured(state.steps, "average" if averaged else "held_out", figures)
 
+    unread: collections.deque[tuple[int, float, jax.Array, float]] = collections.deque()
+
+    def read_losses(leaving: int) -> None:
+        """Reading a loss waits for its update, so the latest is left while training goes on."""
+        while len(unread) > leaving:
+            steps, point, loss, rate = unread.popleft()
+            if not math.isfinite(loss):
+                checkpoints.discard(steps - 1)  # the weights that gave this loss
+                raise SpecDecError(
+                    f"the loss is {float(loss)} at step {steps}; the last good checkpoint is kept, "
+                    "so run the command again with a lower --learning-rate"
+                )
+            monitor.updated(steps, point, float(loss), rate)
+
     with contextlib.ExitStack() as stack:
         stack.enter_context(if_out_of_memory(_LESS_MEMORY))
         terminated = stack.enter_context(_deferred(signal.SIGTERM))
@@ -56,25 +72,26 @@ def fit(
         if consider_start and not state.steps:
             evaluate()
         began, saved = time.monotonic() - state.seconds, state.seconds
+        agreed = None
         while spent < 1:
             rate = learning_rate(config, spent)
             drawn = list(itertools.islice(batches, config.accumulate))
-            loss = float(updater.step(state, drawn, spent))
-            if not math.isfinite(loss):
-                checkpoints.discard(state.steps - 1)  # the weights that gave this loss
-                raise SpecDecError(
-                    f"the loss is {loss} at step {state.steps}; the last good checkpoint is kept, "
-                    "so run the command again with a lower --learning-rate"
-                )
-            # Hosts must act alike, so they spent one clock and one signal.
-            clock = time.monotonic() - began
-            state.seconds, stopping = hosts.highest([clock, terminated.is_set()]).tolist()
+            loss = updater.step(state, drawn, spent)
+            # Hosts must act alike, so they share one clock and one signal. They act on the last
+            # update's, since asking for this one's would leave the devices idle.
+            news = hosts.highest_later([time.monotonic() - began, terminated.is_set()])
+            state.seconds, stopping = np.asarray(news if agreed is None else agreed).tolist()
+            agreed = news if jax.process_count() > 1 else None
             before, spent = spent, config.spent(state.steps, state.seconds)
-            monitor.updated(state.steps, spent, loss, rate)
+            unread.append((state.steps, spent, loss, rate))
             _average(state, config.average, before, spent)
-            if spent < 1 and _marks(spent, config.evaluations) > _marks(before, config.evaluations):
+            marks = [_marks(point, config.evaluations) for point in (before, spent)]
+            evaluating = spent < 1 and marks[1] > marks[0]
+            saving = stopping or spent == 1 or state.seconds - saved > config.checkpoint_seconds
+            read_losses(leaving=0 if evaluating or saving else 1)
+            if evaluating:
                 evaluate()
-            if stopping or spent == 1 or state.seconds - saved > config.checkpoint_seconds:
+            if saving:
                 checkpoints.save(state)
                 monitor.flush()
                 saved = state.seconds

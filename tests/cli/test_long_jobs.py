@@ -11,7 +11,7 @@ import pytest
 import tiny
 from processes import ended, started, wait_for
 
-from specdec_jax.runtime.block_size import Chooser
+from specdec_jax.runtime.block_size import RunningChooser
 from specdec_jax.runtime.scheduler import Scheduler
 
 TEXTS = ["", *tiny.sentences(4000)]
@@ -78,7 +78,7 @@ def test_another_jobs_longer_output_is_left_alone(refused, job, tmp_path):
     assert (tmp_path / "out").read_text() == "row\n" * 5000
 
 
-def test_json_lines_resume_to_the_same_steps_whatever_the_timing(
+def test_json_lines_resume_to_the_same_steps_whatever_came_before(
     cli, refused, job, trained, tmp_path, monkeypatch
 ):
     flags = [*job[:-2], "--drafter", trained, "--format", "jsonl", "--output", tmp_path / "out"]
@@ -88,7 +88,7 @@ def test_json_lines_resume_to_the_same_steps_whatever_the_timing(
     assert "--format was 'jsonl' and is now 'text'" in refused(
         *flags, "--resume", "--format", "text"
     )
-    monkeypatch.setattr(Chooser, "pick", lambda chooser, _: chooser._sizes[-1])
+    monkeypatch.setattr(RunningChooser, "pick", lambda *_: 1)
     assert cli(*flags, "--resume")[0] == 0
     assert (tmp_path / "out").read_bytes() == b"".join(rows)
 
@@ -136,7 +136,7 @@ def test_a_bad_line_in_a_pipe_keeps_the_rows_before_it(t5_folder):
 
 
 def test_running_out_of_memory_names_the_flags(refused, job, monkeypatch):
-    def advance(*_):
+    def advance(*_, **__):
         raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory allocating 9 bytes.")
 
     monkeypatch.setattr(Scheduler, "_run", advance)

@@ -125,13 +125,41 @@ def test_a_block_may_run_off_the_position_table(path):
     assert (result.ids, result.steps, len(expected)) == (expected, 2, tiny.POSITIONS)
 
 
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_the_arithmetic_of_a_gpu_and_of_a_tpu_gives_greedys_output(monkeypatch, platform, dtype):
+    """Each platform's own branches run here on the CPU: its bfloat16 product, its cache write and
+    its attention. They round by shape, so a token may differ where the best two nearly tie.
+    """
+    taken = []
+
+    def as_if_there(*arguments, default=None, **branches):
+        taken.append(branches.get(platform, default))
+        return taken[-1](*arguments)
+
+    monkeypatch.setattr(jax.lax, "platform_dependent", as_if_there)
+    jax.clear_caches()
+    random, verifier = np.random.default_rng(0), tiny.model("t5", XlaKernels(dtype), dtype)
+    sources, job = random_job(random, 6, TRIGRAMS)
+    job = dataclasses.replace(job, max_new_tokens=30, min_new_tokens=30)
+    plain = tiny.model("t5", XlaKernels())
+    scripts = [corrupt(random, oracle.greedy(plain, source, job)) for source in sources]
+    results = decode(verifier, ScriptedDrafter.of(scripts), sources, Policy(job, k=4))
+    jax.clear_caches()
+    assert len(taken) > 3
+    for source, result in zip(sources, results, strict=True):
+        for place, token in enumerate(result.ids):
+            scores = oracle.scores_after(plain, source, result.ids[:place], job)
+            assert scores.max() - scores[token] <= (0.15 if dtype == "bfloat16" else 0)
+
+
 def test_the_loop_resumes_after_any_budget():
     verifier, drafter, sources = model("t5"), CopyDrafter(), [[5, 9, 12, 1], [7, 7, 3, 8, 20, 1]]
     policy = Policy(dataclasses.replace(TRIGRAMS, min_new_tokens=20), k=4)
     state = jax.jit(first_state)(verifier, drafter, pad_sources(sources, 2), policy)
     run = jax.jit(loop.run)
-    state = run(verifier, drafter, state, policy, 3)
+    state = run(verifier, drafter, state, policy, 3, 2)[1]
     assert [row.steps for row in outputs(state)] == [3, 3]
     while not state.progress.done.all():
-        state = run(verifier, drafter, state, policy, 2)
+        state = run(verifier, drafter, state, policy, 2, 2)[1]
     assert outputs(state) == decode(verifier, drafter, sources, policy)

@@ -39,7 +39,9 @@ def test_frequencies_are_the_verifiers_despite_a_bad_drafter(settings, expected)
     assert chisquare(counts[pairs > 0], pairs[pairs > 0] * counts.sum()).pvalue > 0.001
 
 
-def test_the_cuts_are_those_of_a_sort():
+@pytest.mark.parametrize("branch", ["cpu", "default"])
+def test_the_cuts_are_those_of_a_sort(monkeypatch, branch):
+    monkeypatch.setattr(jax.lax, "platform_dependent", lambda **branches: branches[branch]())
     scores = np.random.default_rng(0).normal(0, 3, (4, 3, 2000)).astype(np.float32)
     scores[:, :, :50] = -np.inf
     ranked, zeros = -np.sort(-scores), jnp.zeros(4, int)

@@ -12,7 +12,7 @@ from specdec_jax import SpecDec, SpecDecError
 from specdec_jax.data.paths import Path
 from specdec_jax.decoding.policy import Policy
 from specdec_jax.decoding.rules import Rules
-from specdec_jax.drafters import storage
+from specdec_jax.drafters import card
 from specdec_jax.drafters.attached import training
 from specdec_jax.drafters.card import Card
 from specdec_jax.runtime.batching import pad_sources
@@ -102,7 +102,7 @@ def test_auto_picks_a_bundled_drafter_for_its_model_and_prefix(t5_folder, copy, 
         results = SpecDec.from_pretrained(model, drafter).generate(UNSEEN, **options)
         return [result.steps for result in results]
 
-    monkeypatch.setattr(storage, "BUNDLED", Path(copy.parent))
+    monkeypatch.setattr(card, "BUNDLED", Path(copy.parent))
     assert steps(t5_folder, "auto") == steps(t5_folder, copy) != steps(t5_folder, "copy")
     assert steps(t5_folder, "auto", block_size=9) == steps(t5_folder, copy)
     assert steps(t5_folder, "auto", prefix="w3 ") == steps(t5_folder, "copy", prefix="w3 ")
@@ -131,7 +131,7 @@ def test_damaged_or_newer_drafters_are_named(t5_folder, copy):
     (copy / "weights.safetensors").write_bytes(b"cut short")
     with pytest.raises(SpecDecError, match="cannot read"):
         SpecDec.from_pretrained(t5_folder, copy)
-    card = json.loads((copy / "drafter.json").read_text())
-    (copy / "drafter.json").write_text(json.dumps(card | {"format_version": 9}))
+    record = json.loads((copy / "drafter.json").read_text())
+    (copy / "drafter.json").write_text(json.dumps(record | {"format_version": 9}))
     with pytest.raises(SpecDecError, match="format version 9"):
         SpecDec.from_pretrained(t5_folder, copy)

@@ -90,7 +90,7 @@ def test_a_cached_prefix_drafts_what_training_sees_and_no_block_sees_its_answer(
     for block, cursor in enumerate(cursors.T):
         after = Progress(jnp.where(jnp.arange(12) <= cursor[:, None], tokens, 22), cursor, None)
         state, before = drafter.observe(state, jnp.zeros((2, 5, 0)), before, after), after
-        hidden = network.fill(state.prefix, masks[:, :1], cursor[:, None])
+        hidden = network.fill(state, masks[:, :1], cursor[:, None])
         np.testing.assert_allclose(hidden, expected[:, block], atol=1e-4)
 
 
@@ -122,21 +122,3 @@ def test_the_loss_follows_its_settings():
     small, large = (loss(label_smoothing=amount)[0] - total for amount in (0.1, 0.3))
     assert small != 0
     assert float(large / small) == pytest.approx(3, rel=0.01)
-
-
-def test_after_a_rest_it_drafts_nothing_until_its_cache_is_whole_again():
-    network = training.new_network(config_of(), tiny.model("t5"), CORPUS)
-    drafter, tokens = as_drafter(network, None), jnp.tile(jnp.arange(3, 15), (2, 1))
-
-    def at(cursor):
-        return Progress(tokens, jnp.array([cursor, cursor]), None)
-
-    steady = rested = drafter.start(None, SOURCE, None, 12)
-    for cursor in range(9):
-        steady = drafter.observe(steady, jnp.zeros((2, 3, 0)), at(cursor), at(cursor + 1))
-    assert (drafter.draft(None, rested, at(8), 2) == -1).all()
-    rested = drafter.observe(rested, jnp.zeros((2, 3, 0)), at(8), at(9))
-    masks, cursor = jnp.full((2, 1, 4), MASK), jnp.full((2, 1), 9)
-    hidden = [network.fill(state.prefix, masks, cursor) for state in (steady, rested)]
-    np.testing.assert_allclose(*hidden, atol=1e-4)
-    assert (drafter.draft(None, rested, at(9), 2) >= 0).all()

@@ -1,11 +1,12 @@
 import json
 import sys
+import types
 
 import pytest
 import tiny
 
 from specdec_jax import SpecDec
-from specdec_jax.decoding import loop
+from specdec_jax.decoding import refill
 from specdec_jax.evaluation.bench import step_cost
 from specdec_jax.evaluation.bench.report import Spread, figures, ratio
 from specdec_jax.evaluation.bench.system import Run
@@ -59,18 +60,20 @@ def test_nothing_to_time(refused, command, tmp_path):
 
 def test_a_shape_is_costed_with_no_weights(cli, t5_folder, tmp_path, monkeypatch):
     """By this clock, each position of a step takes 1 ms, and a trained drafter 2 ms more."""
-    real = Engine.call
+    real, clock = Engine.call, types.SimpleNamespace(now=0)
 
     def call(engine, function, rows, shared=(), **options):
-        before = engine.seconds["run"]
-        result = real(engine, function, rows, shared, **options)
-        if function is loop.run:
-            policy, steps = shared
-            cost = policy.k + 1 + 2 * hasattr(engine.drafter, "network")
-            engine.seconds["run"] = before + steps * cost / 1000
-        return result
+        if function is refill.run:
+            policy, steps, _ = shared
+            clock.now += steps * (policy.k + 1 + 2 * hasattr(engine.drafter, "network")) / 1000
+        return real(engine, function, rows, shared, **options)
+
+    def perf_counter():
+        clock.now += 1e-12
+        return clock.now
 
     monkeypatch.setattr(Engine, "call", call)
+    monkeypatch.setattr(step_cost, "time", types.SimpleNamespace(perf_counter=perf_counter))
     monkeypatch.setattr(step_cost, "_PROBE_SHAPE", (64, 64))
     (tmp_path / "config.json").write_bytes((t5_folder / "config.json").read_bytes())
     flags = ["--block-size", 3, "--batch-size", 2, "--repeats", 1, "--json", tmp_path / "report"]

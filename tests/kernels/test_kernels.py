@@ -65,7 +65,9 @@ def test_linear(cpu, dtype, length, depth, columns):
     live = counts(length, 0, (length + 1) // 2)
     together = linear(cpu, x, weights, live)
     seen = x.astype(weights.dtype) if (cpu.isa, dtype) == (ROUNDING, "bfloat16") else x
-    assert_live_close(together, linear(XLA, seen.astype(np.float32), weights, live), live)
+    assert_live_close(
+        together, linear(XLA, seen.astype(np.float32), weights.astype("f4"), live), live
+    )
     np.testing.assert_array_equal(linear(cpu, x, weights, counts(0, 0, 1))[2, 0], together[2, 0])
 
 
@@ -103,22 +105,20 @@ def test_rows(cpu):
 @pytest.mark.parametrize(("causal", "reach"), [(True, 5), (True, None), (False, 40), (False, None)])
 @pytest.mark.parametrize(("length", "dim"), [(1, 3), (6, 16), (9, 24), (35, 64)])
 def test_attend(cpu, causal, reach, length, dim):
-    queries, kv = normal(3, length, 2, dim), normal(3, 2, 2, 77, dim)
+    queries, kv = normal(3, length, 2, dim), normal(3, 77, 2, 2, dim)
     start, live = counts(0, 41, 7), counts(length, length, length // 2)
     options = {"filled": start + live if causal else counts(1, 77, 33), "span": Span(start, live)}
     options |= {"causal": causal, "bias": reach and normal(2, 2 * reach + 1)}
-    actual, expected = (kernels.attend(queries, kv, **options) for kernels in (cpu, XLA))
+    actual, expected = (k.attend(queries, k.keep(kv, "float32"), **options) for k in (cpu, XLA))
     assert_live_close(np.asarray(actual), np.asarray(expected), live)
 
 
 @pytest.mark.parametrize("kernels", [XLA, choose_kernels()])
 def test_write_replaces_and_drops_what_does_not_fit(kernels):
-    kv, entries = normal(2, 3, 2, 9, 5), normal(2, 4, 3, 2, 5)
-    expected = kv.copy()
-    expected[0, :, :, 2:6] = entries[0].transpose(1, 2, 0, 3)
-    expected[1, :, :, 7:] = entries[1, :2].transpose(1, 2, 0, 3)
-    written = kernels.write(jnp.asarray(kv), jnp.asarray(entries), counts(2, 7))
-    np.testing.assert_array_equal(written, expected)
+    kv, entries = jnp.array(normal(2, 9, 3, 2, 5)), jnp.array(normal(2, 4, 3, 2, 5))
+    expected = kv.at[0, 2:6].set(entries[0]).at[1, 7:].set(entries[1, :2])
+    written = kernels.write(kernels.keep(kv, "float32"), entries, counts(2, 7))
+    jax.tree.map(np.testing.assert_array_equal, written, kernels.keep(expected, "float32"))
 
 
 def test_reorder_moves_the_filled_slots(cpu):

@@ -5,16 +5,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from specdec_jax.drafters.protocol import NO_GUESS, Progress
+from specdec_jax.drafters.protocol import Progress
 from specdec_jax.drafters.spec_drafter.network import MASK, Prefix, SpecDrafterNetwork
 from specdec_jax.kernels.protocol import Span
 from specdec_jax.models.protocol import Source, Verifier
-
-
-@flax.struct.dataclass
-class SpecDrafterState:
-    prefix: Prefix  # the output so far; the start token's slot stays empty
-    cached: Array  # [B]: the output tokens in `prefix`. It falls behind while the drafter rests
 
 
 @flax.struct.dataclass
@@ -28,35 +22,22 @@ class SpecDrafter:
 
     max_block_size = block_size
 
-    def start(
-        self, verifier: Verifier, source: Source, memory: Array, slots: int
-    ) -> SpecDrafterState:
-        return SpecDrafterState(self.network.begin(source, slots), jnp.zeros_like(source.lengths))
+    def start(self, verifier: Verifier, source: Source, memory: Array, slots: int) -> Prefix:
+        """Its state is the output so far. The start token's slot stays empty."""
+        return self.network.begin(source, slots)
 
-    def draft(
-        self, verifier: Verifier, state: SpecDrafterState, progress: Progress, k: int
-    ) -> Array:
+    def draft(self, verifier: Verifier, state: Prefix, progress: Progress, k: int) -> Array:
         # Masks see each other, so it fills as many as it was trained with, whatever k is.
         masks = jnp.full((len(progress.cursor), 1, self.block_size), MASK)
-        hidden = self.network.fill(state.prefix, masks, progress.cursor[:, None])
+        hidden = self.network.fill(state, masks, progress.cursor[:, None])
         logits = self.network.logits(hidden[:, :k], self.output_rows)
-        drafts = self.network.shortlist[self.network.kernels.argmax(logits)]
-        return jnp.where((state.cached == progress.cursor)[:, None], drafts, NO_GUESS)
+        return self.network.shortlist[self.network.kernels.argmax(logits)]
 
-    def observe(
-        self, state: SpecDrafterState, states: Array, before: Progress, after: Progress
-    ) -> SpecDrafterState:
-        """Caches the new tokens. That takes one pass, or several after the drafter has rested."""
-        size = states.shape[1]
-
-        def extend(state: SpecDrafterState) -> SpecDrafterState:
-            span = Span(state.cached + 1, jnp.minimum(after.cursor - state.cached, size))
-            places = span.start[:, None] + jnp.arange(size)
-            settled = jnp.take_along_axis(after.tokens, places, axis=1, mode="clip")
-            prefix = self.network.extend(state.prefix, settled, span)
-            return SpecDrafterState(prefix, state.cached + span.live)
-
-        return jax.lax.while_loop(lambda state: (state.cached < after.cursor).any(), extend, state)
+    def observe(self, state: Prefix, states: Array, before: Progress, after: Progress) -> Prefix:
+        span = Span(before.cursor + 1, after.cursor - before.cursor)
+        places = span.start[:, None] + jnp.arange(states.shape[1])
+        settled = jnp.take_along_axis(after.tokens, places, axis=1, mode="clip")
+        return self.network.extend(state, settled, span)
 
 
 def as_drafter(network: SpecDrafterNetwork, verifier: Verifier) -> SpecDrafter:

@@ -28,12 +28,13 @@ from specdec_jax.models.importers.families import build_model, import_model
 from specdec_jax.models.importers.shapes import ConfigOnly
 from specdec_jax.models.transformer import EncoderDecoder
 from specdec_jax.options import LoadOptions
-from specdec_jax.runtime.batching import shard_rows
+from specdec_jax.runtime.batching import Request, shard_rows
 from specdec_jax.runtime.engine import Engine
-from specdec_jax.runtime.scheduler import Request, Scheduler
+from specdec_jax.runtime.scheduler import Scheduler
+from specdec_jax.runtime.search import Pace
 from specdec_jax.sharding import Layout, make_mesh
 
-STEPS = 32  # timed together, from the start of an output
+STEPS, _CAP = 32, 256  # the steps that are timed together, and the slots for the output
 _PROBE_SHAPE = (1 << 17, 1024)  # half a gigabyte, which no cache holds
 
 
@@ -91,10 +92,14 @@ def step_costs(
     source = np.random.default_rng(0).integers(config.vocab_size, size=source_tokens).tolist()
 
     def seconds(engine: Engine, batch_size: int, k: int) -> float:
-        rows, before = shard_rows(batch_size, layout.data), engine.seconds["run"]
-        requests = [Request(number, source) for number in range(rows * layout.data)]
-        _, output = next(Scheduler(engine, Policy(Rules(256)), rows, (k,)).decode(requests, STEPS))
-        return (engine.seconds["run"] - before) / output.steps
+        """Between two looks at the same rows, so that the encoder's time is left out."""
+        pace = Pace(shard_rows(batch_size, layout.data), k)
+        requests = [Request(number, source) for number in range(pace.rows * layout.data)]
+        scheduler = Scheduler(engine, Policy(Rules(_CAP)))
+        looks = filter(None, scheduler.decode(requests, pace, every=STEPS))
+        first, began = next(looks), time.perf_counter()
+        second, seconds = next(looks), time.perf_counter() - began
+        return seconds / (second[0][1].steps - first[0][1].steps)
 
     read, bandwidth, costs = _bytes_of_a_step(verifier), _bandwidth(kernels), []
     cases = list(itertools.product(sizes[0], sorted({0, *sizes[1]})))

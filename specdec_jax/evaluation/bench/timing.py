@@ -32,7 +32,7 @@ class Ours:
         engine = self.generator.engine(self.options)
         compiling, looping = engine.compiling, engine.seconds["run"]
         began = time.perf_counter()
-        results = list(self.generator.results(texts, self.options))
+        results = list(self.generator.job(self.options, texts).results(texts))
         seconds = time.perf_counter() - began - (engine.compiling - compiling)
         traces = filter(None, map(trace_of, results))
         accepted = [len(step.accepted) for trace in traces for step in trace.steps()]
@@ -40,7 +40,7 @@ class Ours:
             ids=[result.ids for result in results],
             steps=sum(result.steps for result in results),
             seconds=seconds,
-            decoder_seconds=engine.seconds["run"] - looping,
+            decoder_seconds=engine.seconds["run"] - looping or None,
             accepted=accepted,
         )
 
@@ -55,7 +55,7 @@ class Ours:
 
 def longest_first(generator: Generator, texts: list[str], options: DecodeOptions) -> list[int]:
     """An order that gives every system the same batches of similar lengths."""
-    generator.results([], options)  # decodes nothing, but gives each warning once
+    generator.job(options)  # gives each warning once
     lengths = [len(source.ids) for source in generator.model.encode(texts, options)]
     return np.argsort(np.negative(lengths), kind="stable").tolist()
 

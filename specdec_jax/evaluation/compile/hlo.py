@@ -2,8 +2,10 @@
 
 import collections
 import dataclasses
+import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 _COMPUTATION = re.compile(r"^(ENTRY )?%?([\w.-]+) \(.*\{\n((?:  .*\n)*)\}", re.MULTILINE)
 _INSTRUCTION = re.compile(r"= (\(.*?\)|\S+) ([a-z-]+)\(")
@@ -13,6 +15,10 @@ _COLLECTIVES = ("all-gather", "all-reduce", "all-to-all", "collective-permute", 
 _TO_THE_HOST = re.compile(
     r'is_host_transfer=true|custom_call_target="[^"]*callback| (in|out)feed\('
 )
+_FREE = ("parameter", "constant", "tuple", "get-tuple-element", "bitcast")  # they launch nothing
+_IN_PLACE = {"scatter", "dynamic-update-slice"}
+_MOVING = {"copy", "transpose", "fusion", *_FREE}
+STEPS = "/steps/while"  # the end of the name of the loop whose iterations are decoding's steps
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,31 +35,81 @@ class Contents:
     host_callbacks: int
 
 
-def contents(hlo: str, of_loop: bool) -> Contents:
-    """Of the whole program or, `of_loop`, of one iteration of its largest loop."""
-    found = _COMPUTATION.findall(hlo)
-    bodies = {name: body.splitlines() for _, name, body in found}
+class Instruction(NamedTuple):
+    kind: str
+    results: list[str]
+    line: str
 
-    def reached(lines: list[str]) -> Iterator[str]:
-        for line in lines:
-            yield line
-            for name in re.findall(r"%([\w.-]+)", " ".join(_CALLED.findall(line))):
-                yield from reached(bodies[name])
+    @property
+    def name(self) -> str:
+        return next(iter(re.findall(r'op_name="([^"]*)"', self.line)), "unnamed")
 
-    lines = list(reached(next(bodies[name] for entry, name, _ in found if entry)))
-    if of_loop:
-        lines = max((list(reached([line]))[1:] for line in lines if " while(" in line), key=len)
-    counts: collections.Counter[tuple[str, str]] = collections.Counter()
-    loops = []
-    for line in lines:
-        if instruction := _INSTRUCTION.search(line):
-            result, kind = instruction[1], instruction[2].removesuffix("-done")
-            if kind in _COLLECTIVES:
-                counts[kind, " ".join(_ARRAY.findall(result))] += 1
-            elif kind == "while":
-                loops += re.findall(r'op_name="([^"]*)"', line) or ["unnamed"]
-    return Contents(
-        [Collective(*key, count) for key, count in counts.most_common()],
-        loops,
-        sum(bool(_TO_THE_HOST.search(line)) for line in lines),
-    )
+    @property
+    def callees(self) -> list[str]:
+        return re.findall(r"%([\w.-]+)", " ".join(_CALLED.findall(self.line)))
+
+
+class Program:
+    """Its figures are of one step if it decodes, and otherwise of the whole program."""
+
+    def __init__(self, hlo: str):
+        found = _COMPUTATION.findall(hlo)
+        self._bodies = {name: list(_instructions(body)) for _, name, body in found}
+        self._entry = self.step = next(self._bodies[name] for entry, name, _ in found if entry)
+        for instruction in self._reached(self._entry):
+            if instruction.kind == "while" and instruction.name.endswith(STEPS):
+                self.step = self._bodies[re.findall(r"body=%([\w.-]+)", instruction.line)[0]]
+
+    def contents(self) -> Contents:
+        inside = list(self._reached(self.step))
+        kinds = ((each.kind.removesuffix("-done"), " ".join(each.results)) for each in inside)
+        counts = collections.Counter(pair for pair in kinds if pair[0] in _COLLECTIVES)
+        return Contents(
+            [Collective(*key, count) for key, count in counts.most_common()],
+            [each.name for each in inside if each.kind == "while"],
+            sum(bool(_TO_THE_HOST.search(each.line)) for each in inside),
+        )
+
+    def launched(self, instructions: list[Instruction] | None = None) -> Iterator[Instruction]:
+        """The kernels, with an inner loop's once for each of its trips, and a branch's longest."""
+        for each in self.step if instructions is None else instructions:
+            if each.kind == "while":
+                body = self._bodies[re.findall(r"body=%([\w.-]+)", each.line)[0]]
+                trips = re.findall(r'"known_trip_count":\{"n":"(\d+)"', each.line) or [1]
+                yield from list(self.launched(body)) * int(trips[0])
+            elif each.kind in ("call", "conditional"):
+                yield from max(
+                    (list(self.launched(self._bodies[n])) for n in each.callees), key=len
+                )
+            elif each.kind not in _FREE and not each.kind.endswith("-done"):
+                yield each
+
+    def copies(self, shapes: Iterable[Sequence[int]]) -> int:
+        """The kernels that write a whole new array of such a shape, with its axes in any order.
+
+        It counts all those of a step, and elsewhere those that only move the array about.
+        """
+        wanted, count = {_axes(shape) for shape in shapes}, 0
+        in_step = {each.line for each in self.launched()}
+        for each in {each.line: each for each in self.launched(self._entry)}.values():
+            kinds = {inner.kind for inner in self._reached([each])}
+            copying = not kinds & _IN_PLACE if each.line in in_step else kinds <= _MOVING
+            sizes = (json.loads(result[result.index("[") :]) for result in each.results)
+            count += copying and any(_axes(shape) in wanted for shape in sizes)
+        return count
+
+    def _reached(self, instructions: list[Instruction]) -> Iterator[Instruction]:
+        for each in instructions:
+            yield each
+            for name in each.callees:
+                yield from self._reached(self._bodies[name])
+
+
+def _instructions(body: str) -> Iterator[Instruction]:
+    for line in body.splitlines():
+        if found := _INSTRUCTION.search(line):
+            yield Instruction(found[2], _ARRAY.findall(found[1]), line)
+
+
+def _axes(shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(sorted(size for size in shape if size > 1))

@@ -1,22 +1,32 @@
-"""Which programs a job runs on a slice, from its options and its training configs."""
+"""Which programs a job runs on some devices, from its options and its training configs."""
 
 import dataclasses
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from specdec_jax.decoding.prefill import StateShape
+import jax
+import jax.numpy as jnp
+
+from specdec_jax.drafters.card import Card, bundled_cards
 from specdec_jax.drafters.copy import CopyDrafter
-from specdec_jax.drafters.protocol import checked_block_size
+from specdec_jax.drafters.kinds import part, recorded_width
 from specdec_jax.evaluation.compile import programs
+from specdec_jax.evaluation.compile.topology import Topology
+from specdec_jax.evaluation.untrained import untrained_drafter
+from specdec_jax.kernels.xla import XlaKernels
+from specdec_jax.models.builder import Builder, no_weights
 from specdec_jax.models.importers.families import import_model
 from specdec_jax.models.importers.generation_config import GenerationConfig, read_generation_config
 from specdec_jax.models.importers.shapes import ConfigOnly
 from specdec_jax.options import DecodeOptions, LoadOptions
 from specdec_jax.pretrained import source_limit
-from specdec_jax.runtime.batching import bucket, output_slots, shard_rows
-from specdec_jax.runtime.policy import policy_of
-from specdec_jax.sharding import Layout
+from specdec_jax.runtime.batching import bucket, shard_rows
+from specdec_jax.runtime.block_size import block_size_of, first_guess
+from specdec_jax.runtime.engine import Engine
+from specdec_jax.runtime.policy import policy_of, search_for
+from specdec_jax.runtime.search import Pace
+from specdec_jax.sharding import Layout, check_divides, make_mesh, shaped
+from specdec_jax.training.data.teacher import Recorder, distilling_rows
 from specdec_jax.training.verifier.model import new_model
 from specdec_jax.training_options import DrafterConfig, TrainConfig
 
@@ -29,9 +39,9 @@ class Part(NamedTuple):
 
 
 class PodJob:
-    def __init__(self, name: str, mesh: str | None, first_run: Any):
-        """`name` is the slice's. The model is the one that `first_run` names or makes."""
-        self.chip_bytes = programs.chip_bytes(name)
+    def __init__(self, topology: Topology, mesh: str | None, first_run: Any):
+        """The model is the one that `first_run` names or makes."""
+        self._topology = topology
         if first_run.model:
             checkpoint = ConfigOnly(first_run.model)
             self._model = import_model(checkpoint)[0]
@@ -39,40 +49,83 @@ class PodJob:
         else:
             self._model = new_model(first_run, first_run.vocab_size)[0]
             self._generation = GenerationConfig(0, max_new_tokens=first_run.positions)
-        self.layout: Layout = programs.slice_layout(name, mesh or first_run.mesh, self._model)
+        self.layout = Layout(make_mesh(mesh or first_run.mesh, topology.devices()))
+        check_divides(self.layout.mesh, self._model.split_sizes)
+
+    def bundled(self, prefix: str) -> Card | None:
+        """The drafter that `auto` would take. With no weights at hand, it goes by the shape."""
+        for _, card in bundled_cards():
+            theirs = import_model(ConfigOnly(card.model.rpartition("/")[2]))[0]
+            if (card.prefix.strip(), theirs) == (prefix.strip(), self._model):
+                return card
+        return None
 
     def decoding(
         self,
         options: DecodeOptions,
         loading: LoadOptions,
-        drafter: DrafterConfig | CopyDrafter | None,
+        drafter: DrafterConfig | Card | CopyDrafter | None,
+        lenient: bool = False,
     ) -> Part:
-        own = drafter.block_size if drafter else 0
-        k = own if options.block_size is None or drafter is None else options.block_size
-        checked_block_size(k, None if isinstance(drafter, CopyDrafter) else own)
-        if not (self._model.max_positions or options.max_source_tokens):
-            options = dataclasses.replace(options, max_source_tokens=_USUAL_SOURCE_TOKENS)
-        policy = policy_of(self._generation, options, self._model.max_positions)
-        rules, tokens = policy.rules, source_limit(self._model, options)
-        rows, slots = shard_rows(options.batch_size, self.layout.data), bucket(tokens)
-        shape = StateShape(rows, output_slots(rules, slots), k, k > 0, rules.start_token)
-        return self._part(
-            f"batch {rows * self.layout.data}, k={k}, {loading.quantize or loading.dtype}, "
-            f"{tokens} source and {rules.cap(tokens)} new tokens",
-            programs.decoding,
-            (loading, drafter, dataclasses.replace(policy, k=k), shape, slots),
+        engine = self._engine(loading, drafter)
+        size = options.batch_size or engine.device.rows * self.layout.data
+        rows, k = (
+            shard_rows(size, self.layout.data),
+            block_size_of(engine.drafter, options, lenient),
         )
+        k = first_guess(engine.drafter, rows, engine.device) if k is None else k  # type: ignore[arg-type]
+        return self._search(engine, options, loading, Pace(rows, k), shrink=not options.batch_size)
+
+    def distilling(self, run: DrafterConfig, tokens: int) -> Part:
+        engine = self._engine(run.loading, Recorder(recorded_width(run.kind, self._model.width)))
+        rows = distilling_rows(run.distill_batch_size, engine)
+        options = dataclasses.replace(run.decoding, max_source_tokens=max(tokens, 3))
+        return self._search(engine, options, run.loading, Pace(rows), not run.distill_batch_size)
 
     def training(self, run: TrainConfig, tokens: int, for_each_shard: bool) -> Part:
         """With `for_each_shard`, the run's batch is that of each data shard."""
         if for_each_shard:
             run = dataclasses.replace(run, batch_tokens=run.batch_tokens * self.layout.data)
+        start = self._generation.decoder_start_token_id
         return self._part(
             f"{run.rows_for(tokens)} sentences of {tokens} tokens, {run.dtype}",
-            programs.training,
-            (run, (tokens, tokens), self._generation.decoder_start_token_id),
+            lambda: programs.training(self.layout, self._model, run, (tokens, tokens), start),
         )
 
-    def _part(self, description: str, function: Callable[..., Any], rest: tuple[Any, ...]) -> Part:
-        compile = functools.partial(function, self.layout, self._model, *rest)
-        return Part(description, functools.partial(programs.measured, compile, self.chip_bytes))
+    def _engine(self, loading: LoadOptions, drafter: Any) -> Engine:
+        layout, kernels = self.layout, XlaKernels(loading.dtype)
+        dtype, build = loading.quantize or loading.dtype, Builder(no_weights, kernels, jnp.bfloat16)
+        verifier = programs.unloaded(layout, self._model, kernels, dtype, layout.model)
+
+        def built(verifier: Any) -> Any:
+            if isinstance(drafter, DrafterConfig):
+                return untrained_drafter(build, drafter, verifier)
+            network = part(drafter.kind, "network").build(build, drafter.network, self._model)
+            return part(drafter.kind, "drafter").as_drafter(network, verifier)
+
+        if isinstance(drafter, DrafterConfig | Card):
+            drafter = jax.eval_shape(built, verifier)
+            drafter = shaped(drafter, jax.tree.map(lambda _: layout.sharding(), drafter))
+        engine = Engine(verifier, drafter, layout)
+        engine.chip_bytes = self._topology.chip_bytes
+        return engine
+
+    def _search(
+        self, engine: Engine, options: DecodeOptions, loading: LoadOptions, pace: Pace, shrink: bool
+    ) -> Part:
+        model = self._model
+        if not (model.max_positions or options.max_source_tokens):
+            options = dataclasses.replace(options, max_source_tokens=_USUAL_SOURCE_TOKENS)
+        policy = policy_of(self._generation, options, model.max_positions)
+        search, tokens = search_for(engine, policy, shrink), source_limit(model, options)
+        rows = search.cache_sizes(bucket(tokens), pace)[0] // options.num_beams
+        how = f"beam {options.num_beams}" if policy.beam else f"k={pace.k}"
+        return self._part(
+            f"batch {rows * self.layout.data}, {how}, {loading.quantize or loading.dtype}, "
+            f"{tokens} source and {policy.rules.cap(tokens)} new tokens",
+            lambda: programs.decoding(engine, search, model, bucket(tokens), pace),
+        )
+
+    def _part(self, description: str, compile: Callable[[], programs.Programs]) -> Part:
+        limit, on_gpu = self._topology.chip_bytes, bool(self._topology.gpu)
+        return Part(description, lambda: programs.measured(compile, limit, on_gpu))

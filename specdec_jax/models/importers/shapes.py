@@ -27,6 +27,7 @@ def _bart(family: str, vocab_size: int, width: int, depth: int) -> dict[str, Any
 SHAPES = {
     "t5-small": _t5(512, 64, 8, 2048, 6),
     "t5-base": _t5(768, 64, 12, 3072, 12),
+    "t5-3b": _t5(1024, 128, 32, 16384, 24),
     "t5-11b": _t5(1024, 128, 128, 65536, 24),
     "bart-large": _bart("bart", 50265, 1024, 12),
     "transformer-base": _bart("marian", 32768, 512, 6),

@@ -1,5 +1,6 @@
 """From source text to a folder of distilled shards, a window of the input at a time."""
 
+import concurrent.futures
 import dataclasses
 import hashlib
 import itertools
@@ -18,7 +19,6 @@ from specdec_jax.drafters.kinds import recorded_width
 from specdec_jax.errors import require
 from specdec_jax.options import DecodeOptions
 from specdec_jax.pretrained import Pretrained, source_limit
-from specdec_jax.runtime.batching import shard_rows
 from specdec_jax.sharding import Share
 from specdec_jax.training import records
 from specdec_jax.training.claim import claimed
@@ -27,7 +27,6 @@ from specdec_jax.training.data.teacher import Teacher
 from specdec_jax.training.records import DATA, RUN, Manifest, shard_path
 from specdec_jax.training_options import DistillConfig
 
-_ROWS_OF_A_SHARD = 32  # the default batch for each data shard of the mesh
 # A shard closes at this many source tokens: for t5-small, 2,000 sentences and 200 MB.
 # Resuming finds shards by number, so a change here needs a new format version.
 _SHARD_TOKENS = 65_536
@@ -93,44 +92,41 @@ def _distill(
         _check_room(folder, survey.missing_vectors * width * 2)
         hosts.once(lambda: records.write(folder, DATA, vars(manifest)))
 
-        size = config.distill_batch_size or _ROWS_OF_A_SHARD * layout.data
-        teacher, rows = Teacher(model, options, width), shard_rows(size, layout.data, survey.lines)
+        teacher = Teacher(model, options, width, config.distill_batch_size, survey.lines)
         spool.seek(0)
-        count = layout.share.count
         done, quiet = survey.lines - survey.missing, not hosts.is_first()
-        with tqdm(
-            None, "distilling", survey.lines, initial=done, unit="line", disable=quiet
-        ) as bar:
-            while windows := [
-                _Window(*json.loads(line)) for line in itertools.islice(spool, count)
-            ]:
-                if any(window.missing for window in windows):
-                    _distill_round(teacher, rows, windows, layout.share, folder, bar.update)
+        bar = tqdm(None, "distilling", survey.lines, initial=done, unit="line", disable=quiet)
+        with bar:
+            windows = (_Window(*json.loads(line)) for line in spool)
+            _write_shards(teacher, windows, layout.share, folder, bar.update)
     hosts.wait()
     return manifest
 
 
-def _distill_round(
+def _write_shards(
     teacher: Teacher,
-    rows: int,
-    windows: list[_Window],
+    windows: Iterator[_Window],
     share: Share,
     folder: Path,
     count: Callable[[int], object],
 ) -> None:
-    """Each host takes a window, if one is left for it.
-
-    Hosts pad to a common bucket, which can change rounding. So a host decodes its window even if
-    that shard exists, and the others get the same bits as in an unbroken run.
-    """
-    own = windows[share.index] if share.index < len(windows) else _Window(-1, False, [])
-    sentences = {}
-    for index, sentence in teacher.decode(own.sources, rows):
-        sentences[index] = sentence
-        count(own.missing)
-    if own.missing and share.leads:
-        write_shard(shard_path(folder, own.number), [sentences[i] for i in sorted(sentences)])
-    count(sum(len(other.sources) for other in windows if other.missing and other is not own))
+    """In each round every host takes a window. It writes one shard while it decodes the next."""
+    missing = (window for window in windows if window.missing)
+    with concurrent.futures.ThreadPoolExecutor(1) as writer:
+        writing: concurrent.futures.Future[object] = writer.submit(int)
+        while taken := list(itertools.islice(missing, share.count)):
+            own = taken[share.index] if share.index < len(taken) else _Window(-1, False, [])
+            sentences = {}
+            for index, sentence in teacher.decode(own.sources):
+                sentences[index] = sentence
+                count(1)
+            writing.result()
+            if sentences and share.leads:
+                ordered = [sentences[index] for index in sorted(sentences)]
+                writing = writer.submit(write_shard, shard_path(folder, own.number), ordered)
+                del ordered
+            count(sum(len(other.sources) for other in taken if other is not own))
+        writing.result()
 
 
 def _survey(

@@ -13,11 +13,15 @@ from specdec_jax.kernels.xla import unit_rms
 from specdec_jax.models.protocol import Source, Verifier
 from specdec_jax.options import DecodeOptions
 from specdec_jax.pretrained import Pretrained
-from specdec_jax.runtime.batching import Sources
+from specdec_jax.runtime.batching import Request, Sources, shard_rows
 from specdec_jax.runtime.engine import Engine
-from specdec_jax.runtime.scheduler import Request
-from specdec_jax.runtime.search import decode
+from specdec_jax.runtime.policy import search_for
+from specdec_jax.runtime.search import Pace
+from specdec_jax.runtime.worker import worker
 from specdec_jax.training.data.shards import Sentence
+
+_FEWEST_ROWS = 32
+_LESS_MEMORY = "lower --distill-batch-size, or split the model with --mesh model=N"
 
 
 @flax.struct.dataclass
@@ -50,18 +54,31 @@ class Recorder:
         return Recording(state.memory, where.set(states[..., : 2 * self.width].astype("float16")))
 
 
-class Teacher:
-    def __init__(self, model: Pretrained, options: DecodeOptions, width: int):
-        """It keeps states if `width` is the model's, and none if it is 0."""
-        self._policy = model.policy(options)
-        self._engine = Engine(model.verifier, Recorder(width), model.layout)
+def distilling_rows(batch_size: int | None, engine: Engine, count: int | None = None) -> int:
+    shards = engine.layout.data
+    return shard_rows(batch_size or max(_FEWEST_ROWS, engine.device.rows) * shards, shards, count)
 
-    def decode(self, sources: Sources, rows: int) -> Iterator[tuple[int, Sentence]]:
+
+class Teacher:
+    def __init__(
+        self,
+        model: Pretrained,
+        options: DecodeOptions,
+        width: int,
+        batch_size: int | None,
+        count: int,
+    ):
+        """For `count` sources. It keeps states if `width` is the model's, and none if it is 0."""
+        engine = Engine(model.verifier, Recorder(width), model.layout)
+        self._pace = Pace(distilling_rows(batch_size, engine, count))
+        self._search = search_for(engine, model.policy(options), shrink=not batch_size)
+
+    def decode(self, sources: Sources) -> Iterator[tuple[int, Sentence]]:
         """The index and the sentence of each of this host's sources, as they finish."""
         requests = [Request(*pair) for pair in enumerate(sources)]
-        with if_out_of_memory("lower --distill-batch-size, or split the model with --mesh model=N"):
-            for index, found in decode(self._engine, self._policy, rows, (0,), requests):
+        with if_out_of_memory(_LESS_MEMORY), worker() as start:
+            for index, found in start(self._search.decode(requests, self._pace)):
                 source, output = np.array(sources[index], np.int32), np.array(found.ids, np.int32)
                 memory, states = found.seen.memory[: len(source)], found.seen.states[: len(output)]
-                # These are copied, since a slice would keep the whole batch in memory.
+                # These are copied, since a slice would keep its neighbours in memory.
                 yield index, Sentence(source, np.array(memory), output, np.array(states))

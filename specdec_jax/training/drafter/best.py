@@ -22,8 +22,9 @@ class BestDrafter:
         self._folder, self._card, self._verifier = config.output, card, model.verifier
         self._sentences, self._start_token, self._width = corpus.held_out, corpus.start_token, width
         if config.num_beams > 1:  # in exact mode drafts must match greedy's output, not the beam's
-            teacher = Teacher(model, dataclasses.replace(config.decoding, num_beams=1), width)
-            decoded = teacher.decode([sentence.source.tolist() for sentence in corpus.held_out], 16)
+            greedy = dataclasses.replace(config.decoding, num_beams=1)
+            sources = [sentence.source.tolist() for sentence in corpus.held_out]
+            decoded = Teacher(model, greedy, width, None, len(sources)).decode(sources)
             self._sentences = [sentence for _, sentence in decoded]
         saved = holds_drafter(self._folder) and Card.read(self._folder).tokens_per_step
         self.best = saved or 0.0

@@ -32,6 +32,14 @@ from specdec_jax.training.verifier.config import VerifierConfig
 # The vocabulary is padded to the same size on every mesh, so that a run can resume on another.
 VOCAB_MULTIPLE = 128
 _ROWS = 8
+_LARGE = 100_000  # MLP units in all layers; t5-base and bart-large have fewer, and t5-large more
+
+
+def is_large(model: ModelConfig) -> bool:
+    """Whether memory matters more than the extra third of the work that recomputing takes."""
+    return (
+        sum(stack.depth * stack.layer.mlp_dim for stack in (model.encoder, model.decoder)) > _LARGE
+    )
 
 
 def new_model(config: VerifierConfig, vocab_size: int) -> tuple[ModelConfig, Fetch]:

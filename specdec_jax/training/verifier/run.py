@@ -11,6 +11,7 @@ from specdec_jax.models.importers.checkpoint import Checkpoint
 from specdec_jax.models.importers.families import build_model
 from specdec_jax.models.importers.generation_config import GenerationConfig
 from specdec_jax.pretrained import Conventions
+from specdec_jax.runtime.device import warn_of_idle_accelerator
 from specdec_jax.runtime.engine import keep_compiled_code
 from specdec_jax.sharding import Layout, make_mesh
 from specdec_jax.training import records
@@ -22,7 +23,13 @@ from specdec_jax.training.trainer import fit
 from specdec_jax.training.update import Updater
 from specdec_jax.training.verifier import pairs
 from specdec_jax.training.verifier.config import VerifierConfig
-from specdec_jax.training.verifier.model import VOCAB_MULTIPLE, BestVerifier, loss, new_model
+from specdec_jax.training.verifier.model import (
+    VOCAB_MULTIPLE,
+    BestVerifier,
+    is_large,
+    loss,
+    new_model,
+)
 
 _DATA = "pairs"
 
@@ -40,10 +47,13 @@ def train_verifier(config: VerifierConfig) -> str:
     settings = config.settings | {"input": digest}
     records.check(folder, RUN, settings)
     keep_compiled_code()
+    warn_of_idle_accelerator()
     checkpoint = Checkpoint(config.model) if config.model else None
     conventions, fetch = Conventions.read(checkpoint) if checkpoint else _new(config, settings)
     start_token = conventions.policy(config.decoding).rules.start_token
-    build = Builder(fetch, XlaKernels(), "float32", layout, VOCAB_MULTIPLE)
+    build = Builder(
+        fetch, XlaKernels(), "float32", layout, VOCAB_MULTIPLE, is_large(conventions.config)
+    )
     model, identity = build_model(build, conventions.config)
     if checkpoint:
         checkpoint.warn_of_unread()

@@ -1,34 +1,14 @@
 """The TPU compiler, with no TPU. Nothing here runs on one."""
 
-import functools
 import json
 import math
 import re
-import tempfile
-from pathlib import Path
 
 import pytest
+from compiling import SMALL, WIDTH, compiled
 from processes import started
 
 pytestmark = pytest.mark.tpu
-
-# One layer on each side, since the compiler's time grows with their number. No mesh divides the
-# vocabulary.
-VOCAB, WIDTH = 8001, 256
-MODEL = {"model_type": "t5", "d_model": WIDTH, "d_kv": 64, "num_heads": 4, "d_ff": 512}
-MODEL |= {"num_layers": 1, "vocab_size": VOCAB, "decoder_start_token_id": 0, "eos_token_id": 1}
-SMALL = "--dtype bfloat16 --max-source-tokens 64 --training-tokens 32"
-
-
-@functools.cache
-def compiled(flags):
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(json.dumps(MODEL))
-        report = Path(folder, "report.json")
-        with started("compile", "--model", folder, "--json", report, *flags.split()) as process:
-            out, err = process.communicate()
-        assert report.exists(), err
-        return json.loads(report.read_text()) | {"status": process.returncode, "out": out}
 
 
 @pytest.mark.parametrize("topology", ["v5e:2x2", "v5e:8x8", "v6e:2x2"])
@@ -57,8 +37,7 @@ def test_the_split_loop_gathers_nothing_large_and_never_goes_row_by_row(flags):
     report = compiled(f"--topology v5e:2x2 --mesh model=2 --only decoding {SMALL} {flags}")
     contents = report["decoding"]["contents"]
     assert contents["host_callbacks"] == 0
-    # The drafter's head goes through the block, and sampling's cuts through the bits of a float.
-    assert all(re.search(r"/(draft|cut)/while$", name) for name in contents["loops"])
+    assert all(name.endswith("/draft/while") for name in contents["loops"])  # the drafter's head
     assert contents["collectives"]
     for each in contents["collectives"]:
         sizes = [math.prod(json.loads(shape)) for shape in re.findall(r"\[.*?\]", each["result"])]

@@ -1,0 +1,213 @@
+"""One job: texts in, results out and in order, a window of the input at a time."""
+
+import dataclasses
+import math
+import warnings
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from typing import Literal
+
+import jax
+
+from specdec_jax import hosts
+from specdec_jax.data.rows import is_blank
+from specdec_jax.data.tokenizer import Encoded
+from specdec_jax.decoding.sampling import row_seed
+from specdec_jax.errors import if_out_of_memory
+from specdec_jax.options import DecodeOptions
+from specdec_jax.pretrained import SMALLER_MODEL, Pretrained
+from specdec_jax.result import Result, with_trace
+from specdec_jax.runtime.batching import Request, Window, bucket, shard_rows, windows
+from specdec_jax.runtime.block_size import Chooser, PilotChooser, RunningChooser, Tally, first_guess
+from specdec_jax.runtime.engine import Engine
+from specdec_jax.runtime.policy import search_for
+from specdec_jax.runtime.scheduler import Scheduler
+from specdec_jax.runtime.search import Decoded, Pace
+from specdec_jax.runtime.worker import worker
+from specdec_jax.trace import Trace
+
+_LESS_MEMORY = f"lower --batch-size, --max-new-tokens or --max-source-tokens, or {SMALLER_MODEL}"
+SeedOf = Callable[[int, Sequence[int]], int]  # gives a row's seed, from its number and its source
+
+
+@dataclasses.dataclass
+class _Row:
+    """A text that has been read, and whose result has not been given yet."""
+
+    text: str
+    k: int = 0
+    source: Encoded | None = None  # on the host that decodes it
+    result: Result | None = None
+
+
+class DecodeJob:
+    """Every host passes the same texts, decodes its share of them, and gets all the results."""
+
+    def __init__(
+        self,
+        model: Pretrained,
+        engine: Engine,
+        options: DecodeOptions,
+        k: int | None,
+        everything: Iterable[str] | None = None,
+        steady: bool = False,
+    ):
+        """With no `k` it chooses one. `everything` is the input, if that can be read twice.
+
+        A `steady` job gives each row the same shapes and k in every run. That is the rule wherever
+        they can change a row's bits.
+        """
+        self._model, self._engine, self._options, self._k = model, engine, options, k
+        self._encode, self._policy = model.encoder(options), model.policy(options)
+        self._steady = steady or not engine.device.same_bits or jax.process_count() > 1
+        self._batch_size = options.batch_size or engine.device.rows * model.layout.data
+        count, self._buckets = self._survey(everything) if everything is not None else (None, set())
+        # For a pipe the batch grows with the input at hand, unless it must be steady.
+        self._grows, self._count = count is None and not self._steady, count
+        self._set_rows(shard_rows(self._batch_size, model.layout.data, 1 if self._grows else count))
+
+    @property
+    def pilot(self) -> int:
+        """Before it goes on from a later row, a job must decode this many first rows again."""
+        return self._chooser.pilot
+
+    def results(
+        self, texts: Iterable[str | None], first: int = 0, seed_of: SeedOf = row_seed
+    ) -> Generator[Result, None, None]:
+        """Reads and decodes as results are asked for. A None asks for the results so far."""
+        model, options, count, cut = self._model, self._options, 0, 0
+        with if_out_of_memory(_LESS_MEMORY):
+            for result in self._in_order(model.fitting(texts, options), first, seed_of):
+                count, cut = count + (result.finish_reason != "empty"), cut + result.truncated
+                yield result
+        model.warn_of_cuts(cut, count, options)
+
+    def stream(self, text: str) -> Iterator[str]:
+        source, options = self._encode(text), self._options
+        self._model.warn_of_cuts(source.truncated, 1, options)
+
+        def outputs() -> Iterator[list[int]]:
+            request, ids = Request(0, source.ids, row_seed(0, source.ids)), []
+            pace, scheduler = (
+                Pace(1, self._chooser.pick(0)),
+                Scheduler(self._engine, self._policy),
+            )
+            with if_out_of_memory(_LESS_MEMORY):
+                for found in scheduler.decode([request], pace, every=1):
+                    for _, output in found:
+                        yield (ids := output.ids)
+            warn_of_capped(self._finish_reason(ids, source) == "length", 1, options)
+
+        return self._model.tokenizer.pieces_of(
+            () if is_blank(text) else outputs(), options.prefix + text
+        )
+
+    def _in_order(
+        self, texts: Iterable[str | None], first: int, seed_of: SeedOf
+    ) -> Iterator[Result]:
+        search = search_for(self._engine, self._policy, shrink=not self._options.batch_size)
+        for k in self._block_sizes():
+            search.compile(self._buckets, Pace(self._rows, k))
+        rows: dict[int, _Row] = {}  # in the input's order
+
+        def due() -> Iterator[Result]:
+            while rows and (result := rows[number := next(iter(rows))].result):
+                del rows[number]
+                yield result
+
+        def collect(outputs: Iterable[tuple[int, Decoded]]) -> Iterator[Result]:
+            described = ((n, output, self._result(rows[n], output)) for n, output in outputs)
+            for number, output, result in hosts.pooled(described):
+                self._finish(number, rows[number], output, result)
+                if jax.process_count() == 1:  # hosts write later, once the device has work again
+                    yield from due()
+
+        running: Iterable[tuple[int, Decoded]] = ()
+        with worker() as start:
+            for window in self._windows(texts, first):
+                requests = self._requests(window, rows, seed_of)  # while the last window runs
+                yield from collect(running)
+                if self._chooser.waits(window.first):
+                    yield from collect(start(search.decode([], Pace(self._rows))))
+                pace = Pace(self._rows, self._chooser.pick(window.first))
+                for number in range(window.first, window.first + len(window.texts)):
+                    if number in rows:
+                        rows[number].k = pace.k
+                running = start(search.decode(requests, pace, window.last or self._batch_size == 1))
+                yield from due()
+                if window.last:
+                    yield from collect(running)
+                    yield from due()
+                    running = ()
+
+    def _survey(self, texts: Iterable[str]) -> tuple[int, set[int]]:
+        """Refuses any text that is too long. Counts the others, and foresees their buckets."""
+        count, longest = 0, dict[int, str]()  # the longest text of each size, in steps of a fifth
+        for text in self._model.fitting(texts, self._options):
+            if not is_blank(text):
+                count, size = count + 1, int(4 * math.log2(len(text)))
+                longest[size] = max(longest.get(size, ""), text, key=len)
+        return count, {bucket(len(self._encode(text).ids)) for text in longest.values()}
+
+    def _set_rows(self, rows: int) -> None:
+        engine, batch = self._engine, rows * self._model.layout.data
+        self._rows, k = rows, self._k
+        if k is not None or not (k := first_guess(engine.drafter, rows, engine.device)):  # type: ignore[arg-type]
+            self._chooser = Chooser(k)
+            return
+        cost = engine.device.step_cost(k, rows) / engine.device.step_cost(0, rows)
+        if self._steady:
+            self._chooser = PilotChooser(k, cost, batch)
+        else:
+            self._chooser = engine.choosers.setdefault((rows, k), RunningChooser(k, cost, batch))
+
+    def _block_sizes(self) -> set[int]:
+        """Those to compile ahead."""
+        chooser = self._chooser
+        judged = chooser.ends and (self._count or 0) > chooser.ends[-1]
+        return {chooser.k, 0} if judged else {chooser.pick(0)}
+
+    def _windows(self, texts: Iterable[str | None], first: int) -> Iterator[Window]:
+        batches, shards = self._engine.device.window_batches, self._model.layout.data
+        for window in windows(texts, self._batch_size, batches, first, self._chooser.ends):
+            rows = shard_rows(self._batch_size, shards, len(window.texts))
+            if self._grows and rows > self._rows:
+                self._set_rows(rows)
+            yield window
+
+    def _requests(self, window: Window, rows: dict[int, _Row], seed_of: SeedOf) -> list[Request]:
+        """Adds the window's texts to `rows`, and tokenizes this host's share of them."""
+        share, requests = self._model.layout.share, []
+        for number, text in enumerate(window.texts, window.first):
+            row = rows[number] = _Row(text)
+            if is_blank(text):
+                self._finish(number, row, Decoded([], 0), Result("", [], 0, "empty", False))
+            elif number % share.count == share.index:
+                row.source = self._encode(text)
+                requests.append(Request(number, row.source.ids, seed_of(number, row.source.ids)))
+        return requests
+
+    def _result(self, row: _Row, output: Decoded) -> Result:
+        assert row.source
+        text = self._model.tokenizer.decode(output.ids, self._options.prefix + row.text)
+        reason = self._finish_reason(output.ids, row.source)
+        return Result(text, output.ids, output.steps, reason, row.source.truncated)
+
+    def _finish(self, number: int, row: _Row, output: Decoded, result: Result) -> None:
+        past, tokenizer = output.history, self._model.tokenizer
+        trace = past and Trace(row.text, output.ids, past.settled, past.drafts, tokenizer)
+        row.result = with_trace(result, trace)
+        self._chooser.observe(number, row.k, Tally(len(output.ids), output.steps))
+
+    def _finish_reason(self, ids: list[int], source: Encoded) -> Literal["eos", "length"]:
+        """An end token that was forced at the cap counts as `length`."""
+        rules = self._policy.rules
+        forced = rules.forced_last and len(ids) == rules.cap(len(source.ids))
+        return "eos" if ids[-1] in rules.end_tokens and not forced else "length"
+
+
+def warn_of_capped(capped: int, count: int, options: DecodeOptions) -> None:
+    if capped and options.max_new_tokens is None:
+        warnings.warn(
+            f"{capped} of {count} outputs were cut at the cap; max_new_tokens raises it",
+            stacklevel=3,
+        )

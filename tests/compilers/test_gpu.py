@@ -1,0 +1,48 @@
+"""The GPU compiler, with no GPU. Nothing here runs on one."""
+
+import pytest
+from compiling import SMALL, compiled
+
+pytestmark = pytest.mark.gpu
+
+T5_SMALL = (
+    "--model t5-small --topology h100:1 --only decoding --dtype bfloat16 --max-source-tokens 128"
+)
+
+
+@pytest.mark.parametrize(
+    ("flags", "ceiling"),
+    [
+        ("--batch-size 1 --drafter none", 115),
+        ("--batch-size 1 --drafter copy --block-size 7", 130),
+        ("--drafter copy", 140),
+    ],
+)
+def test_a_step_launches_few_kernels_and_copies_no_cache(flags, ceiling):
+    step = compiled(f"{T5_SMALL} {flags}")["decoding"]
+    assert 6 * 6 < step["launches"] <= ceiling  # each layer has six matrices
+    assert (step["cache_copies"], step["contents"]["host_callbacks"]) == (0, 0)
+
+
+def test_every_program_of_a_job_compiles_for_several_cards():
+    report = compiled(f"--topology a100:8 --mesh model=2 {SMALL}")
+    assert [report[job]["fits"] for job in ("decoding", "distilling", "training")] == [True] * 3
+    assert {each["kind"] for each in report["decoding"]["contents"]["collectives"]} >= {
+        "all-reduce"
+    }
+    assert report["decoding"]["cache_copies"] == report["distilling"]["cache_copies"] == 0
+
+
+@pytest.mark.parametrize(
+    ("card", "flags"), [("l4", "--num-beams 4"), ("t4", "--quantize int8 --top-k 40 --top-p 0.9")]
+)
+def test_the_other_cards_and_searches(card, flags):
+    report = compiled(f"--topology {card}:2 --only decoding --drafter copy {SMALL} {flags}")
+    contents = report["decoding"]["contents"]
+    assert (report["status"], contents["collectives"], contents["loops"]) == (0, [], [])
+
+
+def test_a_job_that_is_too_large_says_so():
+    flags = "--drafter none --batch-size 8192 --max-new-tokens 2048"
+    report = compiled(f"--topology t4:1 --only decoding {SMALL} {flags}")
+    assert (report["status"], "does not fit" in report["out"]) == (1, True)
