@@ -10,7 +10,7 @@ from jax import Array
 
 from specdec_jax.errors import first_line
 from specdec_jax.evaluation.bench.step_cost import step_costs
-from specdec_jax.kernels import xla
+from specdec_jax.kernels import XlaKernels, xla_attention
 from specdec_jax.options import LoadOptions
 
 
@@ -24,11 +24,11 @@ def by_cudnn(queries: Array, keys: Array, values: Array, offsets: Array) -> Arra
     return mixed.astype("float32")
 
 
-# Each variant replaces some names in kernels/xla.py.
+# Each variant replaces some names in kernels/xla_attention.py.
 VARIANTS: dict[str, dict[str, Any]] = {
     "as shipped": {},
-    "write by product": {"_in_place": xla._by_product},
-    "write in place": {"_by_product": xla._in_place},
+    "write by product": {"_in_place": xla_attention._by_product},
+    "write in place": {"_by_product": xla_attention._in_place},
     "attend by products": {"_FEW_PRODUCTS": 0},
     "attend by sums": {"_FEW_PRODUCTS": 2**40},
     "attend by cuDNN": {"_FEW_PRODUCTS": 0, "_mixed_by_products": by_cudnn},
@@ -40,8 +40,12 @@ def main(shape: str = "t5-small") -> None:
     for name, changes in VARIANTS.items():
         jax.clear_caches()
         try:
-            with mock.patch.multiple(xla, **changes) if changes else contextlib.nullcontext():
-                kernels = xla.XlaKernels()
+            with (
+                mock.patch.multiple(xla_attention, **changes)
+                if changes
+                else contextlib.nullcontext()
+            ):
+                kernels = XlaKernels()
                 rows = step_costs(shape, options, kernels, "attached", sizes, 32, repeats=3).rows
             times = (
                 f"batch {r.batch_size}, k={r.block_size}: {r.milliseconds:.2f} ms" for r in rows

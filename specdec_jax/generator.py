@@ -16,7 +16,7 @@ from specdec_jax.errors import require
 from specdec_jax.job import DecodeJob
 from specdec_jax.options import DecodeOptions, LoadOptions
 from specdec_jax.pretrained import Pretrained, require_no_fork
-from specdec_jax.runtime.block_size import block_size_of
+from specdec_jax.runtime.chooser import asked_drafts
 from specdec_jax.runtime.engine import Engine
 
 _BUILT_IN: dict[str, Drafter | None] = {"auto": CopyDrafter(), "copy": CopyDrafter(), "none": None}
@@ -96,5 +96,5 @@ class Generator:
         if (beams > 1 or samples) and not (policy.beam or policy.sampling):
             how = f"--num-beams {beams}" if beams > 1 else "--temperature"
             warnings.warn(f"decoding is greedy, though {model.name} asks for {how}", stacklevel=3)
-        k = block_size_of(engine.drafter, options, lenient=self._auto)
-        return DecodeJob(model, engine, options, k, everything, steady)
+        drafts = asked_drafts(engine.drafter, options, lenient=self._auto)
+        return DecodeJob(model, engine, options, drafts, everything, steady)

@@ -11,13 +11,14 @@ import jax
 from specdec_jax import hosts
 from specdec_jax.data.rows import is_blank
 from specdec_jax.data.tokenizer import Encoded
+from specdec_jax.decoding.policy import Drafts
 from specdec_jax.decoding.sampling import row_seed
 from specdec_jax.errors import if_out_of_memory
 from specdec_jax.options import DecodeOptions
 from specdec_jax.pretrained import SMALLER_MODEL, Pretrained
 from specdec_jax.result import Result, with_trace
 from specdec_jax.runtime.batching import Request, Window, bucket, shard_rows, windows
-from specdec_jax.runtime.block_size import Chooser, PilotChooser, RunningChooser, Tally, first_guess
+from specdec_jax.runtime.chooser import Chooser, PilotChooser, RunningChooser, Tally, first_guess
 from specdec_jax.runtime.engine import Engine
 from specdec_jax.runtime.policy import search_for
 from specdec_jax.runtime.scheduler import Scheduler
@@ -34,7 +35,7 @@ class _Row:
     """A text that has been read, and whose result has not been given yet."""
 
     text: str
-    k: int = 0
+    drafted: bool = False
     source: Encoded | None = None  # on the host that decodes it
     result: Result | None = None
 
@@ -47,18 +48,18 @@ class DecodeJob:
         model: Pretrained,
         engine: Engine,
         options: DecodeOptions,
-        k: int | None,
+        drafts: Drafts | None,
         everything: Iterable[str] | None = None,
         steady: bool = False,
     ):
-        """With no `k` it chooses one. `everything` is the input, if that can be read twice.
+        """With no `drafts` it chooses them. `everything` is the input, if that can be read twice.
 
-        A `steady` job gives each row the same shapes and k in every run. That is the rule wherever
-        they can change a row's bits.
+        A `steady` job gives each row the same shapes and drafts in every run. That is the rule
+        wherever they can change a row's bits.
         """
-        self._model, self._engine, self._options, self._k = model, engine, options, k
+        self._model, self._engine, self._options, self._asked = model, engine, options, drafts
         self._encode, self._policy = model.encoder(options), model.policy(options)
-        self._steady = steady or not engine.device.same_bits or jax.process_count() > 1
+        self._steady = steady or not engine.device.ragged or jax.process_count() > 1
         self._batch_size = options.batch_size or engine.device.rows * model.layout.data
         count, self._buckets = self._survey(everything) if everything is not None else (None, set())
         # For a pipe the batch grows with the input at hand, unless it must be steady.
@@ -69,6 +70,10 @@ class DecodeJob:
     def pilot(self) -> int:
         """Before it goes on from a later row, a job must decode this many first rows again."""
         return self._chooser.pilot
+
+    @property
+    def drafts(self) -> Drafts:
+        return self._chooser.drafts
 
     def results(
         self, texts: Iterable[str | None], first: int = 0, seed_of: SeedOf = row_seed
@@ -105,8 +110,8 @@ class DecodeJob:
         self, texts: Iterable[str | None], first: int, seed_of: SeedOf
     ) -> Iterator[Result]:
         search = search_for(self._engine, self._policy, shrink=not self._options.batch_size)
-        for k in self._block_sizes():
-            search.compile(self._buckets, Pace(self._rows, k))
+        for drafts in self._foreseen():
+            search.compile(self._buckets, Pace(self._rows, drafts))
         rows: dict[int, _Row] = {}  # in the input's order
 
         def due() -> Iterator[Result]:
@@ -131,7 +136,7 @@ class DecodeJob:
                 pace = Pace(self._rows, self._chooser.pick(window.first))
                 for number in range(window.first, window.first + len(window.texts)):
                     if number in rows:
-                        rows[number].k = pace.k
+                        rows[number].drafted = pace.drafts.size > 0
                 running = start(search.decode(requests, pace, window.last or self._batch_size == 1))
                 yield from due()
                 if window.last:
@@ -149,22 +154,32 @@ class DecodeJob:
         return count, {bucket(len(self._encode(text).ids)) for text in longest.values()}
 
     def _set_rows(self, rows: int) -> None:
-        engine, batch = self._engine, rows * self._model.layout.data
-        self._rows, k = rows, self._k
-        if k is not None or not (k := first_guess(engine.drafter, rows, engine.device)):  # type: ignore[arg-type]
-            self._chooser = Chooser(k)
+        engine, shards, relaxed = self._engine, self._model.layout.data, self._options.beta > 1
+        self._rows, device = rows, engine.device
+        if self._asked is not None:
+            self._chooser = Chooser(self._asked)
             return
-        cost = engine.device.step_cost(k, rows) / engine.device.step_cost(0, rows)
-        if self._steady:
-            self._chooser = PilotChooser(k, cost, batch)
-        else:
-            self._chooser = engine.choosers.setdefault((rows, k), RunningChooser(k, cost, batch))
+        # Relaxed output depends on the drafts, so there they must not depend on the input's size.
+        planned = shard_rows(self._batch_size, shards) if relaxed else rows
+        drafts = first_guess(engine.drafter, planned, device, engine.costs, relaxed)
 
-    def _block_sizes(self) -> set[int]:
-        """Those to compile ahead."""
+        def cost(offered: float) -> float:
+            paid = offered if device.ragged else drafts.size
+            return device.step_cost(paid, drafts.tree, rows, engine.costs)
+
+        if relaxed or not drafts.size:
+            self._chooser = Chooser(drafts)
+        elif self._steady:
+            self._chooser = PilotChooser(drafts, cost, rows * shards)
+        else:
+            fresh = RunningChooser(drafts, cost, rows * shards)
+            self._chooser = engine.choosers.setdefault((rows, drafts), fresh)
+
+    def _foreseen(self) -> list[Drafts]:
+        """Those to compile for ahead."""
         chooser = self._chooser
         judged = chooser.ends and (self._count or 0) > chooser.ends[-1]
-        return {chooser.k, 0} if judged else {chooser.pick(0)}
+        return [chooser.drafts, Drafts()] if judged else [chooser.pick(0)]
 
     def _windows(self, texts: Iterable[str | None], first: int) -> Iterator[Window]:
         batches, shards = self._engine.device.window_batches, self._model.layout.data
@@ -196,7 +211,8 @@ class DecodeJob:
         past, tokenizer = output.history, self._model.tokenizer
         trace = past and Trace(row.text, output.ids, past.settled, past.drafts, tokenizer)
         row.result = with_trace(result, trace)
-        self._chooser.observe(number, row.k, Tally(len(output.ids), output.steps))
+        offered = int((past.drafts[past.settled > 0] >= 0).sum()) if past else 0
+        self._chooser.observe(number, row.drafted, Tally(len(output.ids), output.steps, offered))
 
     def _finish_reason(self, ids: list[int], source: Encoded) -> Literal["eos", "length"]:
         """An end token that was forced at the cap counts as `length`."""

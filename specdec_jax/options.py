@@ -204,7 +204,9 @@ class DecodeOptions(RuleOptions):
     batch_size: int | None = None
     """Sources decoded together. 1 gives the lowest latency. By default 8 a CPU, and 64 a chip."""
     block_size: int | None = None
-    """k, the tokens drafted in each step. By default what suits the device and the batch."""
+    """k, the length of a chain of drafts. By default, drafts suit the device and the batch."""
+    tree_size: int | None = None
+    """Verify a tree of this many drafts in each step. --block-size then limits its depth."""
     beta: int = 1
     """Accept a draft among the model's best beta tokens. Above 1, the output is not greedy's."""
     tau: float | None = None
@@ -224,6 +226,7 @@ class DecodeOptions(RuleOptions):
         RuleOptions.__post_init__(self)
         check_range(self, "batch_size", 1, MAX_BATCH_SIZE)
         check_range(self, "block_size", 0, MAX_BLOCK_SIZE)
+        check_range(self, "tree_size", 0, MAX_BLOCK_SIZE)
         check_range(self, "beta", 1, 1_000_000)
         check_range(self, "tau", 0, math.inf, whole=False)
         check_range(self, "num_beams", 1, MAX_BEAMS)
@@ -249,7 +252,8 @@ class DecodeOptions(RuleOptions):
         beams, drafting = self.num_beams > 1, drafting and self.num_beams == 1
         needs = {
             "block_size": (drafting or not self.block_size, "a drafter in use"),
-            "beta": (drafting and self.block_size != 0, "drafts"),
+            "tree_size": (drafting or not self.tree_size, "a drafter in use"),
+            "beta": (drafting and 0 not in (self.block_size, self.tree_size), "drafts"),
             "tau": (self.beta > 1, "--beta above 1"),
             "length_penalty": (beams, "--num-beams above 1"),
             "early_stopping": (beams, "--num-beams above 1"),

@@ -175,6 +175,7 @@ class Pretrained(Conventions):
         with if_out_of_memory(SMALLER_MODEL):
             build = Builder(fetch, kernels, dtype, layout, layout.model)
             verifier, identity = build_model(build, config)
+            verifier.make_screen()
         checkpoint.warn_of_unread()
         if config.source_vocab_size:
             ids = np.array(tokenizer.output_ids(config.source_vocab_size), np.int32)

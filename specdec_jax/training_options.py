@@ -31,7 +31,8 @@ _RANGES: dict[str, tuple[float, float]] = {
     **dict.fromkeys(("batch_size", "distill_batch_size"), (1, MAX_BATCH_SIZE)),
     **dict.fromkeys(("dropout", "label_smoothing", "glancing", "glancing_end"), (0, 0.9)),
     **dict.fromkeys(("depth", "encoder_depth"), (1, 128)),
-    **{"head_depth": (0, 128), "width": (1, 8192), "mlp_dim": (1, 65_536), "heads": (1, 256)},
+    **dict.fromkeys(("head_depth", "tree_depth"), (0, 128)),
+    **{"width": (1, 8192), "mlp_dim": (1, 65_536), "heads": (1, 256)},
     **{"num_beams": (1, MAX_BEAMS), "length_penalty": (-10, 10.0), "seed": (0, 2**64 - 1)},
     **{"minutes": (0.001, 1e6), "checkpoint_seconds": (0, math.inf), "average": (1, 100)},
     **{"learning_rate": (1e-9, 1.0), "adam_beta2": (0, 0.99999), "warmup": (1e-6, 0.5)},
@@ -169,6 +170,11 @@ class TrainConfig(JobConfig):
         """What a run's record holds."""
         return {name: value for name, value in vars(self).items() if name not in _NOT_RECORDED}
 
+    @property
+    def trained_part(self) -> str | None:
+        """The one module that is trained, if the others are left alone."""
+        return None
+
     def spent(self, steps: int, seconds: float) -> float:
         """The fraction of the budget that a run has used."""
         minutes = self.minutes or DEFAULT_MINUTES
@@ -188,6 +194,8 @@ class DrafterConfig(TrainConfig, DistillConfig):
 
     SLOTS_FOR_A_BLOCK: ClassVar[int]  # by default it learns from a block for each so many tokens
     READS_STATES: ClassVar[bool] = False  # whether its data must hold the verifier's states
+    # Sizes of parts that a drafter may lack, and that a run which starts from it may add.
+    ADDED: ClassVar[tuple[str, ...]] = ()
 
     model: str = ""
     """The verifier. By default that of --distilled, of --start-from, or of the run to resume."""

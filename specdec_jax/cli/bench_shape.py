@@ -25,6 +25,8 @@ class Arguments(LoadOptions):
     """The kind of drafter, in its default shape: attached or independent."""
     block_size: tuple[int, ...] = (1, 3, 5, 7)
     """Each k to time."""
+    tree_size: tuple[int, ...] = ()
+    """Each size of tree to time, in the place of chains."""
     batch_size: tuple[int, ...] = (1, 8)
     """Each batch size to time."""
     source_tokens: int = 32
@@ -42,7 +44,8 @@ class Arguments(LoadOptions):
         check_range(self, "repeats", 1, 1000)
         check_report(self.json)
         config_of(self.kind)
-        for name, most in {"batch_size": MAX_BATCH_SIZE, "block_size": MAX_BLOCK_SIZE}.items():
+        drafts = "tree_size" if self.tree_size else "block_size"
+        for name, most in {"batch_size": MAX_BATCH_SIZE, drafts: MAX_BLOCK_SIZE}.items():
             sizes = getattr(self, name)
             require(
                 sizes and all(1 <= size <= most for size in sizes),
@@ -66,9 +69,16 @@ def main(argv: list[str]) -> None:
 
     keep_compiled_code()
     kernels = choose_kernels(args.dtype, split=mesh_sizes(args.mesh).get("model", 1) > 1)
-    sizes = args.batch_size, args.block_size
+    sizes = args.batch_size, args.tree_size or args.block_size
     costs = step_costs(
-        args.shape, args, kernels, args.kind, sizes, args.source_tokens, args.repeats
+        args.shape,
+        args,
+        kernels,
+        args.kind,
+        sizes,
+        args.source_tokens,
+        args.repeats,
+        bool(args.tree_size),
     )
     print(
         f"{args.shape} with random weights, {args.quantize or args.dtype}, {args.kind} drafter, "

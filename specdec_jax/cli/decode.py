@@ -113,8 +113,8 @@ def _settings(
 ) -> dict[str, Any]:
     """All that decides the output's rows. The drafter matters only in relaxed mode."""
     names = {*vars(DecodeOptions()), "dtype", "quantize", "format", "field"}
-    names -= {"batch_size", "block_size", "truncate"}
-    names |= {"drafter", "block_size"} if args.beta > 1 else set()
+    names -= {"batch_size", "block_size", "tree_size", "truncate"}
+    names |= {"drafter", "block_size", "tree_size"} if args.beta > 1 else set()
     settings = {name: getattr(args, name) for name in sorted(names)}
     settings["model"] = f"weights {generator.model.identity.digest}"
     if total is not None:
@@ -190,12 +190,12 @@ def _summary(
 ) -> str:
     engine, tokens = generator.engine(args), counts["tokens"]
     compiling, seconds = engine.compiling, seconds - engine.compiling
-    used = [k for k, steps in engine.steps_by_k.most_common() if steps]
-    sizes = f" at k={','.join(map(str, used))}" if used else ""
+    used = [drafts for drafts, steps in engine.steps.most_common() if steps]
+    sizes = f" at {' and '.join(dict.fromkeys(map(str, used)))}" if used else ""
     mode = "sampling" if args.samples else "exact mode"
     if args.num_beams > 1:
         mode = f"beam search of {args.num_beams}, which uses no drafter"
-    elif args.beta > 1 and any(used):
+    elif args.beta > 1 and any(drafts.size for drafts in used):
         mode = "relaxed mode"
     layout, kernels = generator.model.layout, generator.model.verifier.kernels
     mesh = f", mesh data={layout.data},model={layout.model}" if layout.mesh.size > 1 else ""

@@ -32,7 +32,9 @@ class Arguments(HostOptions, RuleOptions, Inputs):
     metric: Literal["bleu", "rouge"] = "bleu"
     """sacreBLEU with chrF, or ROUGE."""
     block_size: tuple[int, ...] = ()
-    """Each k. By default the drafter's own."""
+    """Each k of a chain. By default the drafter's own, unless a tree is asked for."""
+    tree_size: tuple[int, ...] = ()
+    """Each size of tree."""
     beta: tuple[int, ...] = (3,)
     """Each beta of relaxed mode. 1 leaves that mode out."""
     tau: tuple[float, ...] = (1.0,)
@@ -53,7 +55,7 @@ class Arguments(HostOptions, RuleOptions, Inputs):
             parent.__post_init__(self)
         check_range(self, "limit", 1, MAX_COUNT)
         check_range(self, "num_beams", 1, MAX_BEAMS)
-        for name in ("block_size", "beta", "tau", "batch_size"):
+        for name in ("block_size", "tree_size", "beta", "tau", "batch_size"):
             for value in getattr(self, name):
                 DecodeOptions(**{name: value})
         require(self.batch_size, "--batch-size needs a number")
@@ -89,7 +91,9 @@ def main(argv: list[str], **given: Any) -> None:
     generator = args.load()
     options = DecodeOptions(**{name: getattr(args, name) for name in vars(RuleOptions())})
     drafter = generator.engine(options).drafter
-    compared = methods(drafter, args.block_size, args.beta, args.tau, args.num_beams)
+    compared = methods(
+        drafter, args.block_size, args.beta, args.tau, args.num_beams, args.tree_size
+    )
     study = run_study(
         generator, texts, options, list(dict.fromkeys(compared)), args.batch_size, args.metric
     )

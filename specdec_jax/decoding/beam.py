@@ -5,7 +5,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from specdec_jax.decoding.rules import Rules, among, apply_rules
+from specdec_jax.decoding.rules import Prefixes, Rules, among, apply_rules
 from specdec_jax.kernels.protocol import Span
 from specdec_jax.models.transformer import Cache, EncoderDecoder
 
@@ -77,7 +77,8 @@ def _step(verifier: EncoderDecoder, search: _Search, rules: Rules, beam: Beam) -
     tokens, cursor = running.tokens.reshape(-1, slots), running.lengths.ravel()
     span = Span(cursor, (~search.done).repeat(size).astype(jnp.int32))
     scored, cache = verifier.score(search.cache, tokens[:, cursor[0], None], span)
-    scores = apply_rules(rules, jax.nn.log_softmax(scored.logits), tokens, cursor, caps)
+    prefixes = Prefixes(tokens[:, None], cursor[:, None, None], caps)
+    scores = apply_rules(rules, jax.nn.log_softmax(scored.logits), prefixes)
     if beam.renormalize:
         scores = jax.nn.log_softmax(scores)
     scores = running.scores[:, :, None] + scores.reshape(batch, size, -1)

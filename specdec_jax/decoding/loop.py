@@ -1,6 +1,6 @@
 """The speculative loop: draft, verify, accept. Greedy decoding is this loop with k = 0.
 
-Shapes: B rows of the batch, k drafts, V tokens in the vocabulary, and `slots` places for an output.
+Shapes: B rows of the batch, T nodes of a block, V tokens, and `slots` places for an output.
 """
 
 import dataclasses
@@ -12,12 +12,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from specdec_jax.decoding.policy import Policy
-from specdec_jax.decoding.rules import apply_rules
+from specdec_jax.decoding.block import Block, along, appended
+from specdec_jax.decoding.policy import Drafts, Policy
+from specdec_jax.decoding.rules import Prefixes, apply_rules, best_allowed
 from specdec_jax.decoding.sampling import perturb
-from specdec_jax.decoding.spec_verification import passes, settle
+from specdec_jax.decoding.spec_verification import choose_path, passes, settle
 from specdec_jax.drafters.protocol import NO_GUESS, Drafter, Progress, is_watching
-from specdec_jax.kernels.protocol import Span
 from specdec_jax.models.protocol import Verifier
 
 
@@ -26,7 +26,7 @@ class History:
     """A record of each step, stored at the cursor from which the step began."""
 
     settled: Array  # [B, slots]: how many tokens it settled; 0 where no step began
-    drafts: Array  # [B, slots, k]
+    drafts: Array  # [B, slots, drafts]: its chain, or the path of its tree that was chosen
 
 
 @flax.struct.dataclass
@@ -65,65 +65,80 @@ def run(
 def step(
     verifier: Verifier, drafter: Drafter | None, state: LoopState, policy: Policy
 ) -> LoopState:
-    """Drafts k tokens, verifies them in one pass, and settles 1 to k + 1 in each running row."""
+    """Drafts a block, verifies it in one pass, and settles some tokens in each running row."""
     before, rules = state.progress, policy.rules
     room = jnp.where(before.done, 0, rules.caps(state.source_lengths) - before.cursor)
 
-    drafts = _draft(verifier, drafter, state, policy.k)
-    scores, hidden, cache = _verify(verifier, state, drafts, room, policy)
+    block = _draft(verifier, drafter, state, policy.drafts)
+    scores, best, hidden, cache = _verify(verifier, state, block, room, policy)
     with jax.named_scope("accept"):
-        best = verifier.kernels.argmax(scores)
-        passed = passes(scores[:, :-1], best[:, :-1], drafts, policy.relaxation)
-        block, count, ended = settle(drafts, passed, best, room, rules.end_tokens)
-        after = Progress(_append(before, block), before.cursor + count, ended | (count == room))
+        drafts, passed = block.tokens[:, 1:], passes(block, scores, best, policy.acceptance)
+        if block.parents is not None:  # one path of the tree stays, and is a chain from here on
+            judged_by = scores if policy.acceptance else None
+            path, passed = choose_path(block, passed, judged_by, room, rules.end_tokens)
+            drafts = jnp.where(path > 0, along(block.tokens, path), NO_GUESS)[:, 1:]
+            best, hidden = along(best, path), along(hidden, path)
+            cache = verifier.follow(cache, before.cursor, path)
+        tokens, count, ended = settle(drafts, passed, best, room, rules.end_tokens)
+        after = Progress(appended(before, tokens), before.cursor + count, ended | (count == room))
         history = _record(state.history, before, count, drafts)
 
     state = dataclasses.replace(state, progress=after, history=history, cache=cache)
-    if drafter is None or (policy.k == 0 and not is_watching(drafter)):
+    if drafter is None or not (policy.drafts.size or is_watching(drafter)):
         return state
     return dataclasses.replace(state, drafter=drafter.observe(state.drafter, hidden, before, after))
 
 
 @jax.named_scope("draft")
-def _draft(verifier: Verifier, drafter: Drafter | None, state: LoopState, k: int) -> Array:
-    """`[B, k]` tokens. From a row's first that is not in the vocabulary on, all are NO_GUESS."""
-    if drafter is None or k == 0:
-        return jnp.zeros((len(state.seeds), 0), jnp.int32)
-    drafts = drafter.draft(verifier, state.drafter, state.progress, k).astype(jnp.int32)
-    chex.assert_shape(drafts, (len(state.seeds), k))
-    offered = jnp.cumprod((drafts >= 0) & (drafts < verifier.vocab_size), axis=1) > 0
-    return jnp.where(offered, drafts, NO_GUESS)
+def _draft(verifier: Verifier, drafter: Any, state: LoopState, wanted: Drafts) -> Block:
+    progress, (count, as_tree, least_chance, depth) = state.progress, wanted
+    last = jnp.take_along_axis(progress.tokens, progress.cursor[:, None], axis=1, mode="clip")
+    arguments = verifier, state.drafter, progress, count
+    if as_tree:
+        tree = drafter.draft_tree(*arguments)
+        chex.assert_shape([tree.tokens, tree.parents], (len(last), count))
+        tree = dataclasses.replace(tree, depth=min(tree.depth, depth or count))
+        return Block.tree(last, tree, verifier.vocab_size)
+    if not count:
+        return Block(last, depth=0)
+    chain = (
+        drafter.draft_likely(*arguments, least_chance)
+        if least_chance
+        else drafter.draft(*arguments)
+    )
+    chex.assert_shape(chain, (len(last), count))
+    return Block.chain(last, jnp.asarray(chain, jnp.int32), verifier.vocab_size)
 
 
 @jax.named_scope("verify")
 def _verify(
-    verifier: Verifier, state: LoopState, drafts: Array, room: Array, policy: Policy
-) -> tuple[Array, Array, Any]:
-    """One pass over each row's last settled token and its drafts.
+    verifier: Verifier, state: LoopState, block: Block, room: Array, policy: Policy
+) -> tuple[Array, Array, Array, Any]:
+    """One pass over the block.
 
-    Gives the `[B, k + 1, V]` scores of the token after each, the hidden states, and the new cache.
+    For each node it gives the scores `[B, T, V]` of the next token, their argmax, and the hidden
+    states; and then the new cache. Exact mode reads no scores, so there they are not computed.
     """
-    progress, rules, cursor = state.progress, policy.rules, state.progress.cursor
-    span = Span(cursor, jnp.minimum(1 + (drafts >= 0).sum(1, dtype=jnp.int32), room))
-    last, drafts = jnp.take_along_axis(progress.tokens, cursor[:, None], axis=1), drafts.clip(0)
-    scored, cache = verifier.score(state.cache, jnp.concatenate([last, drafts], axis=1), span)
-    caps = rules.caps(state.source_lengths)
-    scores = apply_rules(rules, scored.logits, _append(progress, drafts), cursor, caps)
+    rules, span = policy.rules, block.span(state.progress.cursor, room)
+    scored, cache = verifier.score(state.cache, block.tokens.clip(0), span)
+    positions, caps = span.positions(block.tokens.shape[1]), rules.caps(state.source_lengths)
+    prefixes = Prefixes(block.paths(state.progress), positions[:, :, None], caps)
+    scores = apply_rules(rules, scored.logits, prefixes)
     if policy.sampling is not None:
-        scores = perturb(policy.sampling, scores, state.seeds, cursor)
-    return scores, scored.states, cache
-
-
-def _append(progress: Progress, block: Array) -> Array:
-    """The tokens with `block[B, T]` after each cursor. What does not fit is dropped."""
-    places = progress.cursor[:, None] + 1 + jnp.arange(block.shape[1])
-    hits = places[:, :, None] == jnp.arange(progress.tokens.shape[1])
-    spread = jnp.where(hits, block[:, :, None], 0).sum(1, dtype=jnp.int32)
-    return jnp.where(hits.any(1), spread, progress.tokens)
+        scores = perturb(policy.sampling, scores, state.seeds, positions)
+    if policy.sampling is None and policy.acceptance is None:
+        best = best_allowed(
+            rules, lambda limits: verifier.best(scored, limits, span.live), prefixes
+        )
+    else:
+        best = verifier.kernels.argmax(scores)
+    return scores, best, scored.states, cache
 
 
 def _record(history: History, before: Progress, count: Array, drafts: Array) -> History:
     here = before.cursor[:, None] == jnp.arange(history.settled.shape[1])
+    spare = history.drafts.shape[2] - drafts.shape[1]
+    drafts = jnp.pad(drafts, ((0, 0), (0, spare)), constant_values=NO_GUESS)
     return History(
         jnp.where(here, count[:, None].astype(jnp.int32), history.settled),
         jnp.where(here[:, :, None], drafts[:, None], history.drafts),

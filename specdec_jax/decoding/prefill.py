@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from specdec_jax.decoding.loop import History, LoopState
+from specdec_jax.decoding.policy import Drafts
 from specdec_jax.drafters.protocol import Drafter, Progress
 from specdec_jax.models.protocol import Source, Verifier
 
@@ -19,9 +20,14 @@ class StateShape:
     rows: int  # of each data shard
     source_slots: int
     output_slots: int
-    k: int
+    drafts: Drafts
     drafting: bool  # whether it holds a state for the drafter
     start_token: int
+
+    @property
+    def cache_slots(self) -> int:
+        """A tree needs a slot for each node, even when the output is one token from its cap."""
+        return self.output_slots + (-(-self.drafts.size // 8) * 8 if self.drafts.tree else 0)
 
 
 @flax.struct.dataclass
@@ -37,18 +43,17 @@ def prefill(
     """A row for each source, with no output yet, and with no slots for one in its cache."""
     source, slots = arrivals.source, shape.output_slots + 1
     memory, zeros = verifier.encode(source), jnp.zeros((len(source.ids), slots), jnp.int32)
-    cache, drafting = verifier.new_cache(memory, source.lengths, 0), None
+    cache, drafting = verifier.new_cache(memory, source.lengths, 0, shape.source_slots), None
     if drafter is not None and shape.drafting:
         ids, memory = (_widened(part, shape.source_slots) for part in (source.ids, memory))
         drafting = drafter.start(verifier, Source(ids, source.lengths), memory, slots)
-    like = jax.eval_shape(lambda: verifier.empty_cache(len(memory), shape.source_slots, 0))
     return LoopState(
         progress=Progress(zeros + shape.start_token, zeros[:, 0], done=source.lengths == 0),
         source_lengths=source.lengths,
         seeds=arrivals.seeds,
         tickets=arrivals.tickets,
-        history=History(zeros, jnp.zeros((*zeros.shape, shape.k), jnp.int32)),
-        cache=jax.tree.map(lambda part, whole: _padded(part, whole.shape), cache, like),
+        history=History(zeros, jnp.zeros((*zeros.shape, shape.drafts.size), jnp.int32)),
+        cache=cache,
         drafter=drafting,
     )
 
@@ -61,13 +66,9 @@ def empty_state(
     return dataclasses.replace(
         state,
         progress=dataclasses.replace(state.progress, done=~state.progress.done),
-        cache=verifier.empty_cache(shape.rows, shape.source_slots, shape.output_slots),
+        cache=verifier.empty_cache(shape.rows, shape.cache_slots, shape.source_slots),
     )
 
 
 def _widened(array: Array, slots: int) -> Array:
-    return _padded(array, (len(array), slots, *array.shape[2:]))
-
-
-def _padded(array: Array, shape: tuple[int, ...]) -> Array:
-    return jnp.pad(array, [(0, size - own) for own, size in zip(array.shape, shape, strict=True)])
+    return jnp.pad(array, [(0, 0), (0, slots - array.shape[1]), *[(0, 0)] * (array.ndim - 2)])

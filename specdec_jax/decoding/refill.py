@@ -83,10 +83,7 @@ def run(
             handover.displaced,
             Outputs.of(state, drafter),
         )
-        coming = jax.tree.map(
-            lambda part: jax.lax.dynamic_slice_in_dim(part, first, group), waiting
-        )
-        state = jax.tree.map(lambda old, new: _put(old, new, places), state, coming)
+        state = _taken(verifier, state, waiting, first + jnp.arange(group), places)
         return state, Handover(displaced, handover.remaining - group, handover.steps)
 
     def awaited(handover: Handover) -> Array:
@@ -106,9 +103,11 @@ def run(
     return jax.lax.while_loop(has_work, work, changing)
 
 
-def _put(old: Array, new: Array, places: Array) -> Array:
-    """Replaces these rows as far as the new ones reach. What lies beyond is never looked at."""
-    if not new.size:
-        return old
-    corner = places, *map(slice, new.shape[1:])
-    return old.at[corner].set(new, unique_indices=True, mode="promise_in_bounds")
+def _taken(
+    verifier: Verifier, state: LoopState, waiting: LoopState, rows: Array, places: Array
+) -> LoopState:
+    """The state with these `rows` of the waiting ones at `places`."""
+    cache = verifier.take_rows(state.cache, waiting.cache, rows, places, waiting.progress.cursor)
+    rest = (dataclasses.replace(each, cache=None) for each in (state, waiting))
+    state = jax.tree.map(lambda old, new: old.at[places].set(new[rows], unique_indices=True), *rest)
+    return dataclasses.replace(state, cache=cache)

@@ -1,9 +1,13 @@
 """A checkpoint's generation rules, applied at every position of a block."""
 
+from collections.abc import Callable, Iterator
+
 import flax.struct
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+
+from specdec_jax.kernels.limits import NONE, Limits, listed
 
 _GROWTH = 2  # output tokens that are allowed for each source token
 
@@ -34,53 +38,83 @@ class Rules:
         return jnp.maximum(self.max_new_tokens, grown)
 
 
+@flax.struct.dataclass
+class Prefixes:
+    """For each position of a block, the output that it follows: the drafts before it included."""
+
+    tokens: Array  # [B, T or 1, slots]: the start token, and then the output
+    written: Array  # [B, T, 1]: the length of that output
+    caps: Array  # [B]
+
+
 def among(tokens: Array, ids: tuple[int, ...]) -> Array:
     return jnp.isin(tokens, np.array(ids, np.int32))
 
 
-def apply_rules(rules: Rules, logits: Array, tokens: Array, cursor: Array, caps: Array) -> Array:
-    """Turns `logits[B, T, V]` into the scores that greedy decoding ranks, in transformers' order.
+def apply_rules(rules: Rules, logits: Array, prefixes: Prefixes) -> Array:
+    """Turns `logits[B, T, V]` into the scores that decoding ranks, in transformers' order."""
+    scores = limits_of(rules, prefixes).applied(logits)
+    for when, allowed in _forced(rules, prefixes):
+        scores = jnp.where(when, jnp.where(listed((allowed,), scores.shape), 0, -jnp.inf), scores)
+    return scores
 
-    `tokens[B, slots]` holds the drafts after the cursor. Position t of the block follows
-    `tokens[: cursor + t + 1]`, so each rule sees the drafts before that position and no others.
-    """
-    batch, length, vocab_size = logits.shape
-    written = (cursor[:, None] + jnp.arange(length))[:, :, None]  # [B, T, 1] output tokens so far
-    seen = jnp.arange(tokens.shape[1]) <= written  # [B, T, slots]
-    vocab = np.arange(vocab_size)
-    rows, places = jnp.arange(batch)[:, None, None], jnp.arange(length)[:, None]
 
-    # Scores change only element by element, so a sharded vocabulary is never gathered.
-    def marked(chosen: Array) -> Array:
-        """`[B, T, V]`: whether each token is in a slot that `chosen[B, T, slots]` marks."""
-        ids = jnp.where(chosen, tokens[:, None], vocab_size)
-        return jnp.zeros(logits.shape, bool).at[rows, places, ids].set(True, mode="drop")
+def best_allowed(rules: Rules, best_under: Callable[[Limits], Array], prefixes: Prefixes) -> Array:
+    """The argmax of `apply_rules`, from a function that finds the best token under limits."""
+    best = best_under(limits_of(rules, prefixes))
+    for when, allowed in _forced(rules, prefixes):
+        # These tie, so the lowest wins. If none is allowed, all tokens tie.
+        lowest = jnp.where(allowed == NONE, allowed.max(-1, keepdims=True), allowed).min(-1).clip(0)
+        best = jnp.where(when[:, :, 0], lowest, best)
+    return best
 
-    def ban(scores: Array, when: Array | bool, ids: tuple[int, ...]) -> Array:
-        return jnp.where(when & np.isin(vocab, ids), -jnp.inf, scores) if ids else scores
 
-    def force(scores: Array, when: Array, ids: tuple[int, ...]) -> Array:
-        forced = jnp.where(np.isin(vocab, ids), 0, -jnp.inf)
-        return jnp.where(when, forced, scores) if ids else scores
-
-    scores = logits
-    if (penalty := rules.repetition_penalty) != 1:
-        lowered = jnp.where(logits < 0, logits * penalty, logits / penalty)
-        scores = jnp.where(marked(seen), lowered, scores)
+def limits_of(rules: Rules, prefixes: Prefixes) -> Limits:
+    tokens, written = prefixes.tokens, prefixes.written
+    seen = jnp.arange(tokens.shape[2]) <= written
+    banned = [
+        *_when(written < rules.min_new_tokens, rules.end_tokens),
+        *_suppressed(rules, written),
+    ]
     if size := rules.no_repeat_ngram_size:
-        repeats = marked(seen & _follows_suffix(tokens, written, size - 1))
-        scores = jnp.where(repeats, -jnp.inf, scores)
-    scores = ban(scores, written < rules.min_new_tokens, rules.end_tokens)
-    scores = force(scores, written == 0, rules.forced_first)
-    scores = force(scores, written == caps[:, None, None] - 1, rules.forced_last)
-    scores = ban(scores, True, rules.suppressed)
-    return ban(scores, written == (1 if rules.forced_first else 0), rules.suppressed_first)
+        banned.append(jnp.where(seen & _follows_suffix(prefixes, size - 1), tokens, NONE))
+    penalised = [jnp.where(seen, tokens, NONE)] if rules.repetition_penalty != 1 else []
+    return Limits(tuple(banned), tuple(penalised), rules.repetition_penalty)
 
 
-def _follows_suffix(tokens: Array, last: Array, size: int) -> Array:
-    """`[B, T, slots]`: whether the `size` tokens before a slot equal those that end at `last`."""
-    follows = jnp.arange(tokens.shape[1]) >= size
-    for back in range(min(size, tokens.shape[1])):
-        token = jnp.take_along_axis(tokens[:, None], (last - back).clip(0), axis=2, mode="clip")
-        follows &= jnp.roll(tokens, back + 1, axis=1)[:, None] == token
+def _when(condition: Array, ids: tuple[int, ...]) -> list[Array]:
+    return [jnp.where(condition, np.array(ids, np.int32), NONE)] if ids else []
+
+
+def _suppressed(rules: Rules, written: Array) -> list[Array]:
+    first = written == (1 if rules.forced_first else 0)
+    return [*_when(written >= 0, rules.suppressed), *_when(first, rules.suppressed_first)]
+
+
+def _forced(rules: Rules, prefixes: Prefixes) -> Iterator[tuple[Array, Array]]:
+    """Where tokens are forced, and which. That overrules every ban but a token's suppression."""
+    written = prefixes.written
+    for place, ids in (
+        (0, rules.forced_first),
+        (prefixes.caps[:, None, None] - 1, rules.forced_last),
+    ):
+        for allowed in _when(written >= 0, ids):
+            for banned in _suppressed(rules, written):
+                allowed = jnp.where(
+                    (allowed[..., None] == banned[:, :, None]).any(-1), NONE, allowed
+                )
+            yield written == place, allowed
+
+
+def _back(prefixes: Prefixes, steps: int) -> Array:
+    """`[B, T, 1]`: the token that many places before the last."""
+    return jnp.take_along_axis(prefixes.tokens, (prefixes.written - steps).clip(0), 2, mode="clip")
+
+
+def _follows_suffix(prefixes: Prefixes, size: int) -> Array:
+    """`[B, T, slots]`: whether the `size` tokens before a slot equal the output's last."""
+    slots = prefixes.tokens.shape[2]
+    follows = jnp.arange(slots) >= size
+    for steps in range(min(size, slots)):
+        follows &= jnp.roll(prefixes.tokens, steps + 1, axis=2) == _back(prefixes, steps)
     return follows

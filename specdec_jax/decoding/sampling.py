@@ -27,8 +27,8 @@ def row_seed(number: int, source: Sequence[int]) -> int:
     return zlib.crc32(np.array([number, *source], "<i8").tobytes()) >> 1
 
 
-def perturb(sampling: Sampling, scores: Array, seeds: Array, cursor: Array) -> Array:
-    """Adds noise to `scores[B, T, V]`, which are for the output positions from `cursor[B]` on."""
+def perturb(sampling: Sampling, scores: Array, seeds: Array, positions: Array) -> Array:
+    """Adds noise to `scores[B, T, V]`, which are for these `positions[B, T]` of the output."""
     scores = (scores - scores.max(axis=-1, keepdims=True)) / sampling.temperature
     if sampling.top_k is not None:
         scores = _leading(scores, jnp.ones(scores.shape, jnp.int32), sampling.top_k)
@@ -43,7 +43,6 @@ def perturb(sampling: Sampling, scores: Array, seeds: Array, cursor: Array) -> A
         key = jax.random.fold_in(jax.random.fold_in(jax.random.key(sampling.seed), seed), position)
         return jax.random.gumbel(key, scores.shape[2:], jnp.float32)
 
-    positions = cursor[:, None] + jnp.arange(scores.shape[1])
     return scores + jax.vmap(jax.vmap(noise, (None, 0)))(seeds, positions)
 
 
@@ -56,20 +55,22 @@ def _leading(scores: Array, weights: Array, limit: Array | float) -> Array:
     """
     depths = jax.lax.bitcast_convert_type(jnp.abs(scores), jnp.int32)  # they keep their order
 
-    def search(bits: int, totals: Callable[[Array, Array, int], Array]) -> Array:
-        cut = above = jnp.zeros((*scores.shape[:2], 1), jnp.int32)
-        for shift in reversed(range(0, 31, bits)):
-            size = 1 << min(bits, 31 - shift)
-            # A token whose earlier digits are not the cut's falls outside 0 to size.
-            each = totals((depths >> shift) - (cut >> shift), weights, size)
-            before = above + jnp.cumsum(each, axis=-1) - each
-            fits = before < limit
-            cut += (fits.sum(axis=-1, keepdims=True, dtype=jnp.int32) - 1) << shift
-            above = jnp.where(fits, before, 0).max(axis=-1, keepdims=True)
-        return cut
+    def search(bits: int, totals: Callable[[Array, Array, int], Array], unroll: bool) -> Array:
+        def refine(index: Array, found: tuple[Array, Array]) -> tuple[Array, Array]:
+            (cut, above), shift = found, jnp.int32(32 - bits * (index + 1))
+            # A token whose earlier digits are not the cut's falls outside the range of a digit.
+            each = totals((depths >> shift) - (cut >> shift), weights, 1 << bits)
+            before = above + jnp.cumsum(each, axis=2) - each
+            # The first digit holds the sign, which is never set.
+            fits = (before < limit) & ((index > 0) | (jnp.arange(1 << bits) < 1 << bits - 1))
+            digit = fits.sum(axis=-1, keepdims=True, dtype=jnp.int32) - 1
+            return cut + (digit << shift), jnp.where(fits, before, 0).max(axis=-1, keepdims=True)
+
+        zeros = jnp.zeros((*scores.shape[:2], 1), jnp.int32)
+        return jax.lax.fori_loop(0, 32 // bits, refine, (zeros, zeros), unroll=unroll)[0]
 
     cut = jax.lax.platform_dependent(
-        cpu=lambda: search(11, _by_scatter), default=lambda: search(4, _by_comparing)
+        cpu=lambda: search(8, _by_scatter, False), default=lambda: search(4, _by_comparing, True)
     )
     return jnp.where(depths <= cut, scores, -jnp.inf)
 

@@ -8,7 +8,8 @@ from specdec_jax.data.stored import read_record, write_record
 from specdec_jax.drafters.kinds import KINDS
 from specdec_jax.errors import explained, require
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
+_OLDEST_VERSION = 2  # its attached drafters have no tree head
 BUNDLED = Path(__file__).parent.parent / "bundled"
 _FILE = "drafter.json"
 
@@ -29,7 +30,7 @@ class Card:
             holds_drafter(folder),
             f"{folder} has no {_FILE}, as the output folder of `specdec train` does",
         )
-        record, _ = read_record(path, FORMAT_VERSION, oldest=FORMAT_VERSION)
+        record, _ = read_record(path, FORMAT_VERSION, _OLDEST_VERSION)
         kind = record.get("kind")
         require(str(kind) in KINDS, f"{path} is of the unknown kind {kind!r}; upgrade specdec_jax")
         with explained(f"{path} is damaged"):

@@ -2,12 +2,18 @@
 
 import flax.struct
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from specdec_jax.drafters.protocol import NO_GUESS, Progress
+from specdec_jax.drafters.lattice import highest
+from specdec_jax.drafters.protocol import NO_GUESS, Progress, Tree
 from specdec_jax.models.protocol import Source, Verifier
 
 _LONGEST_MATCH = 8
+_BRANCHES, _DEEPEST = 4, 16  # of a tree
+# The chance that the next token differs from the source's, by the length of the match, in an output
+# that has copied nothing else.
+_MISSES = np.array([1, 0.9, 0.55, 0.4, 0.3, 0.25, 0.2, 0.15, 0.12], np.float32)
 
 
 def copyable(verifier: Verifier, source: Source) -> Array:
@@ -32,8 +38,10 @@ def match_lengths(source: Array, recent: Array) -> Array:
 @flax.struct.dataclass
 class CopyState:
     source: Array  # [B, S], padded with NO_GUESS
-    place: Array  # [B]: where in the source the output's last token was found, or -1
-    found: Array  # [B]: whether it was found; if not, `place` is that of an earlier token
+    ranks: Array  # [B, S]: how well each place matches the output's end
+    length: Array  # [B]: of the best match; 0 if the output's last token is not in the source
+    place: Array  # [B]: where the latest match ended, or -1
+    copied: Array  # [B]: the output tokens that went on from a match
 
 
 @flax.struct.dataclass
@@ -48,22 +56,59 @@ class CopyDrafter:
     max_block_size = None
 
     def start(self, verifier: Verifier, source: Source, memory: Array, slots: int) -> CopyState:
-        nowhere = jnp.full_like(source.lengths, -1)
-        return CopyState(copyable(verifier, source), nowhere, nowhere >= 0)
+        tokens, zeros = copyable(verifier, source), jnp.zeros_like(source.lengths)
+        return CopyState(tokens, _ranks(0 * tokens, zeros - 1), zeros, zeros - 1, zeros)
 
     def draft(self, verifier: Verifier, state: CopyState, progress: Progress, k: int) -> Array:
-        places = state.place[:, None] + 1 + jnp.arange(k)
-        following = jnp.take_along_axis(state.source, places, 1, mode="fill", fill_value=NO_GUESS)
-        return jnp.where(state.found[:, None], following, NO_GUESS)
+        following = _following(state.source, state.place[:, None] + 1 + jnp.arange(k))
+        return jnp.where(state.length[:, None] > 0, following, NO_GUESS)
+
+    def draft_likely(
+        self, verifier: Verifier, state: CopyState, progress: Progress, k: int, least: float
+    ) -> Array:
+        """A match is likelier to go on the longer it is, and the more the output has copied."""
+        lengths = (state.length[:, None] + jnp.arange(k)).clip(max=_LONGEST_MATCH)
+        share = (state.copied + 1) / (progress.cursor + 2)
+        chances = 1 - jnp.asarray(_MISSES)[lengths] * (1 - 0.8 * share[:, None])
+        drafts = self.draft(verifier, state, progress, k)
+        return jnp.where(jnp.cumprod(chances, axis=1) >= least, drafts, NO_GUESS)
+
+    def draft_tree(
+        self, verifier: Verifier, state: CopyState, progress: Progress, size: int
+    ) -> Tree:
+        """A branch for each of the best matches, each about half as long as the one before.
+
+        After them come the places just past the latest match, where an edit may rejoin the source.
+        """
+        lengths, left = list[int](), size
+        while left:
+            lengths.append(min(_DEEPEST, left if len(lengths) >= _BRANCHES - 1 else -(-left // 2)))
+            left -= lengths[-1]
+        branch, offset = np.array([(b, i) for b, n in enumerate(lengths) for i in range(n)]).T
+        ends = highest(state.ranks, len(lengths))
+        tokens = _following(state.source, ends[:, branch] + 1 + offset)
+        parents = jnp.broadcast_to(np.where(offset, np.arange(size), 0), tokens.shape)
+        return Tree(tokens, parents, max(lengths))
 
     def observe(
         self, state: CopyState, states: Array, before: Progress, after: Progress
     ) -> CopyState:
-        size = state.source.shape[1]
         places = after.cursor[:, None] + jnp.arange(1 - _LONGEST_MATCH, 1)
         recent = jnp.take_along_axis(after.tokens, places.clip(0), axis=1)
-        length = match_lengths(state.source, jnp.where(places > 0, recent, NO_GUESS)[:, None])[:, 0]
-        ahead = (jnp.arange(size) - state.place[:, None] - 1) % size
-        best = jnp.argmax(length * size - ahead, axis=1).astype(jnp.int32)
-        found = length.max(axis=1) > 0
-        return CopyState(state.source, jnp.where(found, best, state.place), found)
+        lengths = match_lengths(state.source, jnp.where(places > 0, recent, NO_GUESS)[:, None])[
+            :, 0
+        ]
+        ranks, length = _ranks(lengths, state.place), lengths.max(axis=1)
+        place = jnp.where(length > 0, jnp.argmax(ranks, axis=1).astype(jnp.int32), state.place)
+        # All of a step's tokens but the last were drafts that passed.
+        copied = (after.cursor - before.cursor - 1).clip(0) + (length > 1)
+        return CopyState(state.source, ranks, length, place, state.copied + copied)
+
+
+def _ranks(lengths: Array, place: Array) -> Array:
+    size = lengths.shape[1]
+    return lengths * size - (jnp.arange(size, dtype=jnp.int32) - place[:, None] - 1) % size
+
+
+def _following(source: Array, places: Array) -> Array:
+    return jnp.take_along_axis(source, places, 1, mode="fill", fill_value=NO_GUESS)

@@ -1,10 +1,14 @@
 """What the trained drafters share."""
 
 import dataclasses
+from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+
+from specdec_jax.models.transformer import EncoderDecoder
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,6 +35,15 @@ def shortlist_places(shortlist: Array, tokens: Array, vocab_size: int) -> Array:
     """Where each token is on the shortlist; -1 if it is not, or is negative itself."""
     places = jnp.full(vocab_size, -1).at[shortlist].set(jnp.arange(len(shortlist)))
     return jnp.where(tokens >= 0, places[tokens], -1)
+
+
+def share_of_a_step(modules: Any, verifier: EncoderDecoder) -> float:
+    """How many weights these have, beside those that one of the verifier's steps reads."""
+
+    def count(tree: Any) -> int:
+        return sum(leaf.size for leaf in jax.tree.leaves(tree))
+
+    return count(modules) / count([verifier.decoder.layers, verifier.output_matrix])
 
 
 def waves(positions: Array, width: int) -> Array:

@@ -21,11 +21,28 @@ class Progress:
     done: Array  # [B]
 
 
+@flax.struct.dataclass
+class Tree:
+    """Drafts that branch. Node 0 is the last settled token, and node i + 1 is draft i."""
+
+    tokens: Array  # [B, N]; NO_GUESS leaves a draft out
+    parents: Array  # [B, N]: the node that each follows, which must come before it
+    depth: int = flax.struct.field(pytree_node=False)  # the most drafts on one path
+
+
 class Drafter(Protocol):
     """A pytree with pure methods. Its state is a pytree of arrays whose first axis is the row.
 
     It is handed the verifier so that it can share its weights. Nothing that a drafter returns can
     change the output in exact mode, only the speed.
+
+    It may also have any of these methods:
+
+        draft_tree(verifier, state, progress, size) gives a Tree of that many drafts.
+        draft_likely(verifier, state, progress, k, least) gives a chain that stops where its chance
+            of passing falls below `least`.
+        costs(verifier) gives its arithmetic for a block, and for each draft in it, in multiples of
+            the verifier's for one position. Without it, drafting is taken to be free.
     """
 
     @property
@@ -44,6 +61,10 @@ class Drafter(Protocol):
 
     def observe(self, state: Any, states: Array, before: Progress, after: Progress) -> Any:
         """The state after a verifier pass, whose `states[B, k + 1, :]` start at the old cursor."""
+
+
+def drafts_trees(drafter: Drafter) -> bool:
+    return getattr(drafter, "draft_tree", None) is not None
 
 
 def within_limit(drafter: Drafter, k: int) -> int:

@@ -17,7 +17,7 @@ def choose_kernels(dtype: str = "float32", split: bool = False, bulk: bool = Fal
     to bfloat16 doubles the speed of 32 rows and slows a few rows, so it is used only in `bulk`.
     """
     paths = [*(instruction_sets() if jax.default_backend() == "cpu" else ()), "xla"]
-    best = next(path for path in paths if path != ROUNDING or bulk)
+    best = next(path for path in paths if path != ROUNDING or (bulk and dtype == "bfloat16"))
     path = os.environ.get("SPECDEC_KERNELS") or best
     require(path in paths, f"SPECDEC_KERNELS is {path!r}, but this machine has: {', '.join(paths)}")
     return XlaKernels(dtype) if split or path == "xla" else CpuKernels(path)

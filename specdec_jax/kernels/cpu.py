@@ -6,6 +6,7 @@ import functools
 import importlib.util
 import itertools
 import warnings
+from typing import Any
 
 import chex
 import jax
@@ -14,11 +15,15 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
-from specdec_jax.kernels.protocol import Matrix, Span
+from specdec_jax.kernels.limits import Limits
+from specdec_jax.kernels.protocol import Dense, Matrix, Span
 from specdec_jax.sharding import Axes
 
 PANEL = 16  # kPanel in csrc/jobs.h
 ROUNDING = "avx512bf16"  # the instruction set that rounds a bfloat16 matrix's input to that type
+_OPERATIONS = (
+    "linear rows normalize attend_self attend keep empty follow take reorder screen best argmax"
+)
 
 
 @functools.cache
@@ -35,7 +40,7 @@ def instruction_sets() -> tuple[str, ...]:
     except OSError as error:
         warnings.warn(f"the CPU kernels do not load, so XLA does the work: {error}", stacklevel=2)
         return ()
-    for operation in ("linear", "normalize", "attend", "write", "reorder", "argmax"):
+    for operation in _OPERATIONS.split():
         name = f"specdec_{operation}"
         jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(library[name]), platform="cpu")
     library.specdec_isa.restype = ctypes.c_char_p
@@ -43,9 +48,43 @@ def instruction_sets() -> tuple[str, ...]:
     return tuple(name.decode() for name in names)
 
 
+def narrowest(weights: np.ndarray) -> np.ndarray:
+    """Many float32 checkpoints hold 16-bit values. In that type they give the same bits sooner."""
+    # A chunk at a time, so that other values are refused at once and the test takes little room.
+    chunks = np.array_split(weights, weights.size // 2**18 + 1)
+    for dtype in (jnp.bfloat16, np.float16):
+        with np.errstate(over="ignore"):
+            pairs = ((chunk.astype(dtype), chunk) for chunk in chunks)
+            exact = [*itertools.takewhile(lambda pair: np.array_equal(*pair), pairs)]
+        if len(exact) == len(chunks):
+            return np.concatenate([narrow for narrow, _ in exact])
+    return weights
+
+
+def _call(name: str, result: Any, *arrays: Any, in_place: Any = None, **settings: Any) -> Any:
+    """A None among the arrays is passed as one with no elements."""
+    given = [np.zeros(0, np.float32) if array is None else array for array in arrays]
+    call = jax.ffi.ffi_call(f"specdec_{name}", result, input_output_aliases=in_place)
+    return call(*given, **settings)
+
+
+def _floats(*shape: int) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(shape, jnp.float32)
+
+
+def _check(x: Array, dense: Dense, live: Array) -> None:
+    (columns, depth), weights = dense.shape, dense.weights
+    words = (-(-depth // 4), 4 * PANEL) if weights.dtype == jnp.int8 else (depth, PANEL)
+    chex.assert_shape([x, weights], [(len(live), None, depth), (-(-columns // PANEL), *words)])
+    chex.assert_shape(
+        [a for a in (dense.scale, dense.bias) if a is not None] or np.zeros(columns), (columns,)
+    )
+    assert weights.dtype in (jnp.float32, jnp.bfloat16, jnp.float16, jnp.int8)
+
+
 @dataclasses.dataclass(frozen=True)
 class CpuKernels:
-    """Weights are `[panels, in, PANEL]`, float32, bfloat16 or int8. A kv is `[B, H, 2, S, D]`."""
+    """Weights are in panels of 16 columns, as csrc/jobs.h describes. A kv is `[B, H, 2, S, D]`."""
 
     isa: str
 
@@ -58,57 +97,118 @@ class CpuKernels:
         return np.int32(instruction_sets().index(self.isa))
 
     def lay_out(self, weights: Matrix, axes: Axes) -> tuple[Matrix, Axes]:
-        if spare := -len(weights) % PANEL:
-            weights = weights.__array_namespace__().pad(weights, ((0, spare), (0, 0)))
-        return weights.reshape(-1, PANEL, weights.shape[1]).swapaxes(1, 2), (*axes, None)
+        if isinstance(weights, np.ndarray) and weights.dtype == np.float32 and self.isa != ROUNDING:
+            weights = narrowest(weights)
+        word = 4 if weights.dtype == jnp.int8 else 1
+        if any(spare := (-len(weights) % PANEL, -weights.shape[1] % word)):
+            weights = weights.__array_namespace__().pad(weights, [(0, count) for count in spare])
+        panels = weights.reshape(len(weights) // PANEL, PANEL, -1, word).swapaxes(1, 2)
+        return panels.reshape(len(panels), -1, PANEL * word), (*axes, None)
 
-    def rows(self, weights: Array, ids: Array) -> Array:
-        return weights.at[ids // PANEL, :, ids % PANEL].get(mode="clip").astype(jnp.float32)
+    def rows(self, table: Dense, ids: Array, live: Array) -> Array:
+        chex.assert_shape(ids, (len(live), None))
+        result = _floats(*ids.shape, table.shape[1])
+        return _call("rows", result, table.weights, ids.astype(jnp.int32), live)
 
-    def linear(self, x: Array, weights: Array, columns: int, live: Array) -> Array:
-        batch, length, depth = x.shape
-        chex.assert_shape([weights, live], [(-(-columns // PANEL), depth, PANEL), (batch,)])
-        assert weights.dtype in (jnp.float32, jnp.bfloat16, jnp.int8)
-        out = jax.ShapeDtypeStruct((batch, length, columns), jnp.float32)
-        return jax.ffi.ffi_call("specdec_linear", out)(x, weights, live, isa=self._index)
+    def linear(
+        self, x: Array, dense: Dense, live: Array, relu: bool = False, onto: Array | None = None
+    ) -> Array:
+        _check(x, dense, live)
+        result = _floats(*x.shape[:2], dense.shape[0])
+        assert onto is None or onto.shape == result.shape
+        arrays = x, dense.weights, live, dense.scale, dense.bias, onto
+        return _call("linear", result, *arrays, relu=relu, isa=self._index)
 
-    def normalize(self, x: Array, weight: Array, bias: Array | None, epsilon: float) -> Array:
-        offset = jnp.zeros_like(weight) if bias is None else bias
-        chex.assert_shape([weight, offset], x.shape[-1:])
-        call = jax.ffi.ffi_call("specdec_normalize", jax.ShapeDtypeStruct(x.shape, jnp.float32))
-        return call(x, weight, offset, centre=bias is not None, epsilon=np.float32(epsilon))
+    def normalize(
+        self, x: Array, weight: Array, bias: Array | None, epsilon: float, live: Array
+    ) -> Array:
+        chex.assert_shape(x, (len(live), None, len(weight)))
+        return _call(
+            "normalize", _floats(*x.shape), x, weight, bias, live, epsilon=np.float32(epsilon)
+        )
+
+    def screen(self, head: Dense) -> Any:
+        """csrc/head.h says what it holds. Its bound does not cover inputs that are rounded."""
+        if head.weights.dtype == jnp.int8 or self.isa == ROUNDING:
+            return None
+        columns, depth = head.shape
+        rounded = jax.ShapeDtypeStruct((len(head.weights), -(-depth // 4), 4 * PANEL), jnp.int8)
+        results = rounded, _floats(3, columns), _floats(2, depth), _floats(1)
+        return tuple(_call("screen", results, head.weights))
+
+    def best(self, x: Array, head: Dense, screen: Any, limits: Limits, live: Array) -> Array:
+        if screen is None and head.weights.dtype != jnp.int8:
+            return self.argmax(limits.applied(self.linear(x, head, live)))
+        _check(x, head, live)
+
+        def joined(lists: tuple[Array, ...]) -> Array:
+            whole = (jnp.broadcast_to(ids, (*x.shape[:2], ids.shape[2])) for ids in lists)
+            return jnp.concatenate([jnp.zeros((*x.shape[:2], 0), "int32"), *whole], 2, "int32")
+
+        arrays = x, head.weights, live, head.scale, head.bias
+        lists = joined(limits.banned), joined(limits.penalised)
+        screen = screen or (np.zeros(0, np.int8), None, None, None)
+        settings = {"columns": np.int64(head.shape[0]), "penalty": np.float32(limits.penalty)}
+        result = jax.ShapeDtypeStruct(x.shape[:2], jnp.int32)
+        return _call("best", result, *arrays, *lists, *screen, **settings, isa=self._index)
+
+    def argmax(self, scores: Array) -> Array:
+        result = jax.ShapeDtypeStruct(scores.shape[:-1], jnp.int32)
+        return _call("argmax", result, scores, isa=self._index)
 
     def kv_dtype(self, weights: DTypeLike) -> DTypeLike:
         return jnp.float32
 
-    def keep(self, entries: Array, weights: DTypeLike) -> Array:
-        return entries.transpose(0, 2, 3, 1, 4)
+    def keep(self, entries: Array, live: Array, slots: int, dtype: DTypeLike) -> Array:
+        chex.assert_shape(entries, (len(live), None, None, 2, None))
+        batch, _, heads, _, dim = entries.shape
+        return _call("keep", _floats(batch, heads, 2, slots, dim), entries, live)
 
-    def write(self, kv: Array, entries: Array, start: Array) -> Array:
-        batch, heads, _, _, dim = kv.shape
-        chex.assert_shape([entries, start], [(batch, None, heads, 2, dim), (batch,)])
-        out = jax.ShapeDtypeStruct(kv.shape, kv.dtype)
-        call = jax.ffi.ffi_call("specdec_write", out, input_output_aliases={0: 0})
-        return call(kv, entries, start)
+    def empty(
+        self, count: int, shape: tuple[int, int, int, int], dtype: DTypeLike
+    ) -> tuple[Array, ...]:
+        kv = _floats(*shape[:2], 2, *shape[2:])
+        return (
+            tuple(_call("empty", [kv] * count))
+            if kv.size
+            else (jnp.zeros(kv.shape, kv.dtype),) * count
+        )
+
+    def attend_self(
+        self, qkv: Array, kv: Array, span: Span, causal: bool, bias: Array | None, scale: float
+    ) -> tuple[Array, Array]:
+        batch, length, heads, _, dim = qkv.shape
+        bias = jnp.zeros((heads, 1), jnp.float32) if bias is None else bias
+        chex.assert_shape([kv, bias], [(batch, heads, 2, None, dim), (heads, None)])
+        chex.assert_shape([span.start, span.live], (batch,))
+        tree: Any = np.zeros(0, np.int32), np.zeros(0, bool)
+        if span.depths is not None:
+            tree = span.depths.astype(jnp.int32), span.sees
+            chex.assert_shape(tree, [(batch, length), (batch, length, length)])
+        results = _floats(batch, length, heads, dim), _floats(*kv.shape)
+        arrays = qkv, kv, bias, span.start, span.live, *tree
+        settings = {"causal": causal, "scale": np.float32(scale), "isa": self._index}
+        return _call("attend_self", results, *arrays, in_place={1: 1}, **settings)
+
+    def attend(self, queries: Array, kv: Array, filled: Array, live: Array, scale: float) -> Array:
+        batch, _, heads, dim = queries.shape
+        chex.assert_shape([kv, filled, live], [(batch, heads, 2, None, dim), (batch,), (batch,)])
+        arrays, result = (queries, kv, filled, live), _floats(*queries.shape)
+        return _call("attend", result, *arrays, scale=np.float32(scale), isa=self._index)
+
+    def follow(self, kv: Array, start: Array, path: Array) -> Array:
+        chex.assert_equal_shape_prefix([kv, start, path], 1)
+        return _call("follow", _floats(*kv.shape), kv, start, path.astype("int32"), in_place={0: 0})
+
+    def take(self, kv: Array, other: Array, rows: Array, places: Array, filled: Array) -> Array:
+        chex.assert_shape(
+            [other, places], [(len(filled), *kv.shape[1:3], None, kv.shape[4]), rows.shape]
+        )
+        arrays = kv, other, rows.astype("int32"), places.astype("int32"), filled
+        return _call("take", _floats(*kv.shape), *arrays, in_place={0: 0})
 
     def reorder(self, kv: Array, rows: Array, filled: Array) -> Array:
         chex.assert_shape([rows, filled], kv.shape[:1])
-        out = jax.ShapeDtypeStruct(kv.shape, kv.dtype)
-        call = jax.ffi.ffi_call("specdec_reorder", out, input_output_aliases={0: 0})
-        return call(kv, rows.astype(jnp.int32), filled)
-
-    def attend(
-        self, queries: Array, kv: Array, filled: Array, span: Span, causal: bool, bias: Array | None
-    ) -> Array:
-        batch, _, heads, dim = queries.shape
-        if bias is None:
-            bias = jnp.zeros((heads, 1), jnp.float32)
-        chex.assert_shape([kv, bias], [(batch, heads, 2, None, dim), (heads, None)])
-        counts = filled, span.start, span.live
-        chex.assert_shape(counts, (batch,))
-        call = jax.ffi.ffi_call("specdec_attend", jax.ShapeDtypeStruct(queries.shape, jnp.float32))
-        return call(queries, kv, bias, *counts, causal=causal, isa=self._index)
-
-    def argmax(self, scores: Array) -> Array:
-        out = jax.ShapeDtypeStruct(scores.shape[:-1], jnp.int32)
-        return jax.ffi.ffi_call("specdec_argmax", out)(scores, isa=self._index)
+        return _call(
+            "reorder", _floats(*kv.shape), kv, rows.astype("int32"), filled, in_place={0: 0}
+        )

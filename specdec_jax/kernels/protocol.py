@@ -4,7 +4,7 @@ Shapes: B rows of the batch, T positions, H heads, D the width of a head, S slot
 A `kv` holds one layer's keys and values for S slots, in arrays of the backend's choice.
 
 `live[B]` counts each row's leading positions that matter. The rest are padding or belong to
-finished rows: a backend may skip them, and their results are finite but meaningless.
+finished rows. A backend may skip them, and then only `rows` and `normalize` give finite results.
 """
 
 from typing import Any, Protocol, TypeVar
@@ -15,22 +15,42 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
+from specdec_jax.kernels.limits import Limits
 from specdec_jax.sharding import Axes
 
 Matrix = TypeVar("Matrix", np.ndarray, Array)
-KV_AXES = ("batch", "heads", None, None)  # XLA's, which alone can be split by head
+KV_AXES = ("batch", "heads", None, None)  # of XLA's arrays, which alone can be split by head
 
 
 @flax.struct.dataclass
 class Span:
-    """Where a block of positions stands in each row, and how many of them matter."""
+    """Where a block of positions stands in each row, and how many of them matter.
+
+    A block is a chain, or a tree whose nodes come after their ancestors. Node i has slot
+    `start + i` of the cache, and stands at position `start + depths[i]` of the text.
+    """
 
     start: Array  # [B]
     live: Array  # [B]
+    depths: Array | None = None  # [B, T], for a tree
+    sees: Array | None = None  # [B, T, T], for a tree: each node's ancestors, and itself
 
     @classmethod
     def leading(cls, live: Array) -> "Span":
         return cls(jnp.zeros_like(live), live)
+
+    def positions(self, length: int) -> Array:
+        return self.start[:, None] + (jnp.arange(length) if self.depths is None else self.depths)
+
+
+@flax.struct.dataclass
+class Dense:
+    """A matrix in the backend's layout, with int8's scale and any bias for each column."""
+
+    weights: Array
+    shape: tuple[int, int] = flax.struct.field(pytree_node=False)  # [out, in], without padding
+    scale: Array | None = None
+    bias: Array | None = None
 
 
 class Kernels(Protocol):
@@ -41,38 +61,57 @@ class Kernels(Protocol):
     def lay_out(self, weights: Matrix, axes: Axes) -> tuple[Matrix, Axes]:
         """Turns `[out, in]` weights and their logical axes into the one layout that is kept."""
 
-    def rows(self, weights: Array, ids: Array) -> Array:
-        """Rows `ids` of the `[out, in]` matrix, as float32 `[*ids.shape, in]`."""
+    def rows(self, table: Dense, ids: Array, live: Array) -> Array:
+        """Rows `ids[B, T]` of the matrix, as float32 `[B, T, in]`, before any scale."""
 
-    def linear(self, x: Array, weights: Array, columns: int, live: Array) -> Array:
-        """`x[B, T, in]` times the weights, as float32 `[B, T, columns]`."""
+    def linear(
+        self, x: Array, dense: Dense, live: Array, relu: bool = False, onto: Array | None = None
+    ) -> Array:
+        """`x[B, T, in]` through the layer and perhaps a ReLU, and added to `onto[B, T, out]`."""
 
-    def normalize(self, x: Array, weight: Array, bias: Array | None, epsilon: float) -> Array:
+    def normalize(
+        self, x: Array, weight: Array, bias: Array | None, epsilon: float, live: Array
+    ) -> Array:
         """LayerNorm over the last axis or, without a bias, RMSNorm."""
+
+    def screen(self, head: Dense) -> Any:
+        """What `best` needs in order to skip most of this output head, if it can."""
+
+    def best(self, x: Array, head: Dense, screen: Any, limits: Limits, live: Array) -> Array:
+        """`[B, T]`: the argmax of the head's scores under the limits."""
+
+    def argmax(self, scores: Array) -> Array:
+        """The best index along the last axis; the lowest of them in a tie."""
 
     def kv_dtype(self, weights: DTypeLike) -> DTypeLike:
         """The type in which keys and values are kept, for weights of this type."""
 
-    def keep(self, entries: Array, weights: DTypeLike) -> Any:
-        """`entries[B, S, H, 2, D]` as a kv, for weights of this type."""
+    def keep(self, entries: Array, live: Array, slots: int, dtype: DTypeLike) -> Any:
+        """`entries[B, T, H, 2, D]` as a kv with that many slots."""
 
-    def write(self, kv: Any, entries: Array, start: Array) -> Any:
-        """Replaces slots `start[B]` onward of the kv by `entries[B, T, H, 2, D]`.
+    def empty(
+        self, count: int, shape: tuple[int, int, int, int], dtype: DTypeLike
+    ) -> tuple[Any, ...]:
+        """That many kvs for `[B, H, S, D]`, whose slots must be written before they are read."""
 
-        Entries that fall past the last slot are dropped.
-        """
+    def attend_self(
+        self, qkv: Array, kv: Any, span: Span, causal: bool, bias: Array | None, scale: float
+    ) -> tuple[Array, Any]:
+        """Writes the block's keys and values into the kv, and attends over it: `[B, T, H, D]`.
 
-    def reorder(self, kv: Any, rows: Array, filled: Array) -> Any:
-        """`kv[rows]`, of which only each row's first `filled[B]` slots matter."""
-
-    def attend(
-        self, queries: Array, kv: Any, filled: Array, span: Span, causal: bool, bias: Array | None
-    ) -> Array:
-        """Attention of scaled `queries[B, T, H, D]` over the keys and values in `kv`.
-
-        Row b sees its first `filled[b]` slots, and its queries stand at `span.start[b]` onward.
+        `qkv` is `[B, T, H, 3, D]`, and `scale` is for its queries. What does not fit the kv is
+        dropped, and a kv with no slots leaves the block to attend to itself.
         `bias[H, 2 * reach + 1]` is indexed by query position minus key position, clamped to reach.
         """
 
-    def argmax(self, scores: Array) -> Array:
-        """The best index along the last axis; the lowest of them in a tie."""
+    def attend(self, queries: Array, kv: Any, filled: Array, live: Array, scale: float) -> Array:
+        """Attention of `queries[B, T, H, D]` over each row's first `filled[B]` slots."""
+
+    def follow(self, kv: Any, start: Array, path: Array) -> Any:
+        """Keeps one path of a tree: slot `start + i` becomes slot `start + path[:, i]`."""
+
+    def take(self, kv: Any, other: Any, rows: Array, places: Array, filled: Array) -> Any:
+        """The kv with these `rows` of another at `places`. Only their `filled` slots matter."""
+
+    def reorder(self, kv: Any, rows: Array, filled: Array) -> Any:
+        """`kv[rows]`, of which only each row's first `filled[B]` slots matter."""

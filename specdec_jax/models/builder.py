@@ -16,7 +16,7 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from specdec_jax.errors import require
-from specdec_jax.kernels.protocol import Kernels
+from specdec_jax.kernels.protocol import Dense, Kernels, Matrix
 from specdec_jax.sharding import Axes, Layout
 
 Fill = Literal["normal", "zeros", "ones"]
@@ -65,6 +65,23 @@ def named_weights(module: nnx.Module) -> dict[str, jax.Array]:
     return {".".join(map(str, path)): variable[...] for path, variable in flat}
 
 
+def stored_as(matrix: Matrix, dtype: DTypeLike) -> tuple[Matrix, Matrix | None]:
+    """`[out, in]` weights in that type and, for int8, what one unit of each row is worth."""
+    if dtype != jnp.int8:
+        return matrix.astype(dtype, copy=False), None
+    xp, matrix = matrix.__array_namespace__(), matrix.astype(np.float32, copy=False)
+    steps = xp.maximum(abs(matrix).max(axis=1) / 127, np.finfo(np.float32).tiny)
+    return xp.round(matrix / steps[:, None]).astype(dtype), steps
+
+
+def dense_of(kernels: Kernels, matrix: jax.Array, dtype: DTypeLike, bias: jax.Array) -> Dense:
+    """A layer whose `[out, in]` weights have been computed, and not fetched."""
+    weights, scale = stored_as(matrix, dtype)
+    return Dense(
+        kernels.lay_out(weights, (None, None))[0], (len(matrix), matrix.shape[1]), scale, bias
+    )
+
+
 @dataclasses.dataclass(frozen=True)
 class Builder:
     fetch: Fetch
@@ -89,16 +106,11 @@ class Builder:
 
     def matrix(self, name: str, shape: Shape, axes: Axes) -> tuple[nnx.Param, nnx.Param | None]:
         """`[out, in]` weights in the model's type and the kernels' layout, and int8's scales."""
-        value, scale = self.value(name, shape, "normal"), None
-        xp = value.__array_namespace__()
-        if self.dtype == jnp.int8:
-            value = value.astype(np.float32)
-            steps = xp.maximum(abs(value).max(axis=1) / 127, np.finfo(np.float32).tiny)
-            value, scale = xp.round(value / steps[:, None]), self._placed(steps, axes[:1])
+        value, scale = stored_as(self.value(name, shape, "normal"), self.dtype)
         if axes[0] == "vocab" and (spare := -len(value) % self.vocab_multiple):
-            value = xp.pad(value, ((0, spare), (0, 0)))
-        laid_out = self.kernels.lay_out(value.astype(self.dtype, copy=False), axes)
-        return self._placed(*laid_out), scale
+            value = value.__array_namespace__().pad(value, ((0, spare), (0, 0)))
+        scales = None if scale is None else self._placed(scale, axes[:1])
+        return self._placed(*self.kernels.lay_out(value, axes)), scales
 
     def param(self, name: str, shape: Shape, axes: Axes, fill: Fill) -> nnx.Param:
         """A small parameter, which stays in float32."""

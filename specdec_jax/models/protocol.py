@@ -5,6 +5,7 @@ from typing import Any, Protocol
 import flax.struct
 from jax import Array
 
+from specdec_jax.kernels.limits import Limits
 from specdec_jax.kernels.protocol import Kernels, Span
 
 
@@ -16,8 +17,11 @@ class Source:
 
 @flax.struct.dataclass
 class Scored:
+    """The compiler leaves out whatever nobody reads."""
+
     logits: Array  # [B, T, vocabulary]
     states: Array  # [B, T, 2 * width]: the middle and last hidden states, for drafters
+    final: Array  # [B, T, width]: what the output head reads
 
 
 class Verifier(Protocol):
@@ -39,11 +43,14 @@ class Verifier(Protocol):
     def encode(self, source: Source) -> Array:
         """The encoder's output, `[B, S, width]`."""
 
-    def new_cache(self, memory: Array, lengths: Array, slots: int) -> Any:
+    def new_cache(self, memory: Array, lengths: Array, slots: int, source_slots: int = 0) -> Any:
         """An empty cache for `slots` positions. It has no cursor: spans say where each row is."""
 
-    def empty_cache(self, rows: int, source_slots: int, slots: int) -> Any:
+    def empty_cache(self, rows: int, slots: int, source_slots: int) -> Any:
         """A cache of that size, with no source either."""
+
+    def take_rows(self, cache: Any, other: Any, rows: Array, places: Array, cursor: Array) -> Any:
+        """The cache with these `rows` of another at `places`. `cursor` is the other's."""
 
     def score(self, cache: Any, tokens: Array, span: Span) -> tuple[Scored, Any]:
         """One decoder pass over `tokens[B, T]`, which stand at `span.start` onward.
@@ -51,3 +58,9 @@ class Verifier(Protocol):
         Whatever the cache held from there on is replaced or hidden, so a caller takes back
         rejected tokens by passing an earlier start.
         """
+
+    def best(self, scored: Scored, limits: Limits, live: Array) -> Array:
+        """`[B, T]`: the argmax of the logits under these limits, perhaps without computing all."""
+
+    def follow(self, cache: Any, start: Array, path: Array) -> Any:
+        """After a pass over a tree, keeps the nodes `path[B, :]` as if they had been a chain."""

@@ -1,6 +1,7 @@
 """The encoder-decoder that verifies drafts."""
 
-from typing import Generic, TypeVar
+import dataclasses
+from typing import Any, Generic, TypeVar
 
 import chex
 import flax.struct
@@ -10,26 +11,25 @@ import numpy as np
 from flax import nnx
 from jax import Array
 
-from specdec_jax.kernels.protocol import Span
-from specdec_jax.kernels.xla import unit_rms
+from specdec_jax.kernels.limits import Limits
+from specdec_jax.kernels.protocol import Dense, Span
 from specdec_jax.models.builder import Builder
 from specdec_jax.models.config import ModelConfig, RelativePositions, StackConfig
 from specdec_jax.models.layers import (
-    Context,
     DecoderLayer,
     Dropout,
     EncoderLayer,
-    Linear,
-    Norm,
+    Layer,
     keep_all,
     run_decoder,
 )
 from specdec_jax.models.protocol import Scored, Source
+from specdec_jax.models.sublayers import Context, Linear, Norm, View
 
 
 @flax.struct.dataclass
 class Cache:
-    own: tuple[Array, ...]  # each layer's keys and values for the output so far
+    own: tuple[Any, ...]  # each layer's keys and values for the output so far
     source: Context
 
 
@@ -49,13 +49,13 @@ def distance_buckets(positions: RelativePositions, causal: bool) -> np.ndarray:
     return buckets if causal else buckets + count * (distance < 0)
 
 
-Layer = TypeVar("Layer", bound=EncoderLayer)
+Kind = TypeVar("Kind", bound=Layer)
 
 
-class Stack(nnx.Module, Generic[Layer]):
+class Stack(nnx.Module, Generic[Kind]):
     """The encoder's or the decoder's layers, with their positions and outer norm."""
 
-    def __init__(self, build: Builder, model: ModelConfig, config: StackConfig, kind: type[Layer]):
+    def __init__(self, build: Builder, model: ModelConfig, config: StackConfig, kind: type[Kind]):
         self.model, self.norm_first = model, config.layer.norm_first
         self.causal = kind is DecoderLayer
         self.layers = nnx.List(
@@ -77,33 +77,26 @@ class Stack(nnx.Module, Generic[Layer]):
             else:
                 self.positions = build.frozen("positions", shape, "zeros")
 
-    def enter(self, embedded: Array, span: Span) -> tuple[Array, Array | None]:
-        """The first layer's input, and the attention bias."""
+    def enter(self, embedded: Array, span: Span) -> tuple[Array, View]:
+        """The first layer's input, and what every layer's attention sees."""
         x, bias = embedded * self.model.embedding_scale, None
         if isinstance(self.model.positions, RelativePositions):
             bias = self.positions[distance_buckets(self.model.positions, self.causal)].T
         else:
             # A block may run off the table. Those positions are past the cap and never kept.
-            places = span.start[:, None] + jnp.arange(x.shape[1])
-            x += self.positions[...].at[places].get(mode="clip")
+            x += self.positions[...].at[span.positions(x.shape[1])].get(mode="clip")
         norm = self.first_norm if self.norm_first else self.norm
-        return norm(x) if norm else x, bias
+        return norm(x, span.live) if norm else x, View(span, self.causal, bias)
 
-    def leave(self, x: Array) -> Array:
-        return self.norm(x) if self.norm and self.norm_first else x
+    def leave(self, x: Array, live: Array) -> Array:
+        return self.norm(x, live) if self.norm and self.norm_first else x
 
     def encode(self, embedded: Array, lengths: Array, drop: Dropout = keep_all) -> Array:
-        span = Span.leading(lengths)
-        x, bias = self.enter(embedded, span)
-
-        def through(layer: Layer, x: Array) -> Array:
-            x, _ = layer.attend_self(x, span, None, False, bias, drop)
-            return layer.feed_forward(x, span, drop)
-
+        x, view = self.enter(embedded, Span.leading(lengths))
         x = drop(x)
         for layer in self.layers:
-            x = layer.run(through, x)
-        return self.leave(x)
+            x = layer.run(x, view, drop=drop)
+        return self.leave(x, lengths)
 
 
 class EncoderDecoder(nnx.Module):
@@ -128,6 +121,7 @@ class EncoderDecoder(nnx.Module):
         self.decoder = Stack(build / "decoder", config, config.decoder, DecoderLayer)
         # With two vocabularies, loading sets this to each source token's id in the output's, or -1.
         self.output_ids: Array | None = nnx.data(None)
+        self.screen: Any = nnx.data(None)
 
     @property
     def vocab_size(self) -> int:
@@ -150,31 +144,59 @@ class EncoderDecoder(nnx.Module):
     @jax.named_scope("encode")
     def encode(self, source: Source, drop: Dropout = keep_all) -> Array:
         chex.assert_shape(source.ids, (len(source.lengths), None))
-        embedded = (self.source_embedding or self.embedding).rows(source.ids)
+        embedded = (self.source_embedding or self.embedding).rows(source.ids, source.lengths)
         return self.encoder.encode(embedded, source.lengths, drop)
 
-    def new_cache(self, memory: Array, lengths: Array, slots: int) -> Cache:
-        layers = self.decoder.layers
-        own = tuple(layer.attention.empty_cache(len(lengths), slots) for layer in layers)
-        return Cache(own, Context.of(layers, memory, lengths))
+    def new_cache(self, memory: Array, lengths: Array, slots: int, source_slots: int = 0) -> Cache:
+        source = Context.of(self.decoder.layers, memory, lengths, source_slots)
+        return Cache(self._unwritten(len(lengths), slots), source)
 
-    def empty_cache(self, rows: int, source_slots: int, slots: int) -> Cache:
-        attention, depth = self.decoder.layers[0].attention, self.config.decoder.depth
-        own, source = ((attention.empty_cache(rows, n),) * depth for n in (slots, source_slots))
-        return Cache(own, Context(source, jnp.zeros(rows, jnp.int32)))
+    def empty_cache(self, rows: int, slots: int, source_slots: int) -> Cache:
+        source = Context(self._unwritten(rows, source_slots), jnp.zeros(rows, jnp.int32))
+        return Cache(self._unwritten(rows, slots), source)
+
+    def _unwritten(self, rows: int, slots: int) -> tuple[Any, ...]:
+        return self.decoder.layers[0].attention.unwritten(self.config.decoder.depth, rows, slots)
+
+    def take_rows(
+        self, cache: Cache, other: Cache, rows: Array, places: Array, cursor: Array
+    ) -> Cache:
+        def taken(own: Any, new: Any, filled: Array) -> tuple[Any, ...]:
+            pairs = zip(own, new, strict=True)
+            return tuple(self.kernels.take(*pair, rows, places, filled) for pair in pairs)
+
+        source, lengths = cache.source, other.source.lengths
+        kvs = taken(source.kvs, other.source.kvs, lengths)
+        source = Context(kvs, source.lengths.at[places].set(lengths[rows]))
+        return Cache(taken(cache.own, other.own, cursor), source)
 
     def score(
         self, cache: Cache, tokens: Array, span: Span, drop: Dropout = keep_all
     ) -> tuple[Scored, Cache]:
         """To score a whole output at once, as training does, pass a cache with no slots."""
         chex.assert_shape([span.start, span.live], tokens.shape[:1])
-        x, bias = self.decoder.enter(self.embedding.rows(tokens), span)
-        layers = self.decoder.layers
-        outputs, own = run_decoder(layers, drop(x), span, cache.own, cache.source, True, bias, drop)
-        x = self.decoder.leave(outputs[-1])
-        logits = self.output_matrix(x * self.config.output_scale, span.live)
-        if self.head_bias is not None:
-            logits += self.head_bias[...]
-        middle = outputs[len(outputs) // 2]
-        states = jnp.concatenate([unit_rms(middle), unit_rms(x)], axis=-1)
-        return Scored(logits, states), Cache(own, cache.source)
+        x, view = self.decoder.enter(self.embedding.rows(tokens, span.live), span)
+        outputs, own = run_decoder(
+            self.decoder.layers, drop(x), view, cache.own, cache.source, drop
+        )
+        x, ones = self.decoder.leave(outputs[-1], span.live), jnp.ones(x.shape[2], jnp.float32)
+        shown = outputs[len(outputs) // 2], x
+        states = [self.kernels.normalize(part, ones, None, 1e-6, span.live) for part in shown]
+        x *= self.config.output_scale
+        logits = self.kernels.linear(x, self._head, span.live)
+        return Scored(logits, jnp.concatenate(states, axis=-1), x), Cache(own, cache.source)
+
+    def best(self, scored: Scored, limits: Limits, live: Array) -> Array:
+        return self.kernels.best(scored.final, self._head, self.screen, limits, live)
+
+    def follow(self, cache: Cache, start: Array, path: Array) -> Cache:
+        return Cache(tuple(self.kernels.follow(kv, start, path) for kv in cache.own), cache.source)
+
+    def make_screen(self) -> None:
+        """Once the weights are final. It lets `best` skip most of the output head."""
+        self.screen = self.kernels.screen(self._head)
+
+    @property
+    def _head(self) -> Dense:
+        bias = None if self.head_bias is None else self.head_bias.get_value()
+        return dataclasses.replace(self.output_matrix.dense, bias=bias)

@@ -23,21 +23,40 @@ class Device:
     run_steps: int | None  # the most between the host's looks at the batch, if it looks
     free_positions: int  # up to about this many, a pass costs only the reading of the weights
     block_cost: float = 0.0  # the extra for a pass over more than one position, in greedy steps
-    draft_cost: float = 0.02  # for each draft, in greedy steps
-    same_bits: bool = False  # whether a position's scores are the same in arrays of any shape
+    pass_cost: float = 0.02  # the least that a pass of a drafter's network costs, in the same
+    tree_cost: float | None = None  # the extra for verifying a tree, where trees are the default
+    # Whether a position's scores are the same in arrays of any shape, and padding costs nothing.
+    ragged: bool = False
 
-    def step_cost(self, k: int, rows: float) -> float:
-        positions = rows * (k + 1)
-        extra = self.block_cost * (positions > 1) + self.draft_cost * k
-        return math.hypot(1, positions / self.free_positions) + extra
+    def step_cost(self, drafts: float, tree: bool, rows: int, costs: tuple[float, float]) -> float:
+        """In greedy steps of as many rows. `costs` are the drafter's, as its protocol has them."""
+
+        def of_pass(positions: float) -> float:
+            return math.hypot(1, positions / self.free_positions) + self.block_cost * (
+                positions > 1
+            )
+
+        arithmetic = rows * (costs[0] + costs[1] * drafts) / self.free_positions
+        passes = (3 if tree else 1 + drafts) * any(costs)
+        drafting = max(arithmetic, passes * max(self.pass_cost, costs[1]))
+        return (of_pass(rows * (1 + drafts)) + drafting + tree * (self.tree_cost or 0)) / of_pass(
+            rows
+        )
 
 
 XLA_ON_CPU = Device(
     rows=8, encoder_tokens=1024, window_batches=16, run_steps=32, free_positions=20, block_cost=1.2
 )
-CPU_KERNELS = dataclasses.replace(XLA_ON_CPU, free_positions=10, block_cost=0, same_bits=True)
+CPU_KERNELS = dataclasses.replace(XLA_ON_CPU, free_positions=6, block_cost=0, ragged=True)
+# Its costs are kernel launches in t5-small, over those of a greedy step.
 ACCELERATOR = Device(
-    rows=64, encoder_tokens=8192, window_batches=64, run_steps=None, free_positions=200
+    rows=64,
+    encoder_tokens=8192,
+    window_batches=64,
+    run_steps=None,
+    free_positions=200,
+    pass_cost=0.22,
+    tree_cost=0.15,
 )
 
 

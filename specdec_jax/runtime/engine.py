@@ -13,11 +13,11 @@ from jax.experimental.compilation_cache import compilation_cache
 from jax.sharding import PartitionSpec
 
 from specdec_jax.data.paths import cache_folder
-from specdec_jax.drafters.protocol import Drafter
+from specdec_jax.decoding.policy import Drafts
 from specdec_jax.kernels.protocol import KV_AXES
 from specdec_jax.models.protocol import Verifier
 from specdec_jax.models.transformer import Cache
-from specdec_jax.runtime.block_size import Chooser
+from specdec_jax.runtime.chooser import Chooser
 from specdec_jax.runtime.device import device_of
 from specdec_jax.sharding import Layout, bytes_on_a_chip, shaped
 
@@ -36,11 +36,12 @@ def keep_compiled_code() -> None:
 class Engine:
     """It lasts as long as the model is loaded, so each job gains from the earlier ones."""
 
-    def __init__(self, verifier: Verifier, drafter: Drafter | None, layout: Layout):
+    def __init__(self, verifier: Verifier, drafter: Any, layout: Layout):
         self.drafter, self.layout = drafter, layout
         self.device = device_of(verifier.kernels, layout)
+        self.costs = drafter.costs(verifier) if hasattr(drafter, "costs") else (0.0, 0.0)
         self.choosers: dict[Hashable, Chooser] = {}  # one for each shape of batch
-        self.steps_by_k: collections.Counter[int] = collections.Counter()
+        self.steps: collections.Counter[Drafts] = collections.Counter()
         self.row_steps = 0  # each step's rows, live or not, summed
         # The time so far. Compiling includes tracing, and loading from the cache.
         self.seconds: dict[str, float] = collections.defaultdict(float)  # by function; on a CPU

@@ -82,7 +82,7 @@ class Scheduler(Search):
 
     def cache_sizes(self, bucket: int, pace: Pace) -> tuple[int, int, int]:
         shape = self._shape_for(bucket, pace)
-        return shape.rows, shape.source_slots, shape.output_slots
+        return shape.rows, shape.source_slots, shape.cache_slots
 
     def _shape_for(self, bucket: int, pace: Pace) -> StateShape:
         slots = max(bucket, SENTENCE_SLOTS)
@@ -90,8 +90,8 @@ class Scheduler(Search):
             rows=self._rows(pace, slots),
             source_slots=slots,
             output_slots=output_slots(self._rules, slots),
-            k=pace.k,
-            drafting=pace.k > 0 or is_watching(self._engine.drafter),
+            drafts=pace.drafts,
+            drafting=pace.drafts.size > 0 or is_watching(self._engine.drafter),
             start_token=self._rules.start_token,
         )
 
@@ -141,14 +141,18 @@ class Scheduler(Search):
     def _call_run(
         self, changing: Any, waiting: Any, shape: StateShape, budget: int = 0, drain: bool = False
     ) -> Any:
-        shared = dataclasses.replace(self._policy, k=shape.k), np.int32(budget), np.bool_(drain)
+        shared = (
+            dataclasses.replace(self._policy, drafts=shape.drafts),
+            np.int32(budget),
+            np.bool_(drain),
+        )
         return self._engine.call(run, (changing, waiting), shared, donate=True)
 
     def _displaced(self) -> Finished:
         """The outputs that the latest sources have pushed out of the batch."""
         engine, steps = self._engine, int(own_rows(self._handover.steps).max())
         new, self._counted = steps - self._counted, steps
-        engine.steps_by_k[self._shape.k] += new
+        engine.steps[self._shape.drafts] += new
         engine.row_steps += new * self._shape.rows * len(engine.layout.share.shards)
         return self._read(self._handover.displaced)
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from specdec_jax.decoding.policy import Policy
+from specdec_jax.decoding.policy import Drafts, Policy
 from specdec_jax.runtime.batching import Request, output_slots
 from specdec_jax.runtime.engine import Engine
 
@@ -23,7 +23,7 @@ class Decoded:
 
 class Pace(NamedTuple):
     rows: int  # of each data shard
-    k: int = 0
+    drafts: Drafts = Drafts()
 
 
 Finished = list[tuple[int, Decoded]]  # requests' numbers, and their outputs

@@ -83,6 +83,8 @@ def recorded(folder: Path, record: Record) -> dict[str, Any]:
     values, version = read_record(folder / record.file, record.version, _OLDEST_VERSION)
     if version == 2 and record is RUN:  # that version cut long sources without being asked
         values["truncate"] = True
+    if record is RUN and values["kind"] == "attached":  # and its drafters had no tree head
+        values.setdefault("tree_depth", 0)
     return values
 
 

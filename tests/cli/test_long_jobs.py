@@ -11,7 +11,7 @@ import pytest
 import tiny
 from processes import ended, started, wait_for
 
-from specdec_jax.runtime.block_size import RunningChooser
+from specdec_jax.runtime.chooser import RunningChooser
 from specdec_jax.runtime.scheduler import Scheduler
 
 TEXTS = ["", *tiny.sentences(4000)]

@@ -73,8 +73,8 @@ bool AttentionMatches(int queries, int keys, int dim, bool causal) {
   const int reach = 4, position = keys - queries;
   auto q = Normal(queries * dim), out = q, k = Normal(keys * dim), v = Normal(keys * dim);
   auto bias = Normal(2 * reach + 1);
-  ISA.attention({q.data(), out.data(), dim, queries, position, k.data(), v.data(), keys, dim, causal,
-                 bias.data(), reach});
+  ISA.attention({q.data(), out.data(), dim, queries, position, k.data(), v.data(), keys, dim,
+                 causal, bias.data(), reach});
   for (int i = 0; i < queries; ++i)
     for (int column = 0; column < dim; ++column) {
       double total = 0, sum = 0;

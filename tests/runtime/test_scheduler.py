@@ -12,7 +12,7 @@ from specdec_jax.options import DecodeOptions
 from specdec_jax.result import trace_of
 from specdec_jax.runtime import device, engine
 from specdec_jax.runtime.batching import Request, by_bucket, windows
-from specdec_jax.runtime.block_size import RunningChooser
+from specdec_jax.runtime.chooser import RunningChooser
 from specdec_jax.runtime.engine import Engine
 
 TEXTS = [*tiny.sentences(90), *tiny.sentences(30, longest=70)]

@@ -11,6 +11,7 @@ from specdec_jax.training_options import DrafterConfig
 class AttachedConfig(DrafterConfig):
     SLOTS_FOR_A_BLOCK = 8
     READS_STATES = True
+    ADDED = ("tree_depth",)
 
     width: int = 192
     """The width of its layers."""
@@ -18,6 +19,10 @@ class AttachedConfig(DrafterConfig):
     """Layers that run once over the whole block."""
     head_depth: int = 1
     """Layers that run for each drafted token in turn. 0 runs an MLP alone, and accepts less."""
+    tree_depth: int = 1
+    """Layers of the head that drafts trees, which suit accelerators. 0 leaves it out."""
+    trains: Literal["all", "tree"] = "all"
+    """With --start-from, `tree` trains that head alone, and changes no chain."""
     heads: int = 4
     """Attention heads in each layer."""
     mlp_dim: int = 512
@@ -31,6 +36,13 @@ class AttachedConfig(DrafterConfig):
             self.width % (2 * self.heads) == 0,
             f"--width must be a multiple of twice --heads ({2 * self.heads}), not {self.width}",
         )
+        require(
+            self.tree_depth or self.trains == "all", "--trains tree needs a --tree-depth above 0"
+        )
+
+    @property
+    def trained_part(self) -> str | None:
+        return "tree" if self.trains == "tree" else None
 
     @property
     def copies(self) -> bool:

@@ -1,15 +1,20 @@
 """The attached drafter, as the loop sees it."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import flax.struct
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from specdec_jax.drafters.attached.network import RECENT, AttachedNetwork, Reading
-from specdec_jax.drafters.protocol import Progress
+from specdec_jax.drafters.attached.network import RECENT, AttachedNetwork, Reading, guesses
+from specdec_jax.drafters.lattice import CANDIDATES, best_tree
+from specdec_jax.drafters.parts import share_of_a_step
+from specdec_jax.drafters.protocol import NO_GUESS, Progress, Tree
+from specdec_jax.kernels.cpu import CpuKernels
+from specdec_jax.kernels.protocol import Dense
 from specdec_jax.models.protocol import Source
+from specdec_jax.models.sublayers import all_live
 from specdec_jax.models.transformer import EncoderDecoder
 
 
@@ -19,18 +24,21 @@ class AttachedState:
     states: Array  # [B, 1, :]: the verifier's, from when it chose the last settled token
 
 
-class _Before(NamedTuple):
-    """What the head knows of the tokens before the place that it picks for."""
+class _Chain(NamedTuple):
+    """A chain while the head picks its tokens."""
 
-    tokens: Array  # [B, 1, RECENT]
-    earlier: Array  # [B, 1, width]: the last but one, embedded
-    caches: tuple[Array, ...]
+    place: Array  # the next to pick for
+    drafts: Array  # [B, k]
+    chance: Array  # [B]: that all of them pass; 0 once a row has stopped
+    recent: Array  # [B, 1, RECENT]
+    earlier: Array  # [B, 1, width]: the last token but one, embedded
+    caches: tuple[Any, ...]
 
 
 @flax.struct.dataclass
 class AttachedDrafter:
     network: AttachedNetwork
-    output_rows: Array
+    output_layer: Dense
 
     @property
     def block_size(self) -> int:
@@ -44,33 +52,118 @@ class AttachedDrafter:
         states = jnp.zeros((len(memory), 1, 2 * memory.shape[2]), jnp.float32)
         return AttachedState(self.network.read(verifier, source, memory), states)
 
+    def costs(self, verifier: EncoderDecoder) -> tuple[float, float]:
+        network = self.network
+        block = share_of_a_step(network.layers, verifier) * self.block_size
+        return block, share_of_a_step(
+            [network.head_layers, network.head_mlp, self.output_layer], verifier
+        )
+
     def draft(
         self, verifier: EncoderDecoder, state: AttachedState, progress: Progress, k: int
     ) -> Array:
-        network, reading, cursor = self.network, state.reading, progress.cursor[:, None]
+        return self.draft_likely(verifier, state, progress, k, least=0)
+
+    def draft_likely(
+        self,
+        verifier: EncoderDecoder,
+        state: AttachedState,
+        progress: Progress,
+        k: int,
+        least: float,
+    ) -> Array:
+        network, reading, rows = self.network, state.reading, len(progress.cursor)
+        recent, earlier, hidden = self._fill(verifier, state, progress, k)
+
+        def pick(chain: _Chain) -> _Chain:
+            live = (chain.chance > 0).astype(jnp.int32)
+            previous = network.embed(verifier, chain.recent[:, :, -1])
+            pair = jnp.concatenate([chain.earlier, previous], axis=-1)[:, None]
+            own = hidden[:, :, chain.place, None]
+            x, caches = network.head(reading, own, pair, chain.caches, chain.place, live)
+            scores = self._scores(x, reading, guesses(reading, chain.recent), live)
+            token, chance = self._tokens(reading, network.kernels.argmax(scores)), chain.chance
+            if least:
+                same = self._every_token(reading)[:, None] == token[:, :, None]
+                chance *= jnp.where(same, jax.nn.softmax(scores), 0).sum(axis=(1, 2))
+                chance = jnp.where(chance >= least, chance, 0)
+            drafts = chain.drafts.at[:, chain.place].set(
+                jnp.where(chance > 0, token[:, 0], NO_GUESS)
+            )
+            recent = jnp.concatenate([chain.recent[:, :, 1:], token[:, :, None]], axis=-1)
+            return _Chain(chain.place + 1, drafts, chance, recent, previous, caches)
+
+        caches = tuple(layer.attention.zeros(rows, k) for layer in network.head_layers)
+        drafts, chance = (
+            jnp.full((rows, k), NO_GUESS, jnp.int32),
+            1 - progress.done.astype("float32"),
+        )
+        chain = _Chain(jnp.int32(0), drafts, chance, recent, earlier, caches)
+        if not least:  # a GPU runs a loop of a known length without asking after each turn
+            return jax.lax.fori_loop(0, k, lambda _, chain: pick(chain), chain).drafts
+        return jax.lax.while_loop(lambda c: (c.place < k) & c.chance.any(), pick, chain).drafts
+
+    @property
+    def draft_tree(self) -> Any:
+        return self._draft_tree if self.network.tree and self.block_size > 1 else None
+
+    def _draft_tree(
+        self, verifier: EncoderDecoder, state: AttachedState, progress: Progress, size: int
+    ) -> Tree:
+        network, reading, k = self.network, state.reading, self.block_size
+        assert network.tree
+        recent, _, hidden = self._fill(verifier, state, progress, k)
+        places = network.tree.places(hidden, reading.for_tree)
+        alone = self._scores(places[1][:, 0], reading, guesses(reading, recent, k))
+        rows, count = len(alone), min(CANDIDATES, alone.shape[2])
+        tokens = self._tokens(reading, jax.lax.top_k(alone, count)[1])  # [B, k, C]
+
+        before = tokens[:, :-1].reshape(rows, -1).clip(0)
+        embedded = network.embed(verifier, before).reshape(rows, 1, k - 1, count, -1)
+        x = network.tree.links(places, embedded, reading.for_tree)
+        linked = self._scores(x, reading, guesses(reading, before[:, :, None]))
+        scores = jnp.concatenate([alone[:, :1].repeat(count, axis=1), linked], axis=1)
+
+        # A token may be on the shortlist and in the source too. Its first candidate gets all of
+        # its chance, and its other candidates none.
+        repeated = jnp.tril(tokens[..., None] == tokens[:, :, None], -1).any(-1)
+        wanted = jnp.where(repeated, -2, tokens)[:, :, None]
+        same = self._every_token(reading)[:, None, :, None] == wanted
+        chances = jax.nn.softmax(scores).reshape(rows, k, count, -1) @ same.astype(jnp.float32)
+        return best_tree(tokens, jnp.log(chances), size)
+
+    def _fill(
+        self, verifier: EncoderDecoder, state: AttachedState, progress: Progress, k: int
+    ) -> tuple[Array, Array, Array]:
+        """The recent tokens, the last but one of them embedded, and the block's hidden states."""
+        cursor = progress.cursor[:, None]
         places = (cursor + jnp.arange(1 - RECENT, 1)).clip(0)
-        recent = jnp.take_along_axis(progress.tokens, places, axis=1)
-        earlier, last = jnp.split(network.embed(verifier, recent[:, -2:]), 2, axis=1)
-        hidden = network.fill(reading, state.states, last, cursor, k)
+        recent = jnp.take_along_axis(progress.tokens, places, axis=1, mode="clip")
+        earlier, last = jnp.split(self.network.embed(verifier, recent[:, -2:]), 2, axis=1)
+        return (
+            recent[:, None],
+            earlier,
+            self.network.fill(state.reading, state.states, last, cursor, k),
+        )
 
-        def pick(before: _Before, place: Array) -> tuple[_Before, Array]:
-            previous = network.embed(verifier, before.tokens[:, :, -1])
-            pair = jnp.concatenate([before.earlier, previous], axis=-1)[:, None]
-            x, caches = network.head(reading, hidden[:, :, place, None], pair, before.caches, place)
-            token = self._best(x, reading, before.tokens)
-            tokens = jnp.concatenate([before.tokens[:, :, 1:], token[:, :, None]], axis=-1)
-            return _Before(tokens, previous, caches), token[:, 0]
+    def _scores(
+        self, x: Array, reading: Reading, matched: Array, live: Array | None = None
+    ) -> Array:
+        """`[B, T, shortlist + S]`."""
+        network = self.network
+        listed = network.kernels.linear(x, self.output_layer, all_live(x) if live is None else live)
+        return jnp.concatenate([listed, network.source_scores(x, reading, matched)], axis=-1)
 
-        caches = tuple(layer.attention.empty_cache(len(cursor), k) for layer in network.head_layers)
-        return jax.lax.scan(pick, _Before(recent[:, None], earlier, caches), jnp.arange(k))[1].T
+    def _every_token(self, reading: Reading) -> Array:
+        """The token of each score."""
+        listed = jnp.tile(self.network.shortlist[...], (len(reading.tokens), 1))
+        return jnp.concatenate([listed, reading.tokens], axis=1)
 
-    def _best(self, x: Array, reading: Reading, recent: Array) -> Array:
-        network, size = self.network, self.network.config.shortlist
-        listed = network.shortlist_scores(x, self.output_rows, slice(None))
-        scores = jnp.concatenate([listed, network.source_scores(x, reading, recent)], axis=-1)
-        best = network.kernels.argmax(scores)
-        copied = jnp.take_along_axis(reading.tokens, (best - size).clip(0), axis=1, mode="clip")
-        return jnp.where(best < size, network.shortlist[...].at[best].get(mode="clip"), copied)
+    def _tokens(self, reading: Reading, choices: Array) -> Array:
+        flat = choices.reshape(len(choices), -1)
+        return jnp.take_along_axis(self._every_token(reading), flat, 1, mode="clip").reshape(
+            choices.shape
+        )
 
     def observe(
         self, state: AttachedState, states: Array, before: Progress, after: Progress
@@ -80,5 +173,13 @@ class AttachedDrafter:
 
 
 def as_drafter(network: AttachedNetwork, verifier: EncoderDecoder) -> AttachedDrafter:
-    places = jnp.arange(network.config.shortlist)
-    return AttachedDrafter(network, jax.jit(AttachedNetwork.output_rows)(network, verifier, places))
+    return AttachedDrafter(network, _whole_output_layer(network, verifier))
+
+
+@jax.jit
+def _whole_output_layer(network: AttachedNetwork, verifier: EncoderDecoder) -> Dense:
+    """It is most of what a draft reads, so on the CPU kernels it is kept in int8."""
+    dtype = (
+        jnp.int8 if isinstance(network.kernels, CpuKernels) else network.output.linear.weight.dtype
+    )
+    return network.output_layer(verifier, jnp.arange(network.config.shortlist), dtype)

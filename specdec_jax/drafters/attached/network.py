@@ -4,6 +4,7 @@ It has no encoder. Narrow layers run once over k mask positions, which start fro
 hidden states at the last settled token and attend to the verifier's encoder output. A small head
 then picks the tokens in turn, each knowing those before it, so that they agree. It picks from a
 shortlist of frequent tokens or from the source, where it is told which places `copy` would guess.
+For a tree, the head in tree_head.py takes that one's place, and picks nothing in turn.
 Embeddings and output rows are the verifier's own, frozen, behind learned projections.
 
 Shapes: B sentences, A blocks in each (1 when decoding), k positions in a block.
@@ -17,23 +18,18 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax import Array
+from jax.typing import DTypeLike
 
+from specdec_jax.drafters.attached.tree_head import TreeHead
 from specdec_jax.drafters.copy import copyable, match_lengths
 from specdec_jax.drafters.parts import waves
-from specdec_jax.kernels.protocol import Span
+from specdec_jax.kernels.protocol import Dense, Span
 from specdec_jax.kernels.xla import unit_rms
-from specdec_jax.models.builder import Builder
+from specdec_jax.models.builder import Builder, dense_of
 from specdec_jax.models.config import LayerConfig, ModelConfig
-from specdec_jax.models.layers import (
-    Context,
-    DecoderLayer,
-    Linear,
-    Mlp,
-    Norm,
-    all_live,
-    run_decoder,
-)
+from specdec_jax.models.layers import DecoderLayer, run_decoder
 from specdec_jax.models.protocol import Source
+from specdec_jax.models.sublayers import Context, Linear, Mlp, Norm, View, all_live
 from specdec_jax.models.transformer import EncoderDecoder
 
 RECENT = 4  # the tokens before a draft that are looked for in the source
@@ -52,6 +48,7 @@ class AttachedShape:
     heads: int
     mlp_dim: int
     copying: str  # "enabled" or "disabled"
+    tree_depth: int = 0  # the layers of its tree head; with none, it drafts only chains
 
     @property
     def layer(self) -> LayerConfig:
@@ -66,6 +63,10 @@ class Reading:
     vectors: Array  # [B, S, width]
     for_layers: Context
     for_head: Context
+
+    @property
+    def for_tree(self) -> tuple[Any, Array]:
+        return (*self.for_layers.kvs, *self.for_head.kvs)[-1], self.for_head.lengths
 
 
 class Adapter(nnx.Module):
@@ -112,23 +113,29 @@ class AttachedNetwork(nnx.Module):
         self.head_norm = Norm(build / "head_norm", layer)
         pointer = build / "pointer", (width + RECENT, width), (None, "embed")
         self.pointer = Linear(*pointer) if config.copying == "enabled" else None
+        self.tree = (
+            TreeHead(build / "tree", layer, config.tree_depth) if config.tree_depth else None
+        )
 
     def read(self, verifier: EncoderDecoder, source: Source, memory: Array) -> Reading:
         x, tokens = self.memory(unit_rms(memory), source.lengths), copyable(verifier, source)
         x += waves(jnp.arange(memory.shape[1]), self.config.width)
         if self.pointer:
-            x += self.embedding(verifier.embedding.rows(tokens.clip(0)), source.lengths)
+            x += self.embedding(
+                verifier.embedding.rows(tokens.clip(0), source.lengths), source.lengths
+            )
         contexts = (Context.of(s, x, source.lengths) for s in (self.layers, self.head_layers))
         return Reading(tokens, x, *contexts)
 
     def embed(self, verifier: EncoderDecoder, tokens: Array) -> Array:
         return self.embedding(verifier.embedding.rows(tokens))
 
-    def output_rows(self, verifier: EncoderDecoder, places: Array) -> Array:
-        """The output matrix for these places of the shortlist, in the kernels' layout."""
+    def output_layer(self, verifier: EncoderDecoder, places: Array, dtype: DTypeLike) -> Dense:
+        """It scores these places of the shortlist."""
         rows = self.output(verifier.output_matrix.rows(self.shortlist[places])[None])[0]
-        rows = (rows * self.config.width**-0.5).astype(self.output.linear.weight.dtype)
-        return self.kernels.lay_out(rows, (None, None))[0]
+        return dense_of(
+            self.kernels, rows * self.config.width**-0.5, dtype, self.output_bias[places]
+        )
 
     def fill(self, reading: Reading, states: Array, last: Array, cursor: Array, k: int) -> Array:
         """The one pass: hidden states `[B, A, k, width]` for the k places after each cursor.
@@ -140,57 +147,68 @@ class AttachedNetwork(nnx.Module):
         width = self.config.width
         anchor = jnp.where(cursor[:, :, None] > 0, self.states(states), 0) + last
         x = (anchor + 0.5 * waves(cursor, width))[:, :, None] + self.masks[:k] * width**0.5
-        return self.norm(_through(self.layers, x, reading.for_layers, None, 0)[0])
+        y = _through(self.layers, x, reading.for_layers, None, 0)[0].reshape(len(x), -1, width)
+        return self.norm(y, all_live(y)).reshape(x.shape)
 
     def head(
         self,
         reading: Reading,
         hidden: Array,
         pairs: Array,
-        caches: tuple[Array, ...] | None = None,
+        caches: tuple[Any, ...] | None = None,
         start: Array | int = 0,
-    ) -> tuple[Array, tuple[Array, ...]]:
+        live: Array | None = None,
+    ) -> tuple[Array, tuple[Any, ...]]:
         """Turns `hidden[B, A, T, width]`, from place `start` on, into the vectors to score.
 
         `pairs[B, A, T, 2 * width]` embeds the two tokens before each place. Training knows them
-        all, and passes whole blocks. Decoding passes one place at a time, with the caches.
+        all, and passes whole blocks. Decoding passes one place at a time, with the caches, and
+        says which rows are `live`.
         """
         pairs = pairs.reshape(len(pairs), -1, pairs.shape[-1])
-        live = all_live(pairs)
-        x = hidden + self.head_input(pairs, live).reshape(hidden.shape)
-        x, caches = _through(self.head_layers, x, reading.for_head, caches, start)
+        counts = all_live(pairs) if live is None else live
+        x = self.head_input(pairs, counts, onto=hidden.reshape(*pairs.shape[:2], -1))
+        x, caches = _through(
+            self.head_layers, x.reshape(hidden.shape), reading.for_head, caches, start, live
+        )
         x = x.reshape(len(x), -1, x.shape[-1])
         if self.head_mlp:
-            x += self.head_mlp(unit_rms(x), live)
-        return self.head_norm(x), caches
+            x = self.head_mlp(unit_rms(x), counts, onto=x)
+        return self.head_norm(x, counts), caches
 
-    def shortlist_scores(self, x: Array, output_rows: Array, places: Array | slice) -> Array:
-        bias = self.output_bias[places]
-        return self.kernels.linear(x, output_rows, len(bias), all_live(x)) + bias
-
-    def source_scores(self, x: Array, reading: Reading, recent: Array) -> Array:
-        """`[B, T, S]`: scores for copying each place, given the `recent[B, T, RECENT]` tokens."""
+    def source_scores(self, x: Array, reading: Reading, matched: Array) -> Array:
+        """`[B, T, S]`: scores for copying each place, given the lengths from `guesses`."""
         if not self.pointer:
-            return jnp.full((*x.shape[:2], reading.tokens.shape[1]), NEVER)
+            return jnp.full(matched.shape, NEVER)
         query, bonuses = jnp.split(self.pointer(x, all_live(x)), [self.config.width], axis=-1)
         scores = jnp.einsum("btd,bsd->bts", query, reading.vectors) * self.config.width**-0.5
-        # A place is copy's guess if the places before it hold the recent tokens.
-        matched = jnp.pad(match_lengths(reading.tokens, recent)[..., :-1], ((0, 0), (0, 0), (1, 0)))
         scores += sum((matched == n + 1) * bonuses[..., n, None] for n in range(RECENT))
         return jnp.where(reading.tokens[:, None] >= 0, scores + _COPY_PRIOR, NEVER)
+
+
+def guesses(reading: Reading, recent: Array, places: int = 1) -> Array:
+    """`[B, T * places, S]`: the length of the match that makes a source token `copy`'s guess.
+
+    It is for each of that many places after each of the `recent[B, T, n]` tokens.
+    """
+    lengths, size = match_lengths(reading.tokens, recent), reading.tokens.shape[1]
+    padded = jnp.pad(lengths, ((0, 0), (0, 0), (places, 0)))
+    shifted = [padded[:, :, places - 1 - place :][:, :, :size] for place in range(places)]
+    return jnp.stack(shifted, axis=2).reshape(len(lengths), -1, size)
 
 
 def _through(
     layers: nnx.List,
     x: Array,
     context: Context,
-    caches: tuple[Array, ...] | None,
+    caches: tuple[Any, ...] | None,
     start: Array | int,
-) -> tuple[Array, tuple[Array, ...]]:
+    live: Array | None = None,
+) -> tuple[Array, tuple[Any, ...]]:
     """Runs `x[B, A, T, width]` through layers. A position sees earlier ones of its own block."""
     blocks = x.reshape(-1, *x.shape[2:])
-    span = Span(jnp.full(len(blocks), start, jnp.int32), all_live(blocks))
-    outputs, caches = run_decoder(layers, blocks, span, caches, context)
+    span = Span(jnp.full(len(blocks), start, jnp.int32), all_live(blocks) if live is None else live)
+    outputs, caches = run_decoder(layers, blocks, View(span), caches, context)
     return outputs[-1].reshape(x.shape), caches
 
 

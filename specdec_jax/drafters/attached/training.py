@@ -1,17 +1,26 @@
 """How the attached drafter starts, and what it is trained to do."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from specdec_jax.drafters.attached.config import AttachedConfig
-from specdec_jax.drafters.attached.network import NEVER, RECENT, AttachedNetwork, AttachedShape
+from specdec_jax.drafters.attached.network import (
+    NEVER,
+    RECENT,
+    AttachedNetwork,
+    AttachedShape,
+    guesses,
+)
 from specdec_jax.drafters.parts import TextStatistics, shortlist_places
 from specdec_jax.kernels.xla import XlaKernels
 from specdec_jax.models.batch import Batch
-from specdec_jax.models.builder import Builder, random_weights
+from specdec_jax.models.builder import Builder, Fetch, Fill, Shape, random_weights
 from specdec_jax.models.config import ModelConfig
+from specdec_jax.models.sublayers import all_live
 from specdec_jax.models.transformer import EncoderDecoder
 from specdec_jax.sharding import whole
 
@@ -20,10 +29,20 @@ _DECAY = 0.8
 # A batch with more targets than this needs much of the shortlist anyway, and scores all of it.
 _MOST_TARGETS, _FEWEST_CANDIDATES = 4096, 1024
 _SAMPLES = 256
+_BLOCKS_FOR_A_TREE = 4  # beside the chain's head, the tree's learns from one block in so many
 
 
 def shape_of(config: AttachedConfig, model: ModelConfig, shortlist: int) -> AttachedShape:
-    chosen = ("block_size", "width", "depth", "head_depth", "heads", "mlp_dim", "copying")
+    chosen: tuple[str, ...] = (
+        "block_size",
+        "width",
+        "depth",
+        "head_depth",
+        "heads",
+        "mlp_dim",
+        "copying",
+    )
+    chosen += ("tree_depth",)
     settings = {name: getattr(config, name) for name in chosen}
     return AttachedShape(verifier_width=model.width, shortlist=shortlist, **settings)
 
@@ -59,35 +78,76 @@ def loss(
     """The cross-entropy of the verifier's tokens as a weighted sum, and the sum of the weights."""
     (size, blocks), k = batch.cursor.shape, network.config.block_size
     tokens = batch.around(RECENT, k)
-    recent = tokens[:, :, np.arange(k)[:, None] + np.arange(RECENT)].reshape(size, -1, RECENT)
-    targets = tokens[:, :, RECENT:].reshape(size, -1)
+    recent = tokens[:, :, np.arange(k)[:, None] + np.arange(RECENT)]
+    targets = tokens[:, :, RECENT:]
 
     reading = network.read(verifier, batch.source, jnp.asarray(batch.memory, jnp.float32))
     embedded = network.embed(verifier, tokens[:, :, RECENT - 2 : -1].clip(0).reshape(size, -1))
     embedded = embedded.reshape(size, blocks, k + 1, -1)
     states, cursor = jnp.asarray(batch.states, jnp.float32), jnp.asarray(batch.cursor)
     hidden = network.fill(reading, states, embedded[:, :, 1], cursor, k)
-    pairs = jnp.concatenate([embedded[:, :, :-1], embedded[:, :, 1:]], axis=-1)
-    x, _ = network.head(reading, hidden, pairs)
 
     shortlist, vocab_size = network.shortlist[...], verifier.vocab_size
-    needed = shortlist_places(shortlist, targets, vocab_size)
+    needed = shortlist_places(shortlist, targets.reshape(size, -1), vocab_size)
     wanted = batch.shape.sentences * blocks * k
     count = max(_FEWEST_CANDIDATES, wanted // 2) if wanted <= _MOST_TARGETS else len(shortlist)
     places, log_odds = candidates(key, needed, jnp.asarray(frequencies)[shortlist], count)
-    listed = network.shortlist_scores(x, network.output_rows(verifier, places), places) - log_odds
-    copied = network.source_scores(x, reading, recent)
+    output = network.output_layer(verifier, places, jnp.dtype(config.dtype))
 
-    # A token is right whether it comes from the shortlist or from any of its places in the source.
-    column = shortlist_places(shortlist[places], targets, vocab_size)[..., None]
-    right_listed = jnp.where(column >= 0, jnp.take_along_axis(listed, column.clip(0), -1), NEVER)
-    right_copied = jnp.where(reading.tokens[:, None] == targets[..., None], copied, NEVER)
-    right = jax.nn.logsumexp(jnp.concatenate([right_listed, right_copied], axis=-1), axis=-1)
-    total = jnp.logaddexp(jax.nn.logsumexp(listed, axis=-1), jax.nn.logsumexp(copied, axis=-1))
-    possible = (right > NEVER / 2).reshape(size, blocks, k)
-    # No draft gets past the end of the output, or past a token that it cannot offer.
-    weights = jnp.cumprod(possible, axis=2) * _DECAY ** jnp.arange(k)
-    return (weights * (total - right).reshape(weights.shape)).sum(), weights.sum()
+    def summed(x: Array, matched: Array, targets: Array, first: int = 0) -> Array:
+        """The loss and the weight, for `targets[B, A, n]` at the places from `first` on."""
+        flat = targets.reshape(size, -1)
+        listed = network.kernels.linear(x, output, all_live(x)) - log_odds
+        copied = network.source_scores(x, reading, matched)
+        # A token is right whether it comes from the shortlist or from any place in the source.
+        column = shortlist_places(shortlist[places], flat, vocab_size)[..., None]
+        right_listed = jnp.where(
+            column >= 0, jnp.take_along_axis(listed, column.clip(0), -1), NEVER
+        )
+        right_copied = jnp.where(reading.tokens[:, None] == flat[..., None], copied, NEVER)
+        right = jax.nn.logsumexp(jnp.concatenate([right_listed, right_copied], axis=-1), axis=-1)
+        total = jnp.logaddexp(jax.nn.logsumexp(listed, axis=-1), jax.nn.logsumexp(copied, axis=-1))
+        possible = (right > NEVER / 2).reshape(targets.shape)
+        # No draft gets past the end of the output, or past a token that it cannot offer.
+        weights = jnp.cumprod(possible, axis=2) * _DECAY ** jnp.arange(first, k)
+        return jnp.stack([(weights * (total - right).reshape(weights.shape)).sum(), weights.sum()])
+
+    sums = jnp.zeros(2)
+    if config.trains != "tree":
+        pairs = jnp.concatenate([embedded[:, :, :-1], embedded[:, :, 1:]], axis=-1)
+        matched = guesses(reading, recent.reshape(size, -1, RECENT))
+        sums += summed(network.head(reading, hidden, pairs)[0], matched, targets)
+    if network.tree and k > 1:
+        if config.trains != "tree":
+            own = jnp.arange(0, blocks, _BLOCKS_FOR_A_TREE) + jax.random.randint(key, (), 0, blocks)
+            parts = hidden, embedded, recent, targets
+            hidden, embedded, recent, targets = (part[:, own % blocks] for part in parts)
+        filled = network.tree.places(hidden, reading.for_tree)
+        x = filled[1].reshape(size, -1, hidden.shape[-1])
+        sums += summed(x, guesses(reading, recent[:, :, 0], k), targets)
+        x = network.tree.links(filled, embedded[:, :, 2:, None], reading.for_tree)
+        sums += summed(
+            x, guesses(reading, targets[:, :, :-1].reshape(size, -1, 1)), targets[:, :, 1:], 1
+        )
+    return sums[0], sums[1]
+
+
+def with_new_parts(weights: dict[str, np.ndarray]) -> Fetch:
+    """For a run that adds a tree head. Each of its parts starts as the like part of the chain's."""
+    random = random_weights(0, gain=0.5)
+
+    def fetch(name: str, shape: Shape, fill: Fill) -> np.ndarray:
+        if (
+            name == "tree.link_input.weight" and name not in weights
+        ):  # it reads the last token alone
+            last = np.asarray(weights["head_input.weight"])[:, shape[0] :]
+            return np.concatenate([last, np.zeros_like(last)], axis=1)
+        like = re.sub(r"^tree\.(link_)?norm", "head_norm", name)
+        like = re.sub(r"^tree\.(layers\.\d+\.)?", "head_layers.0.", like)
+        found = weights.get(name, weights.get(like))
+        return random(name, shape, fill) if found is None else np.asarray(found)
+
+    return fetch
 
 
 def candidates(key: Array, needed: Array, frequencies: Array, count: int) -> tuple[Array, Array]:

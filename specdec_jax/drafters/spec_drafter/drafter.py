@@ -1,20 +1,24 @@
 """The Spec-Drafter, as the loop sees it."""
 
+from typing import Any
+
 import flax.struct
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from specdec_jax.drafters.protocol import Progress
+from specdec_jax.drafters.lattice import CANDIDATES, best_tree
+from specdec_jax.drafters.parts import share_of_a_step
+from specdec_jax.drafters.protocol import Progress, Tree
 from specdec_jax.drafters.spec_drafter.network import MASK, Prefix, SpecDrafterNetwork
-from specdec_jax.kernels.protocol import Span
+from specdec_jax.kernels.protocol import Dense, Span
 from specdec_jax.models.protocol import Source, Verifier
 
 
 @flax.struct.dataclass
 class SpecDrafter:
     network: SpecDrafterNetwork
-    output_rows: Array
+    output_layer: Dense
 
     @property
     def block_size(self) -> int:
@@ -26,12 +30,26 @@ class SpecDrafter:
         """Its state is the output so far. The start token's slot stays empty."""
         return self.network.begin(source, slots)
 
+    def costs(self, verifier: Any) -> tuple[float, float]:
+        layers = share_of_a_step(self.network.layers, verifier)
+        return 2 * layers * self.block_size, share_of_a_step(self.output_layer, verifier)
+
     def draft(self, verifier: Verifier, state: Prefix, progress: Progress, k: int) -> Array:
+        best = self.network.kernels.argmax(self._logits(state, progress, k))
+        return self.network.shortlist[best]
+
+    def draft_tree(self, verifier: Verifier, state: Prefix, progress: Progress, size: int) -> Tree:
+        """Its places are independent, so a candidate is as likely after one token as another."""
+        logits = self._logits(state, progress, min(size, self.block_size))
+        count = min(CANDIDATES, logits.shape[2])
+        chances, best = jax.lax.top_k(jax.nn.log_softmax(logits), count)
+        return best_tree(self.network.shortlist[best], chances[:, :, None].repeat(count, 2), size)
+
+    def _logits(self, state: Prefix, progress: Progress, k: int) -> Array:
         # Masks see each other, so it fills as many as it was trained with, whatever k is.
         masks = jnp.full((len(progress.cursor), 1, self.block_size), MASK)
         hidden = self.network.fill(state, masks, progress.cursor[:, None])
-        logits = self.network.logits(hidden[:, :k], self.output_rows)
-        return self.network.shortlist[self.network.kernels.argmax(logits)]
+        return self.network.logits(hidden[:, :k], self.output_layer)
 
     def observe(self, state: Prefix, states: Array, before: Progress, after: Progress) -> Prefix:
         span = Span(before.cursor + 1, after.cursor - before.cursor)
@@ -41,4 +59,4 @@ class SpecDrafter:
 
 
 def as_drafter(network: SpecDrafterNetwork, verifier: Verifier) -> SpecDrafter:
-    return SpecDrafter(network, jax.jit(SpecDrafterNetwork.output_rows)(network))
+    return SpecDrafter(network, jax.jit(SpecDrafterNetwork.output_layer)(network))

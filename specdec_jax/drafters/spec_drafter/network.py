@@ -11,26 +11,18 @@ import dataclasses
 from typing import Any
 
 import flax.struct
+import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from specdec_jax.kernels.protocol import Span
+from specdec_jax.kernels.protocol import Dense, Span
 from specdec_jax.kernels.xla import unit_rms
-from specdec_jax.models.builder import Builder
+from specdec_jax.models.builder import Builder, dense_of
 from specdec_jax.models.config import LayerConfig, ModelConfig, StackConfig
-from specdec_jax.models.layers import (
-    Context,
-    DecoderLayer,
-    Dropout,
-    EncoderLayer,
-    Linear,
-    Norm,
-    all_live,
-    keep_all,
-    run_decoder,
-)
+from specdec_jax.models.layers import DecoderLayer, Dropout, EncoderLayer, keep_all, run_decoder
 from specdec_jax.models.protocol import Source
+from specdec_jax.models.sublayers import Context, Linear, Norm, View, all_live
 from specdec_jax.models.transformer import Stack
 
 POSITIONS = 1024  # later places share the last one
@@ -49,7 +41,7 @@ class SpecDrafterShape:
 @flax.struct.dataclass
 class Prefix:
     context: Context
-    cache: tuple[Array, ...]  # each decoder layer's keys and values
+    cache: tuple[Any, ...]  # each decoder layer's keys and values
 
 
 class SpecDrafterNetwork(nnx.Module):
@@ -82,13 +74,13 @@ class SpecDrafterNetwork(nnx.Module):
         batch, slots = len(memory), slots + self.config.block_size
         return Prefix(
             Context.of(self.layers, memory, source.lengths),
-            tuple(layer.attention.empty_cache(batch, slots) for layer in self.layers),
+            tuple(layer.attention.zeros(batch, slots) for layer in self.layers),
         )
 
     def extend(self, prefix: Prefix, tokens: Array, span: Span, drop: Dropout = keep_all) -> Prefix:
         """The prefix with `tokens[B, T]` at `span.start` onward."""
         x = drop(self._embed(tokens, span.start))
-        _, cache = run_decoder(self.layers, x, span, prefix.cache, prefix.context, drop=drop)
+        _, cache = run_decoder(self.layers, x, View(span), prefix.cache, prefix.context, drop)
         return Prefix(prefix.context, cache)
 
     def fill(self, prefix: Prefix, tokens: Array, cursor: Array, drop: Dropout = keep_all) -> Array:
@@ -98,19 +90,19 @@ class SpecDrafterNetwork(nnx.Module):
         """
         batch, blocks, k = tokens.shape
         x = drop(self._embed(tokens.reshape(-1, k), cursor.ravel() + 1))
-        span = Span(cursor.ravel() + 1, all_live(x))
-        cache = [kv.repeat(blocks, axis=0) for kv in prefix.cache]
-        outputs, _ = run_decoder(self.layers, x, span, cache, prefix.context, False, drop=drop)
-        return self.norm(outputs[-1].reshape(batch, blocks * k, -1))
+        view = View(Span(cursor.ravel() + 1, all_live(x)), causal=False)
+        cache = jax.tree.map(lambda part: part.repeat(blocks, axis=0), prefix.cache)
+        outputs, _ = run_decoder(self.layers, x, view, cache, prefix.context, drop)
+        x = outputs[-1].reshape(batch, blocks * k, -1)
+        return self.norm(x, all_live(x))
 
-    def output_rows(self) -> Array:
-        """The output matrix `[shortlist, width]`, in the kernels' layout."""
-        rows = self.embedding.rows(self.shortlist[...]).astype(self.embedding.weight.dtype)
-        return self.kernels.lay_out(rows, (None, None))[0]
+    def output_layer(self) -> Dense:
+        """It scores the shortlist."""
+        rows, dtype = self.embedding.rows(self.shortlist[...]), self.embedding.weight.dtype
+        return dense_of(self.kernels, rows, dtype, self.output_bias[...])
 
-    def logits(self, hidden: Array, output_rows: Array) -> Array:
-        logits = self.kernels.linear(hidden, output_rows, self.config.shortlist, all_live(hidden))
-        return logits + self.output_bias[...]
+    def logits(self, hidden: Array, output_layer: Dense) -> Array:
+        return self.kernels.linear(hidden, output_layer, all_live(hidden))
 
     def _embed(self, tokens: Array, start: Array) -> Array:
         embedded = self.embedding.rows(tokens.clip(0))

@@ -19,10 +19,11 @@ from specdec_jax.errors import require
 from specdec_jax.kernels.protocol import Span
 from specdec_jax.kernels.xla import XlaKernels
 from specdec_jax.models.batch import Batch
-from specdec_jax.models.builder import Builder, Fill, Shape, random_weights
+from specdec_jax.models.builder import Builder, Fill, Shape, given_weights, random_weights
 from specdec_jax.models.config import ModelConfig
-from specdec_jax.models.layers import Dropout, Linear, keep_all
+from specdec_jax.models.layers import Dropout, keep_all
 from specdec_jax.models.regularization import dropout, smoothed_cross_entropy
+from specdec_jax.models.sublayers import Linear
 from specdec_jax.models.transformer import EncoderDecoder
 from specdec_jax.sharding import whole
 
@@ -61,6 +62,9 @@ def new_network(
 
     shape = shape_of(config, verifier.config, len(shortlist), scale)
     return SpecDrafterNetwork(Builder(fetch, XlaKernels()), shape, verifier.config)
+
+
+with_new_parts = given_weights  # it has no part that a later run could add
 
 
 def _plain(linear: Linear) -> np.ndarray:
@@ -107,7 +111,7 @@ def loss(
     prefix = network.begin(batch.source, 1 + output.shape[1], drop)
     span = Span(jnp.ones(len(output), jnp.int32), (output >= 0).sum(1, dtype=jnp.int32))
     prefix = network.extend(prefix, output.clip(0), span, drop)
-    tokens, rows = batch.around(0, k), network.output_rows()
+    tokens, rows = batch.around(0, k), network.output_layer()
     targets = shortlist_places(network.shortlist[...], tokens, verifier.vocab_size)
     scored = targets >= 0
 

@@ -1,5 +1,6 @@
 """Times speculative decoding, our greedy decoding and the peers on the same text."""
 
+import collections
 import contextlib
 import warnings
 
@@ -35,7 +36,9 @@ def benchmark(
         results = {name: figures(systems[name], runs[name], runs["greedy"][0]) for name in systems}
 
     pairs = [("speculative", "greedy"), *((name, peer) for name in ours for peer in others)]
-    steps = generator.engine(options).steps_by_k
+    steps: collections.Counter[int] = collections.Counter()
+    for drafts, count in generator.engine(options).steps.items():
+        steps[drafts.size] += count
     return Report(
         machine=machine(loaded.verifier.kernels),
         sources=len(texts),

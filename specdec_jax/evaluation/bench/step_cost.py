@@ -18,11 +18,11 @@ import numpy as np
 from jax import Array
 from tqdm.auto import tqdm
 
-from specdec_jax.decoding.policy import Policy
+from specdec_jax.decoding.policy import Drafts, Policy
 from specdec_jax.decoding.rules import Rules
-from specdec_jax.drafters.protocol import Progress
+from specdec_jax.drafters.protocol import Progress, Tree
 from specdec_jax.evaluation.untrained import default_config, untrained_drafter
-from specdec_jax.kernels.protocol import Kernels
+from specdec_jax.kernels.protocol import Dense, Kernels
 from specdec_jax.models.builder import Builder, random_weights
 from specdec_jax.models.importers.families import build_model, import_model
 from specdec_jax.models.importers.shapes import ConfigOnly
@@ -67,6 +67,10 @@ class _Free:
     def draft(self, verifier: Any, state: Any, progress: Progress, k: int) -> Array:
         return (progress.cursor[:, None] + jnp.arange(k)) % verifier.vocab_size
 
+    def draft_tree(self, verifier: Any, state: Any, progress: Progress, size: int) -> Tree:
+        tokens = self.draft(verifier, state, progress, size)
+        return Tree(tokens, jnp.broadcast_to(jnp.arange(size) // 2, tokens.shape), depth=7)
+
     def observe(self, state: Any, states: Array, before: Progress, after: Progress) -> Any:
         return state
 
@@ -79,21 +83,26 @@ def step_costs(
     sizes: tuple[Sequence[int], Sequence[int]],
     source_tokens: int,
     repeats: int,
+    tree: bool = False,
 ) -> Costs:
-    """`sizes` are the batch sizes and the block sizes. `kind` is the drafter's."""
+    """`sizes` are the batch sizes and the block sizes. `kind` is the drafter's.
+
+    With `tree`, the block sizes are those of trees.
+    """
     layout, (config, _) = Layout(make_mesh(options.mesh)), import_model(ConfigOnly(shape))
     dtype = jnp.dtype(options.quantize or options.dtype)
     verifier, _ = build_model(
         Builder(random_weights(0), kernels, dtype, layout, layout.model), config
     )
-    run = default_config(kind, block_size=max(sizes[1]))
+    verifier.make_screen()
+    run = default_config(kind) if tree else default_config(kind, block_size=max(sizes[1]))
     drafter = untrained_drafter(Builder(random_weights(1), kernels, jnp.bfloat16), run, verifier)
     free, real = Engine(verifier, _Free(), layout), Engine(verifier, drafter, layout)
     source = np.random.default_rng(0).integers(config.vocab_size, size=source_tokens).tolist()
 
     def seconds(engine: Engine, batch_size: int, k: int) -> float:
         """Between two looks at the same rows, so that the encoder's time is left out."""
-        pace = Pace(shard_rows(batch_size, layout.data), k)
+        pace = Pace(shard_rows(batch_size, layout.data), Drafts(k, tree and k > 0))
         requests = [Request(number, source) for number in range(pace.rows * layout.data)]
         scheduler = Scheduler(engine, Policy(Rules(_CAP)))
         looks = filter(None, scheduler.decode(requests, pace, every=STEPS))
@@ -117,7 +126,9 @@ def _bytes_of_a_step(verifier: EncoderDecoder) -> int:
         return sum(leaf.addressable_shards[0].data.nbytes for leaf in jax.tree.leaves(tree))
 
     layers = verifier.decoder.layers
-    return size([layers, verifier.output_matrix]) - size([layer.cross.kv for layer in layers])
+    return size([layers, verifier.screen or verifier.output_matrix]) - size(
+        [layer.cross.kv for layer in layers]
+    )
 
 
 def _bandwidth(kernels: Kernels) -> float:
@@ -127,7 +138,7 @@ def _bandwidth(kernels: Kernels) -> float:
     readers: list[Callable[[Array], Array]] = [
         jnp.sum,
         functools.partial(jnp.sum, axis=1),
-        lambda weights: kernels.linear(row, weights, _PROBE_SHAPE[0], live),
+        lambda weights: kernels.linear(row, Dense(weights, _PROBE_SHAPE), live),
     ]
     times = []
     for reader in map(jax.jit, readers):

@@ -21,7 +21,7 @@ from specdec_jax.models.importers.shapes import ConfigOnly
 from specdec_jax.options import DecodeOptions, LoadOptions
 from specdec_jax.pretrained import source_limit
 from specdec_jax.runtime.batching import bucket, shard_rows
-from specdec_jax.runtime.block_size import block_size_of, first_guess
+from specdec_jax.runtime.chooser import asked_drafts, first_guess
 from specdec_jax.runtime.engine import Engine
 from specdec_jax.runtime.policy import policy_of, search_for
 from specdec_jax.runtime.search import Pace
@@ -69,12 +69,15 @@ class PodJob:
     ) -> Part:
         engine = self._engine(loading, drafter)
         size = options.batch_size or engine.device.rows * self.layout.data
-        rows, k = (
+        rows, drafts = (
             shard_rows(size, self.layout.data),
-            block_size_of(engine.drafter, options, lenient),
+            asked_drafts(engine.drafter, options, lenient),
         )
-        k = first_guess(engine.drafter, rows, engine.device) if k is None else k  # type: ignore[arg-type]
-        return self._search(engine, options, loading, Pace(rows, k), shrink=not options.batch_size)
+        if drafts is None:
+            drafts = first_guess(
+                engine.drafter, rows, engine.device, engine.costs, options.beta > 1
+            )
+        return self._search(engine, options, loading, Pace(rows, drafts), not options.batch_size)
 
     def distilling(self, run: DrafterConfig, tokens: int) -> Part:
         engine = self._engine(run.loading, Recorder(recorded_width(run.kind, self._model.width)))
@@ -119,7 +122,7 @@ class PodJob:
         policy = policy_of(self._generation, options, model.max_positions)
         search, tokens = search_for(engine, policy, shrink), source_limit(model, options)
         rows = search.cache_sizes(bucket(tokens), pace)[0] // options.num_beams
-        how = f"beam {options.num_beams}" if policy.beam else f"k={pace.k}"
+        how = f"beam {options.num_beams}" if policy.beam else pace.drafts
         return self._part(
             f"batch {rows * self.layout.data}, {how}, {loading.quantize or loading.dtype}, "
             f"{tokens} source and {policy.rules.cap(tokens)} new tokens",

@@ -24,7 +24,7 @@ from specdec_jax.runtime.scheduler import SENTENCE_SLOTS
 from specdec_jax.runtime.search import Pace, Search
 from specdec_jax.sharding import Layout, bytes_on_a_chip, shaped
 from specdec_jax.training.data.batches import batch_of
-from specdec_jax.training.update import Updater
+from specdec_jax.training.update import Updater, trained_by
 from specdec_jax.training.verifier import model as verifier_model
 from specdec_jax.training.verifier.config import VerifierConfig
 
@@ -110,7 +110,7 @@ def training(
         loss = functools.partial(part(config.kind, "training").loss, config, frequencies)
         width = recorded_width(config.kind, model.width)
     updater = Updater(config, split, network, loss, fixed)
-    _, trained, frozen = nnx.split(network, nnx.Param, ...)  # type: ignore[misc]
+    _, trained, frozen = nnx.split(network, trained_by(config), ...)  # type: ignore[misc]
     state = trained, frozen, jax.eval_shape(updater.optimizer.init, trained)
     trained, frozen, moments = state = shaped(state, split.shardings(state))
     frame = BatchShape(config.rows_for(max(tokens)), *tokens, width, start_token)

@@ -5,6 +5,7 @@ import itertools
 import statistics
 import warnings
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from specdec_jax.drafters.protocol import Drafter, checked_block_size
 from specdec_jax.evaluation.bench.system import System
@@ -17,13 +18,14 @@ from specdec_jax.options import DecodeOptions
 @dataclasses.dataclass(frozen=True)
 class Method:
     name: str  # greedy, beam, exact or relaxed
-    block_size: int = 0
+    block_size: int | None = 0
     beta: int = 1
     tau: float = 0.0
     num_beams: int = 1
+    tree_size: int | None = None
 
     def __str__(self) -> str:
-        k = f"k={self.block_size}"
+        k = f"tree {self.tree_size}" if self.tree_size else f"k={self.block_size}"
         details = {
             "beam": self.num_beams,
             "exact": k,
@@ -62,18 +64,20 @@ def methods(
     betas: Sequence[int],
     taus: Sequence[float],
     beams: int,
+    trees: Sequence[int] = (),
 ) -> Iterator[Method]:
     yield Method("greedy")
     if beams > 1:
         yield Method("beam", num_beams=beams)
     if drafter is None:
         return
-    for k in ks or [drafter.block_size]:
-        checked_block_size(k, drafter.max_block_size)
-        yield Method("exact", k)
+    chains = [checked_block_size(k, drafter.max_block_size) for k in ks]
+    shapes: list[Any] = [{"block_size": k} for k in chains or [drafter.block_size] * (not trees)]
+    for shape in shapes + [{"block_size": None, "tree_size": size} for size in trees]:
+        yield Method("exact", **shape)
         for beta, tau in itertools.product(betas, taus):
             if beta > 1:
-                yield Method("relaxed", k, beta, tau)
+                yield Method("relaxed", beta=beta, tau=tau, **shape)
 
 
 def run_study(
@@ -115,7 +119,9 @@ def run_study(
                     tokens_per_step=tokens / steps,
                     accepted_by_position=[
                         sum(count > place for count in accepted) / steps
-                        for place in range(method.block_size)
+                        for place in range(
+                            max(accepted) if method.block_size is None else method.block_size
+                        )
                     ],
                     same_as_greedy=statistics.fmean(
                         map(list.__eq__, ids[method], ids[compared[0]])

@@ -18,20 +18,21 @@ constexpr int kTileRows = 12;
 
 inline Vec Splat(float x) { return _mm512_set1_ps(x); }
 inline Vec Fma(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
-inline Vec Load(const uint16_t* from) {
+inline Vec Load(const Bfloat16* from) {
   const auto halves = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from));
   return _mm512_castsi512_ps(_mm512_slli_epi32(_mm512_cvtepu16_epi32(halves), 16));
 }
-inline Vec Load(const int8_t* from) {
-  const auto bytes = _mm_loadu_si128(reinterpret_cast<const __m128i*>(from));
-  return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(bytes));
+inline Vec Load(const Float16* from) {
+  return _mm512_cvtph_ps(_mm256_loadu_si256(reinterpret_cast<const __m256i*>(from)));
 }
 
-#include "tiles.h"
+#include "dot_avx2.h"
+// This needs all of the above.
+#include "arithmetic.h"
 
 }  // namespace
 
-const Isa kAvx512{"avx512", RunProduct, RunAttention, RunArgmax};
+const Isa kAvx512 = Named("avx512");
 
 }  // namespace specdec
 

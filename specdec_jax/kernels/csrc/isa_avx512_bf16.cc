@@ -1,8 +1,8 @@
 // AVX-512 with its bfloat16 dot product, which does two multiply-adds in the time of one. Inputs
-// to a bfloat16 matrix are rounded to that type, as on a TPU. Sums keep the order of tiles.h.
+// to a bfloat16 matrix are rounded to that type, as on a TPU. Sums keep the order of products.h.
 #include "jobs.h"
 
-#ifdef SPECDEC_AVX512_BF16
+#ifdef SPECDEC_AVX512_EXTENSIONS
 #include <immintrin.h>
 
 #ifdef __clang__
@@ -52,7 +52,8 @@ void Multiply(const Product& p, const int32_t* x, int64_t stride, int first, int
     __m512i weights[kStreams];
 #pragma GCC unroll 4
     for (int s = 0; s < kStreams; ++s)
-      weights[s] = _mm512_permutexvar_epi16(order, _mm512_maskz_loadu_epi32(real, w[s] + k * kPanel));
+      weights[s] =
+          _mm512_permutexvar_epi16(order, _mm512_maskz_loadu_epi32(real, w[s] + k * kPanel));
 #pragma GCC unroll 6
     for (int r = 0; r < kRows; ++r) {
       const __m512i pair = _mm512_set1_epi32(x[r * stride + k / 2]);
@@ -73,7 +74,7 @@ void Multiply(const Product& p, const int32_t* x, int64_t stride, int first, int
 }
 
 void RunProduct(const Product& p) {
-  if (p.weight_bytes != 2) return kAvx512.product(p);
+  if (p.type != Type::kBfloat16) return kAvx512.product(p);
   thread_local std::vector<int32_t> pairs;
   // The spare line keeps a tile's rows out of one set of the cache.
   const int64_t stride = (p.depth + 31) / 32 * 16 + 16;
@@ -90,12 +91,9 @@ void RunProduct(const Product& p) {
     }
 }
 
-void RunAttention(const Attention& a) { kAvx512.attention(a); }
-int32_t RunArgmax(const float* scores, int64_t count) { return kAvx512.argmax(scores, count); }
-
 }  // namespace
 
-const Isa kAvx512Bf16{"avx512bf16", RunProduct, RunAttention, RunArgmax};
+void Avx512Bfloat16Product(const Product& p) { RunProduct(p); }
 
 }  // namespace specdec
 

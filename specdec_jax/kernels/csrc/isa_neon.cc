@@ -12,21 +12,31 @@ constexpr int kTileRows = 5;
 
 inline Vec Splat(float x) { return vdupq_n_f32(x); }
 inline Vec Fma(Vec a, Vec b, Vec c) { return vfmaq_f32(c, a, b); }
-inline Vec Load(const uint16_t* from) {
-  return vreinterpretq_f32_u32(vshll_n_u16(vld1_u16(from), 16));
+inline Vec Load(const Bfloat16* from) {
+  return vreinterpretq_f32_u32(vshll_n_u16(vld1_u16(&from->bits), 16));
 }
-inline Vec Load(const int8_t* from) {
-  int32_t word;
-  std::memcpy(&word, from, sizeof word);
-  const int16x8_t halves = vmovl_s8(vreinterpret_s8_s32(vdup_n_s32(word)));
-  return vcvtq_f32_s32(vmovl_s16(vget_low_s16(halves)));
+inline Vec Load(const Float16* from) {
+  return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(&from->bits)));
 }
 
-#include "tiles.h"
+typedef int32_t Words __attribute__((vector_size(16)));
+constexpr int kIntegerRows = 5, kWeightOffset = 0;
+
+inline Words Dot(Words sums, Words x, Words w) {
+  const int8x16_t a = (int8x16_t)x, b = (int8x16_t)w;
+#ifdef __ARM_FEATURE_DOTPROD
+  return (Words)vdotq_s32((int32x4_t)sums, a, b);
+#else
+  const int16x8_t pairs = vpaddq_s16(vmull_s8(vget_low_s8(a), vget_low_s8(b)), vmull_high_s8(a, b));
+  return (Words)vpadalq_s16((int32x4_t)sums, pairs);
+#endif
+}
+
+#include "arithmetic.h"
 
 }  // namespace
 
-const Isa kNeon{"neon", RunProduct, RunAttention, RunArgmax};
+const Isa kNeon = Named("neon");
 
 }  // namespace specdec
 #endif

@@ -9,18 +9,25 @@ constexpr int kTileRows = 2;
 
 inline Vec Splat(float x) { return Vec{x, x, x, x}; }
 inline Vec Fma(Vec a, Vec b, Vec c) { return a * b + c; }
-inline Vec Load(const uint16_t* from) {
-  typedef uint32_t Words __attribute__((vector_size(16)));
-  return (Vec)(Words{from[0], from[1], from[2], from[3]} << 16);
-}
-inline Vec Load(const int8_t* from) {
-  return Vec{float(from[0]), float(from[1]), float(from[2]), float(from[3])};
+template <typename Narrow>
+inline Vec Load(const Narrow* from) {
+  return Vec{Widen(from[0]), Widen(from[1]), Widen(from[2]), Widen(from[3])};
 }
 
-#include "tiles.h"
+typedef int32_t Words __attribute__((vector_size(16)));
+constexpr int kIntegerRows = 2, kWeightOffset = 0;
+
+inline Words Dot(Words sums, Words x, Words w) {
+  typedef uint32_t Unsigned __attribute__((vector_size(16)));
+  const auto byte = [](Words words, int n) { return (Words)((Unsigned)words << 8 * n) >> 24; };
+  for (int n = 0; n < 4; ++n) sums += byte(x, n) * byte(w, n);
+  return sums;
+}
+
+#include "arithmetic.h"
 
 }  // namespace
 
-const Isa kPortable{"portable", RunProduct, RunAttention, RunArgmax};
+const Isa kPortable = Named("portable");
 
 }  // namespace specdec

@@ -5,11 +5,12 @@
 #include <cmath>
 #include <cstdint>
 #include <cstring>
+#include <type_traits>
 #include <vector>
 
 // Older compilers lack these instructions.
 #if defined(__x86_64__) && (__GNUC__ >= 11 || __clang_major__ >= 14)
-#define SPECDEC_AVX512_BF16
+#define SPECDEC_AVX512_EXTENSIONS
 #endif
 
 namespace specdec {
@@ -22,11 +23,33 @@ constexpr int kRowBlock = 96;
 // The panels that a single row reads at once. Tasks take panels in multiples of this.
 constexpr int kStreams = 4;
 
+enum class Type { kFloat32, kBfloat16, kFloat16, kInt8 };
+struct Bfloat16 {
+  uint16_t bits;
+};
+struct Float16 {
+  uint16_t bits;
+};
+
+inline float Widen(Bfloat16 x) {
+  const uint32_t bits = uint32_t{x.bits} << 16;
+  float wide;
+  std::memcpy(&wide, &bits, sizeof wide);
+  return wide;
+}
+
+// For finite values, which all weights are.
+inline float Widen(Float16 x) {
+  const int exponent = x.bits >> 10 & 31, fraction = x.bits & 1023;
+  const float size = exponent ? (1024 + fraction) * float(1 << exponent) / 2 : fraction;
+  return (x.bits >> 15 ? -size : size) * 0x1p-24f;
+}
+
 // out[row] = x[row] @ weights, for some rows and some panels.
 struct Product {
   const float* x;       // [rows, depth]
   const void* weights;  // [panels, depth, kPanel]
-  int weight_bytes;     // 4 for float32, 2 for bfloat16, 1 for int8
+  Type type;            // of the weights; not int8
   float* out;           // [rows, columns]
   int64_t depth, columns;
   const int64_t* rows;
@@ -34,28 +57,70 @@ struct Product {
   int64_t first_panel, end_panel;
 };
 
+// A row that has been rounded to int8: what one unit is worth, and the sum of its bytes.
+struct Rounded {
+  float step;
+  int32_t total;
+};
+
+// The same in integers. A word is four successive bytes along the depth.
+struct IntegerProduct {
+  const int8_t* x;  // [row_count, words, 4]
+  const Rounded* rounded;
+  const int8_t* weights;  // [panels, words, kPanel, 4]
+  float* out;             // [rows, columns]
+  int64_t words, columns;
+  const int64_t* rows;
+  int row_count;
+  int64_t first_panel, end_panel;
+};
+
+// What follows a product, in this order. Each array is by column, or null.
+struct Finish {
+  const float *scale, *bias;
+  bool relu;
+};
+
 // Softmax attention of up to kPanel consecutive queries of one head.
 struct Attention {
-  const float* queries;  // `stride` apart
-  float* out;            // `stride` apart
-  int64_t stride;
+  const float* queries;
+  float* out;
+  int64_t query_stride, out_stride;
   int query_count;
-  int64_t position;     // of the first query
-  const float* keys;    // [key_count, dim]
-  const float* values;  // [key_count, dim]
-  int64_t key_count, dim;
+  float scale;       // of the queries
+  int64_t position;  // of the first query
+  const float *keys, *values;
+  int64_t key_stride, key_count, dim;
   bool causal;
   const float* bias;  // [2 * reach + 1], by query position minus key position, clamped
   int64_t reach;
+  // For a tree of `block` nodes, of which the queries are those from `first_query`.
+  const int32_t* depths = nullptr;  // [block]
+  const bool* sees = nullptr;       // [block, block]
+  int64_t block = 0, first_query = 0;
+};
+
+// The terms of the upper bound that head.h derives. The arrays are by token.
+struct Bounds {
+  const float *steps, *norms, *errors;
+  float input_error, input_norm, shift;
 };
 
 struct Isa {
   const char* name;
   void (*product)(const Product&);
+  Rounded (*round)(const float* x, int64_t depth, int8_t* bytes);
+  void (*integer_product)(const IntegerProduct&);
+  void (*finish)(const Finish&, float* row, const float* onto, int64_t first, int64_t end);
   void (*attention)(const Attention&);
   int32_t (*argmax)(const float* scores, int64_t count);
+  void (*bounds)(const Bounds&, float* scores, int64_t count);
+  int64_t (*find_reaching)(const float* scores, int64_t start, int64_t count, float least);
 };
 
-extern const Isa kPortable, kAvx2, kAvx512, kAvx512Bf16, kNeon;
+extern const Isa kPortable, kAvx2, kAvx512, kNeon;
+// These replace one of AVX-512's functions each.
+void Avx512VnniProduct(const IntegerProduct&);
+void Avx512Bfloat16Product(const Product&);
 
 }  // namespace specdec

@@ -34,7 +34,8 @@ class Team : public std::enable_shared_from_this<Team> {
     task_ = &task, count_ = count;
     unfinished_ = count;
     unclaimed_ = count;
-    for (int64_t wanted = std::min(count, pool.num_threads()) - 1 - helpers_; wanted > 0; --wanted) {
+    for (int64_t wanted = std::min(count, pool.num_threads()) - 1 - helpers_; wanted > 0;
+         --wanted) {
       ++helpers_;
       pool.Schedule([team = shared_from_this()] { team->Help(); });
     }

@@ -20,7 +20,7 @@ from specdec_jax.models.config import (
     StackConfig,
 )
 from specdec_jax.models.importers.checkpoint import Checkpoint
-from specdec_jax.models.layers import Linear
+from specdec_jax.models.sublayers import Linear
 from specdec_jax.models.transformer import EncoderDecoder
 from specdec_jax.sharding import whole
 

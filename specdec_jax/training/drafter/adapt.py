@@ -10,7 +10,7 @@ from specdec_jax.drafters.parts import TextStatistics
 from specdec_jax.drafters.storage import read_weights
 from specdec_jax.errors import explained, flag, require
 from specdec_jax.kernels.xla import XlaKernels
-from specdec_jax.models.builder import Builder, given_weights
+from specdec_jax.models.builder import Builder
 from specdec_jax.models.transformer import EncoderDecoder
 from specdec_jax.training_options import DrafterConfig
 
@@ -20,7 +20,7 @@ def check_start(folder: Path, config: DrafterConfig, fingerprint: str) -> None:
     card = Card.read(folder)
     card.require_model(folder, config.model, fingerprint)
     for name, value in ({"kind": card.kind} | card.network).items():
-        asked = getattr(config, name, value)
+        asked = value if name in config.ADDED and not value else getattr(config, name, value)
         require(
             asked >= value if name == "shortlist" else asked == value,  # --shortlist is a maximum
             f"{flag(name)} is {asked}, but the drafter in {folder} has {value}",
@@ -34,7 +34,7 @@ def adapted_network(
     weights = read_weights(folder)
     with explained(f"the weights in {folder} do not fit its card"):
         shortlist = np.array(weights["shortlist"])
-        wanted = text.shortlist(len(shortlist), config.copies)
+        wanted = shortlist if config.trained_part else text.shortlist(len(shortlist), config.copies)
         newcomers = wanted[~np.isin(wanted, shortlist)]
         places = np.flatnonzero(~np.isin(shortlist, wanted))[::-1][: len(newcomers)]
         shortlist[places] = newcomers
@@ -42,5 +42,6 @@ def adapted_network(
         bias = np.array(weights["output_bias"])
         bias[places] = np.log(text.frequencies[newcomers])
         weights |= {"shortlist": shortlist, "output_bias": bias}
-        build = Builder(given_weights(weights), XlaKernels())
-        return part(config.kind, "network").build(build, Card.read(folder).network, verifier.config)
+        build = Builder(part(config.kind, "training").with_new_parts(weights), XlaKernels())
+        shape = Card.read(folder).network | {name: getattr(config, name) for name in config.ADDED}
+        return part(config.kind, "network").build(build, shape, verifier.config)

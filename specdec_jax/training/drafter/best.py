@@ -13,6 +13,8 @@ from specdec_jax.training.data.teacher import Teacher
 from specdec_jax.training.drafter.replay import Acceptance, replay
 from specdec_jax.training_options import DrafterConfig
 
+_TREE_SIZE = 31  # by which a run that trains a tree head alone is measured
+
 
 class BestDrafter:
     def __init__(
@@ -21,6 +23,7 @@ class BestDrafter:
         """`width` is that of the states that the drafter reads."""
         self._folder, self._card, self._verifier = config.output, card, model.verifier
         self._sentences, self._start_token, self._width = corpus.held_out, corpus.start_token, width
+        self._tree_size = _TREE_SIZE if config.trained_part == "tree" else 0
         if config.num_beams > 1:  # in exact mode drafts must match greedy's output, not the beam's
             greedy = dataclasses.replace(config.decoding, num_beams=1)
             sources = [sentence.source.tolist() for sentence in corpus.held_out]
@@ -41,4 +44,11 @@ class BestDrafter:
 
     def _measure(self, weights: Weights) -> Acceptance:
         drafter = build_drafter(self._card, weights, self._verifier)
-        return replay(drafter, self._verifier, self._sentences, self._start_token, self._width)
+        return replay(
+            drafter,
+            self._verifier,
+            self._sentences,
+            self._start_token,
+            self._width,
+            self._tree_size,
+        )

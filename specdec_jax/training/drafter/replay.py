@@ -13,6 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from specdec_jax.decoding.block import Block
+from specdec_jax.decoding.spec_verification import choose_path
 from specdec_jax.drafters.protocol import Drafter, Progress
 from specdec_jax.models.batch import NOTHING, Batch
 from specdec_jax.models.protocol import Verifier
@@ -43,16 +45,19 @@ def replay(
     sentences: Sequence[Sentence],
     start_token: int,
     width: int,
+    tree_size: int = 0,
 ) -> Acceptance:
-    """`width` is that of the states that the drafter reads."""
+    """`width` is that of the states that the drafter reads. A `tree_size` of 0 is a chain."""
     batches, k = in_order(sentences, _ROWS, width, start_token), drafter.block_size
-    reached = np.sum([np.asarray(_count(drafter, verifier, batch, k)) for batch in batches], axis=0)
+    reached = np.sum(
+        [np.asarray(_count(drafter, verifier, batch, k, tree_size)) for batch in batches], axis=0
+    )
     steps, tokens = int(reached[0]), sum(len(sentence.output) for sentence in sentences)
     return Acceptance(tokens / steps, (reached[1:] / steps).tolist())
 
 
-@functools.partial(jax.jit, static_argnames="k")
-def _count(drafter: Drafter, verifier: Verifier, batch: Batch, k: int) -> Array:
+@functools.partial(jax.jit, static_argnames=("k", "tree_size"))
+def _count(drafter: Any, verifier: Verifier, batch: Batch, k: int, tree_size: int) -> Array:
     """The steps in which at least 0, 1, ... k drafts passed."""
     output = jnp.asarray(batch.output)
     lengths = (output != NOTHING).sum(axis=1, dtype=jnp.int32)
@@ -65,9 +70,18 @@ def _count(drafter: Drafter, verifier: Verifier, batch: Batch, k: int) -> Array:
     def step(carry: tuple[Progress, Any, Array]) -> tuple[Progress, Any, Array]:
         before, state, reached = carry
         places = before.cursor[:, None] + jnp.arange(k + 1)
-        wanted = jnp.take_along_axis(output, places[:, :k], axis=1, mode="clip")
-        right = drafter.draft(verifier, state, before, k) == wanted
-        passed = jnp.cumprod(right & (places[:, :k] < lengths[:, None]), axis=1).sum(axis=1)
+        if tree_size:
+            drafts = drafter.draft_tree(verifier, state, before, tree_size)
+            block = Block.tree(tokens[:, :1], drafts, verifier.vocab_size)
+        else:
+            block = Block.chain(
+                tokens[:, :1], drafter.draft(verifier, state, before, k), verifier.vocab_size
+            )
+        positions = block.span(before.cursor, lengths).positions(block.tokens.shape[1])
+        wanted = jnp.take_along_axis(output, positions, axis=1, mode="fill", fill_value=NOTHING)
+        right = (block.tokens[:, 1:] == block.of_parents(wanted)) & (block.tokens[:, 1:] >= 0)
+        right = choose_path(block, right, None, lengths, ())[1] if tree_size else right
+        passed = jnp.cumprod(right, axis=1).sum(axis=1, dtype=jnp.int32)
         after = settled(jnp.minimum(before.cursor + passed + 1, lengths))
         states = jnp.take_along_axis(batch.states, places[:, :, None], axis=1, mode="clip")
         reached += ((passed[:, None] >= jnp.arange(k + 1)) & ~before.done[:, None]).sum(axis=0)

@@ -3,7 +3,7 @@
 import pytest
 
 from specdec_jax.drafters.copy import CopyDrafter
-from specdec_jax.runtime.block_size import PilotChooser, RunningChooser, Tally, first_guess
+from specdec_jax.runtime.chooser import PilotChooser, RunningChooser, Tally, first_guess
 from specdec_jax.runtime.device import ACCELERATOR, CPU_KERNELS
 
 GOOD, USELESS = Tally(tokens=30, steps=10), Tally(tokens=30, steps=30)

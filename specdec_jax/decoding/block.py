@@ -1,0 +1,92 @@
+"""A step's block: the last settled token, and the drafts that grow from it as a tree.
+
+A chain is the tree with one branch. Its shape is known when compiling, so it needs no look-ups.
+
+        tokens    Das  Haus  Gebäude  ist  war        Das ─┬─ Haus ─┬─ ist
+        parents    0    0      0       1    1              │        └─ war
+        depths     0    1      1       2    2              └─ Gebäude
+"""
+
+import flax.struct
+import jax.numpy as jnp
+from jax import Array
+
+from specdec_jax.drafters.protocol import NO_GUESS, Progress, Tree
+from specdec_jax.kernels.protocol import Span
+
+
+@flax.struct.dataclass
+class Block:
+    tokens: Array  # [B, T]: node 0 is the last settled token; NO_GUESS marks a draft not offered
+    depth: int = flax.struct.field(pytree_node=False)  # the most drafts on one path
+    # The rest are None for a chain.
+    parents: Array | None = None  # [B, T]
+    depths: Array | None = None  # [B, T]
+    sees: Array | None = None  # [B, T, T]: each node's ancestors, and itself
+
+    @classmethod
+    def chain(cls, last: Array, drafts: Array, vocab_size: int) -> "Block":
+        """From a row's first draft that is not in the vocabulary on, none is offered."""
+        places, wrong = jnp.arange(drafts.shape[1]), (drafts < 0) | (drafts >= vocab_size)
+        after_wrong = (wrong[:, None] & (places <= places[:, None])).any(axis=2)
+        drafts = jnp.where(after_wrong, NO_GUESS, drafts)
+        return cls(jnp.concatenate([last, drafts], axis=1, dtype=jnp.int32), drafts.shape[1])
+
+    @classmethod
+    def tree(cls, last: Array, drafts: Tree, vocab_size: int) -> "Block":
+        """A draft is offered if it is a token, comes after its parent, and is not too deep."""
+        tokens = jnp.concatenate([last, drafts.tokens], axis=1, dtype=jnp.int32)
+        nodes, given = jnp.arange(tokens.shape[1]), jnp.pad(drafts.parents, ((0, 0), (1, 0)))
+        follows = (given >= 0) & (given < nodes)
+        parents = ancestor = jnp.where(follows, given, 0).astype(jnp.int32)
+        sees, depth = nodes[:, None] == nodes, min(drafts.depth, drafts.tokens.shape[1])
+        for _ in range(depth):
+            sees |= ancestor[:, :, None] == nodes
+            ancestor = jnp.take_along_axis(parents, ancestor, axis=1, mode="clip")
+        offered = (nodes == 0) | (follows & sees[:, :, 0] & (tokens >= 0) & (tokens < vocab_size))
+        depths = sees.sum(axis=2, dtype=jnp.int32) - 1
+        return cls(jnp.where(offered, tokens, NO_GUESS), depth, parents, depths, sees)
+
+    def span(self, cursor: Array, room: Array) -> Span:
+        """`room[B]` is the most tokens that may still be settled."""
+        nodes = jnp.arange(self.tokens.shape[1], dtype=jnp.int32)
+        needed = (self.tokens >= 0) & (
+            (nodes if self.depths is None else self.depths) < room[:, None]
+        )
+        return Span(cursor, jnp.where(needed, nodes + 1, 0).max(axis=1), self.depths, self.sees)
+
+    def of_parents(self, values: Array) -> Array:
+        """For each draft, its parent's part of `values[B, T, ...]`."""
+        if self.parents is None:
+            return values[:, :-1]
+        return along(values, self.parents[:, 1:])
+
+    def paths(self, progress: Progress) -> Array:
+        """`[B, T, slots]`: the settled tokens and then those on the way to each node.
+
+        A chain's nodes share one list, of which each reads only its own start.
+        """
+        tokens = self.tokens.clip(0)
+        if self.sees is None or self.depths is None:
+            return appended(progress, tokens[:, 1:])[:, None]
+        on_the_way = self.sees[..., None] & (
+            self.depths[:, None, :, None] == jnp.arange(self.depth + 1)
+        )
+        by_depth = jnp.where(on_the_way, tokens[:, None, :, None], 0).sum(axis=2, dtype=jnp.int32)
+        depth = (jnp.arange(progress.tokens.shape[1]) - progress.cursor[:, None])[:, None]
+        drafted = jnp.take_along_axis(by_depth, depth.clip(0), axis=2, mode="clip")
+        return jnp.where(depth > 0, drafted, progress.tokens[:, None])
+
+
+def along(values: Array, nodes: Array) -> Array:
+    """These `nodes[B, n]` of `values[B, T, ...]`."""
+    nodes = jnp.expand_dims(nodes, range(2, values.ndim))
+    return jnp.take_along_axis(values, nodes, axis=1, mode="clip")
+
+
+def appended(progress: Progress, tokens: Array) -> Array:
+    """The output with `tokens[B, n]` after each cursor. What does not fit is dropped."""
+    places = progress.cursor[:, None] + 1 + jnp.arange(tokens.shape[1])
+    hits = places[:, :, None] == jnp.arange(progress.tokens.shape[1])
+    spread = jnp.where(hits, tokens[:, :, None], 0).sum(1, dtype=jnp.int32)
+    return jnp.where(hits.any(1), spread, progress.tokens)

@@ -1,0 +1,64 @@
+"""The attached drafter's head for trees. It takes two passes, however deep the tree is.
+
+The first finds each place's likely tokens, knowing none of the drafts. The second takes every one
+of those candidates at once, and gives the chances of the token that would follow it.
+
+Shapes: B sentences, A blocks in each (1 when decoding), k places in a block, C candidates.
+"""
+
+from typing import Any
+
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+
+from specdec_jax.kernels.protocol import Span
+from specdec_jax.models.builder import Builder
+from specdec_jax.models.config import LayerConfig
+from specdec_jax.models.layers import DecoderLayer, run_decoder
+from specdec_jax.models.sublayers import Context, CrossAttention, Linear, Mlp, Norm, View, all_live
+
+
+class TreeHead(nnx.Module):
+    """It borrows the chain's keys and values for the source, so a chain pays nothing for it."""
+
+    def __init__(self, build: Builder, layer: LayerConfig, depth: int):
+        width = layer.width
+        self.layers = nnx.List(
+            [DecoderLayer(build / "layers" / i, layer, borrows=True) for i in range(depth)]
+        )
+        self.norm = Norm(build / "norm", layer)
+        self.link_input = Linear(build / "link_input", (width, 2 * width), ("embed", None))
+        self.cross = CrossAttention(build / "cross", layer, borrows=True)
+        self.cross_norm = Norm(build / "cross_norm", layer)
+        self.mlp = Mlp(build / "mlp", layer)
+        self.mlp_norm = Norm(build / "mlp_norm", layer)
+        self.link_norm = Norm(build / "link_norm", layer)
+
+    def places(self, hidden: Array, source: tuple[Any, Array]) -> tuple[Array, Array]:
+        """From `hidden[B, A, k, width]`: the states for `links`, and the vectors to score."""
+        blocks, (kv, lengths) = hidden.reshape(-1, *hidden.shape[2:]), source
+        view, context = (
+            View(Span.leading(all_live(blocks)), False),
+            Context((kv,) * len(self.layers), lengths),
+        )
+        x = run_decoder(self.layers, blocks, view, None, context)[0][-1]
+        return x.reshape(hidden.shape), self.norm(x, all_live(x)).reshape(hidden.shape)
+
+    def links(
+        self, places: tuple[Array, Array], embedded: Array, source: tuple[Any, Array]
+    ) -> Array:
+        """`embedded[B, A, k - 1, C, width]` are candidates for all places but the last.
+
+        Gives `[B, A * (k - 1) * C, width]`: for each, the vector that scores the next place.
+        """
+
+        def spread(x: Array) -> Array:
+            return jnp.broadcast_to(x, embedded.shape).reshape(len(x), -1, x.shape[-1])
+
+        states, vectors = places
+        before = jnp.concatenate([spread(embedded), spread(vectors[:, :, :-1, None])], axis=-1)
+        live = all_live(before)
+        x = self.link_input(before, live, onto=spread(states[:, :, 1:, None]))
+        x = self.cross(self.cross_norm(x, live), x, *source, live)
+        return self.link_norm(self.mlp(self.mlp_norm(x, live), live, onto=x), live)

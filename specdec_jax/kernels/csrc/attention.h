@@ -1,0 +1,146 @@
+// Attention for one head. It uses the tiles of products.h, and sums in the same fixed order.
+
+// e^x for x <= 0, as 2^n * e^r with |r| <= ln(2) / 2 and the Taylor series of e^r. Exactly zero
+// below -60, where a term cannot change a sum that holds 1 and would only breed slow denormals.
+inline Vec Exp(Vec x) {
+  const Vec round = Splat(12582912.f);  // adding 1.5 * 2^23 leaves n in the low bits
+  const Vec shifted = Fma(x, Splat(1.44269504f), round);
+  const Vec n = shifted - round;
+  const Vec r = Fma(n, Splat(-1.42860682e-6f), Fma(n, Splat(-0.693145752f), x));
+  Vec series = Splat(1.f / 5040);
+  for (float c : {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f})
+    series = Fma(series, r, Splat(c));
+  return Select(x < Splat(-60), Splat(0), series * (Vec)(((Ints)shifted << 23) + (127 << 23)));
+}
+
+// Starts to load rows `first` to `end` of the keys or the values, as far as they are filled.
+inline void Fetch(const Attention& a, const float* kv, int64_t first, int64_t end) {
+  for (int64_t key = first; key < std::min(end, a.key_count); ++key)
+    for (int64_t d = 0; d < a.dim; d += kPanel) __builtin_prefetch(kv + key * a.key_stride + d);
+}
+
+// weights[key][query] = key . query. Queries lie across the lanes, so keys need no packing and
+// the softmax needs no sum across lanes. The weights of a step push the keys out of the caches,
+// so each tile fetches the values that Mix will need.
+template <int kVecs>
+void Score(const Attention& a, const float* queries, float* weights) {
+  for (int64_t key = 0; key < a.key_count; key += kTileRows) {
+    const int rows = std::min<int64_t>(kTileRows, a.key_count - key);
+    Fetch(a, a.keys, key + 2 * kTileRows, key + 3 * kTileRows);
+    const char* ahead = reinterpret_cast<const char*>(a.values + key * a.key_stride);
+    Tile<float> tile{{},     1,     queries,
+                     kPanel, a.dim, weights + key * kPanel,
+                     false,  ahead, rows * int64_t{sizeof(float)}};
+    for (int r = 0; r < kTileRows; ++r)
+      tile.x[r] = a.keys + (key + std::min(r, rows - 1)) * a.key_stride;
+    Multiply<kVecs>(tile, rows);
+  }
+}
+
+// Turns the scores of kLanes queries into unnormalised weights, and returns their totals.
+// `offsets` holds the queries' bias and mask for the first key, and the next key's are `step` on.
+inline Vec Softmax(const Attention& a, const float* offsets, int64_t step, float* weights) {
+  Vec best = Splat(-INFINITY), total = Splat(0);
+  for (int64_t key = 0; key < a.key_count; ++key) {
+    const Vec score = Load(weights + key * kPanel) + Load(offsets + key * step);
+    Store(weights + key * kPanel, score);
+    best = Max(best, score);
+  }
+  for (int64_t key = 0; key < a.key_count; ++key) {
+    const Vec weight = Exp(Load(weights + key * kPanel) - best);
+    Store(weights + key * kPanel, weight);
+    total += weight;
+  }
+  return total;
+}
+
+// sums[panel][query][column] = the values, weighted. A slab of keys at a time, as in ProductOf.
+inline void Mix(const Attention& a, const float* weights, float* sums) {
+  constexpr int64_t kSlab = 32;
+  const RowTiles tiles = SplitRows(a.query_count);
+  for (int64_t key = 0; key < a.key_count; key += kSlab) {
+    const int64_t depth = std::min(kSlab, a.key_count - key);
+    for (int64_t column = 0; column < a.dim; column += kPanel) {
+      const float* values = a.values + key * a.key_stride + column;
+      int64_t step = a.key_stride;
+      const float* next = values + (key + kSlab < a.key_count) * kSlab * step;
+      const char* ahead = reinterpret_cast<const char*>(next);
+      float padded[kSlab * kPanel];
+      if (a.dim - column < kPanel) {  // a whole panel would read past the end
+        std::memset(padded, 0, sizeof padded);
+        for (int64_t k = 0; k < depth; ++k)
+          std::memcpy(padded + k * kPanel, values + k * step, (a.dim - column) * sizeof(float));
+        values = padded, step = kPanel;
+      }
+      for (int i = 0; i < tiles.count; ++i) {
+        const int start = tiles.Start(i);
+        Tile<float> tile{{},      kPanel, values,
+                         step,    depth,  sums + (column + start) * kPanel,
+                         key > 0, ahead,  a.key_stride * int64_t{sizeof(float)}};
+        for (int r = 0; r < kTileRows; ++r) tile.x[r] = weights + key * kPanel + start + r;
+        Multiply<kPanelVecs>(tile, tiles.Start(i + 1) - start);
+      }
+    }
+  }
+}
+
+inline float Offset(const Attention& a, int64_t distance) {
+  if (a.causal && distance < 0) return -INFINITY;
+  return a.bias[a.reach + std::clamp(distance, -a.reach, a.reach)];
+}
+
+// In a tree a query stands at its depth, and of the block's keys sees only its ancestors. The
+// others get a weight of exactly zero, so its sums are those of a chain.
+inline void TreeOffsets(const Attention& a, float* offsets) {
+  const int64_t start = a.position - a.first_query;
+  std::memset(offsets, 0, a.key_count * kPanel * sizeof(float));
+  for (int q = 0; q < a.query_count; ++q) {
+    const int64_t node = a.first_query + q, depth = a.depths[node];
+    for (int64_t key = 0; key < a.key_count; ++key) {
+      const int64_t other = key - start;
+      const bool seen = other < 0 || a.sees[node * a.block + other];
+      offsets[key * kPanel + q] =
+          seen ? Offset(a, depth - (other < 0 ? other : a.depths[other])) : -INFINITY;
+    }
+  }
+}
+
+void RunAttention(const Attention& a) {
+  struct alignas(64) Line {
+    float lanes[kPanel];
+  };
+  thread_local std::vector<Line> scratch;
+  const size_t lines = 2 * a.dim + kPanel + 2 * a.key_count + 2;
+  if (scratch.size() < lines) scratch.resize(lines);
+  float* queries = reinterpret_cast<float*>(scratch.data());
+  float* sums = queries + a.dim * kPanel;
+  float* weights = sums + (a.dim + kPanel) * kPanel;
+  float* offsets = weights + a.key_count * kPanel;
+
+  Fetch(a, a.keys, 0, 2 * kTileRows);
+  std::memset(queries, 0, a.dim * sizeof(Line));
+  for (int q = 0; q < a.query_count; ++q)
+    for (int64_t d = 0; d < a.dim; ++d)
+      queries[d * kPanel + q] = a.queries[q * a.query_stride + d] * a.scale;
+  if (a.depths) {
+    TreeOffsets(a, offsets);
+  } else {  // in a chain they depend on the distance alone, so one run of them serves all keys
+    for (int64_t i = 0; i < a.key_count + kPanel; ++i)
+      offsets[i] = Offset(a, a.position - (a.key_count - 1) + i);
+    offsets += a.key_count - 1;
+  }
+
+  if (a.query_count <= kLanes)
+    Score<1>(a, queries, weights);
+  else
+    Score<kPanelVecs>(a, queries, weights);
+  float totals[kPanel];
+  for (int q = 0; q < a.query_count; q += kLanes)
+    Store(totals + q, Softmax(a, offsets + q, a.depths ? kPanel : -1, weights + q));
+  Mix(a, weights, sums);
+
+  for (int q = 0; q < a.query_count; ++q)
+    for (int64_t column = 0; column < a.dim; column += kPanel)
+      for (int64_t c = 0, n = std::min<int64_t>(kPanel, a.dim - column); c < n; ++c)
+        a.out[q * a.out_stride + column + c] = sums[(column + q) * kPanel + c] / totals[q];
+}

@@ -1,0 +1,83 @@
+// Products of int8 by int8, written once. The including file defines Words, a vector of 32-bit
+// words that hold four bytes each, kIntegerRows, and Dot, which adds each word's four products.
+// If its Dot takes unsigned weights, it sets kWeightOffset to 128 and adds that to them.
+//
+// The sums are exact, so they are the same on every processor and in any order.
+
+constexpr int kWordLanes = sizeof(Words) / sizeof(int32_t);
+constexpr int kPanelWords = kPanel / kWordLanes;
+
+// Rounds a row to whole multiples of a step, of which its largest value is 127.
+Rounded RunRound(const float* __restrict x, int64_t depth, int8_t* __restrict bytes) {
+  int32_t largest = 0, total = 0;  // as bits, whose order is that of positive floats
+  for (int64_t k = 0; k < depth; ++k) {
+    int32_t bits;
+    std::memcpy(&bits, x + k, sizeof bits);
+    largest = std::max(largest, bits & 0x7fffffff);
+  }
+  float step;
+  std::memcpy(&step, &largest, sizeof step);
+  step = std::max(step, 1e-30f) / 127;
+  const float inverse = 1 / step;
+  for (int64_t k = 0; k < depth; ++k) {
+    const float shifted = x[k] * inverse + 12582912.f;  // this leaves the integer in the low bits
+    int32_t bits;
+    std::memcpy(&bits, &shifted, sizeof bits);
+    total += bytes[k] = static_cast<int8_t>(bits);
+  }
+  for (int64_t k = depth; k % 4; ++k) bytes[k] = 0;
+  return {step, total};
+}
+
+template <int kRows = kIntegerRows>
+__attribute__((always_inline)) inline void IntegerTile(const IntegerProduct& p, int first, int rows,
+                                                       int64_t panel, int64_t ahead) {
+  if constexpr (kRows > 1) {
+    if (rows < kRows) return IntegerTile<kRows - 1>(p, first, rows, panel, ahead);
+  }
+  const int8_t* w = p.weights + panel * p.words * kPanel * 4;
+  const int8_t* x = p.x + first * p.words * 4;
+  Words sums[kRows][kPanelWords] = {};
+  for (int64_t k = 0; k < p.words; ++k, w += kPanel * 4) {
+    __builtin_prefetch(w + ahead);
+    Words weights[kPanelWords];
+#pragma GCC unroll 4
+    for (int v = 0; v < kPanelWords; ++v)
+      std::memcpy(&weights[v], w + v * sizeof(Words), sizeof(Words));
+#pragma GCC unroll 16
+    for (int r = 0; r < kRows; ++r) {
+      int32_t word;
+      std::memcpy(&word, x + (r * p.words + k) * 4, sizeof word);
+#pragma GCC unroll 4
+      for (int v = 0; v < kPanelWords; ++v)
+        sums[r][v] = Dot(sums[r][v], word + Words{}, weights[v]);
+    }
+  }
+  typedef float Floats __attribute__((vector_size(sizeof(Words))));
+  const int64_t column = panel * kPanel, width = std::min<int64_t>(kPanel, p.columns - column);
+#pragma GCC unroll 16
+  for (int r = 0; r < kRows; ++r) {
+    const Rounded row = p.rounded[first + r];
+    Floats result[kPanelWords];
+#pragma GCC unroll 4
+    for (int v = 0; v < kPanelWords; ++v)
+      result[v] =
+          __builtin_convertvector(sums[r][v] - kWeightOffset * row.total, Floats) * row.step;
+    float* out = p.out + p.rows[first + r] * p.columns + column;
+    if (width == kPanel)  // a constant size compiles to vector moves
+      std::memcpy(out, result, sizeof result);
+    else
+      std::memcpy(out, result, width * sizeof(float));
+  }
+}
+
+void RunIntegerProduct(const IntegerProduct& p) {
+  const int tiles = (p.row_count + kIntegerRows - 1) / kIntegerRows;
+  // The first tile of a panel finds it in the cache, because the last tile before it fetched it.
+  const int64_t ahead = tiles > 1 ? p.words * kPanel * 4 : 2048;
+  for (int64_t panel = p.first_panel; panel < p.end_panel; ++panel)
+    for (int i = 0; i < tiles; ++i) {
+      const int first = p.row_count * i / tiles, end = p.row_count * (i + 1) / tiles;
+      IntegerTile(p, first, end - first, panel, i + 1 == tiles ? ahead : 0);
+    }
+}

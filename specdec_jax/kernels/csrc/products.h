@@ -1,0 +1,202 @@
+// Products in float32, written once. Each isa_*.cc includes this inside its own namespace, after
+// defining Vec, kTileRows, Splat, Fma and a Load for bfloat16 and for float16.
+//
+// Every sum runs from first term to last within one vector lane. So a row's result has the same
+// bits whatever rows, padding, tile or thread it is computed with, and a block of drafts gets
+// exactly the scores that one-token steps would.
+
+constexpr int kLanes = sizeof(Vec) / sizeof(float);
+constexpr int kPanelVecs = kPanel / kLanes;
+// Where one vector holds a panel, a tile takes two: with one, loads would outnumber
+// multiplications.
+constexpr int kTilePanels = kPanelVecs == 1 ? 2 : 1;
+typedef int32_t Ints __attribute__((vector_size(sizeof(Vec))));
+
+inline Vec Load(const float* from) {
+  Vec v;
+  std::memcpy(&v, from, sizeof v);
+  return v;
+}
+
+inline void Store(float* to, Vec v) { std::memcpy(to, &v, sizeof v); }
+
+inline Vec Select(Ints mask, Vec yes, Vec no) {
+  return (Vec)((mask & (Ints)yes) | (~mask & (Ints)no));
+}
+
+inline Vec Max(Vec a, Vec b) { return Select(a > b, a, b); }
+
+// sums[r][c] += x[r][k * x_step] * w[k * w_step + c], over k < depth.
+template <typename Weight>
+struct Tile {
+  const float* x[kTileRows];
+  int64_t x_step;
+  const Weight* w;
+  int64_t w_step;
+  int64_t depth;
+  float* sums;  // [panels, kRowBlock, kPanel]
+  bool resume;  // add to `sums`, or start from zero
+  // Memory that a later tile needs, fetched a few bytes for each k while this one computes.
+  const char* ahead;
+  int64_t ahead_step;
+  int64_t next_panel = 0, next_ahead = 0;  // from `w` and `ahead` to those of the next panel
+};
+
+template <int kVecs, int kRows = kTileRows, typename Weight>
+__attribute__((always_inline)) inline void Multiply(const Tile<Weight>& t, int rows) {
+  if constexpr (kRows > 1) {
+    if (rows < kRows) return Multiply<kVecs, kRows - 1>(t, rows);
+  }
+  const auto sum = [&](int r, int v) {
+    return t.sums + (v / kPanelVecs * kRowBlock + r) * kPanel + v % kPanelVecs * kLanes;
+  };
+  Vec sums[kRows][kVecs];
+#pragma GCC unroll 16
+  for (int r = 0; r < kRows; ++r)
+#pragma GCC unroll 4
+    for (int v = 0; v < kVecs; ++v) sums[r][v] = t.resume ? Load(sum(r, v)) : Splat(0);
+#pragma GCC unroll 2
+  for (int64_t k = 0; k < t.depth; ++k) {
+    Vec w[kVecs];
+#pragma GCC unroll 4
+    for (int v = 0; v < kVecs; ++v) {
+      const int panel = v / kPanelVecs;
+      if (v % kPanelVecs == 0)
+        __builtin_prefetch(t.ahead + panel * t.next_ahead + k * t.ahead_step);
+      w[v] = Load(t.w + panel * t.next_panel + k * t.w_step + v % kPanelVecs * kLanes);
+    }
+#pragma GCC unroll 16
+    for (int r = 0; r < kRows; ++r) {
+      const Vec x = Splat(t.x[r][k * t.x_step]);
+#pragma GCC unroll 4
+      for (int v = 0; v < kVecs; ++v) sums[r][v] = Fma(x, w[v], sums[r][v]);
+    }
+  }
+#pragma GCC unroll 16
+  for (int r = 0; r < kRows; ++r)
+#pragma GCC unroll 4
+    for (int v = 0; v < kVecs; ++v) Store(sum(r, v), sums[r][v]);
+}
+
+// Tiles of nearly equal height: 8 rows run faster as 4 + 4 than as 6 + 2.
+struct RowTiles {
+  int count, height, taller;
+  int Start(int tile) const { return tile * height + (tile < taller ? tile : taller); }
+};
+
+inline RowTiles SplitRows(int rows) {
+  const int count = (rows + kTileRows - 1) / kTileRows;
+  return {count, rows / count, rows % count};
+}
+
+// A panel is taken a slab at a time. All row tiles pass over the slab while it is in the
+// first-level cache, and each fetches its share of the next, so memory never waits for arithmetic.
+// A tile takes kPanels panels, one from each of as many equal runs. Returns the panels done.
+template <typename Weight, int kPanels>
+int64_t ProductOf(const Product& p) {
+  const RowTiles tiles = SplitRows(p.row_count);
+  const int64_t length = (p.end_panel - p.first_panel) / kPanels;
+  const int64_t apart = length * p.depth * kPanel;  // the weights from one run to the next
+  const int64_t slab = (tiles.count > 2 ? 256 : 128) / kPanels;
+  const int64_t share = (kPanel * sizeof(Weight) + tiles.count - 1) / tiles.count;
+  alignas(64) float sums[kPanels][kRowBlock * kPanel];
+  const float* x[kRowBlock];
+  for (int r = 0; r < p.row_count; ++r) x[r] = p.x + p.rows[r] * p.depth;
+
+  for (int64_t panel = p.first_panel; panel < p.first_panel + length; ++panel) {
+    for (int64_t k = 0; k < p.depth; k += slab) {
+      const Weight* w = static_cast<const Weight*>(p.weights) + (panel * p.depth + k) * kPanel;
+      const int64_t depth = std::min(slab, p.depth - k);
+      const auto multiply = [&](const auto* from, int64_t next_panel) {
+        for (int i = 0; i < tiles.count; ++i) {
+          const int start = tiles.Start(i), rows = tiles.Start(i + 1) - start;
+          const char* ahead = reinterpret_cast<const char*>(w + slab * kPanel) + i * share * depth;
+          Tile<std::decay_t<decltype(*from)>> tile{{},
+                                                   1,
+                                                   from,
+                                                   kPanel,
+                                                   depth,
+                                                   sums[0] + start * kPanel,
+                                                   k > 0,
+                                                   ahead,
+                                                   share,
+                                                   next_panel,
+                                                   apart * int64_t{sizeof(Weight)}};
+          for (int r = 0; r < kTileRows; ++r) tile.x[r] = x[start + std::min(r, rows - 1)] + k;
+          Multiply<kPanels * kPanelVecs>(tile, rows);
+        }
+      };
+      if (std::is_same_v<Weight, float> || tiles.count <= 2) {
+        multiply(w, apart);
+        continue;
+      }
+      // Widening takes the multipliers' time, so for many tiles it is done once.
+      alignas(64) float wide[256 * kPanel];
+      for (int run = 0; run < kPanels; ++run)
+        for (int64_t i = 0; i < depth * kPanel; i += kLanes)
+          Store(wide + run * slab * kPanel + i, Load(w + run * apart + i));
+      multiply(wide, slab * kPanel);
+    }
+    for (int run = 0; run < kPanels; ++run) {
+      const int64_t column = (panel + run * length) * kPanel;
+      const int64_t width = std::min<int64_t>(kPanel, p.columns - column);
+      for (int r = 0; r < p.row_count; ++r) {
+        float* out = p.out + p.rows[r] * p.columns + column;
+        if (width == kPanel)  // a constant size compiles to vector moves
+          std::memcpy(out, sums[run] + r * kPanel, kPanel * sizeof(float));
+        else
+          std::memcpy(out, sums[run] + r * kPanel, width * sizeof(float));
+      }
+    }
+  }
+  return length * kPanels;
+}
+
+// One row is all memory traffic, and the processor's own prefetcher, given several streams to
+// follow, delivers a quarter more than one stream that we prefetch. Returns the panels done.
+template <typename Weight>
+int64_t OneRow(const Product& p) {
+  const int64_t length = (std::min(p.end_panel, p.columns / kPanel) - p.first_panel) / kStreams;
+  const float* x = p.x + p.rows[0] * p.depth;
+  float* out = p.out + p.rows[0] * p.columns;
+  for (int64_t panel = p.first_panel; panel < p.first_panel + length; ++panel) {
+    const Weight* w = static_cast<const Weight*>(p.weights) + panel * p.depth * kPanel;
+    Vec sums[kStreams][kPanelVecs] = {};
+    for (int64_t k = 0; k < p.depth; ++k)
+#pragma GCC unroll 4
+      for (int s = 0; s < kStreams; ++s)
+#pragma GCC unroll 4
+        for (int v = 0; v < kPanelVecs; ++v) {
+          const Vec weights = Load(w + (s * length * p.depth + k) * kPanel + v * kLanes);
+          sums[s][v] = Fma(Splat(x[k]), weights, sums[s][v]);
+        }
+    for (int s = 0; s < kStreams; ++s)
+      for (int v = 0; v < kPanelVecs; ++v)
+        Store(out + (panel + s * length) * kPanel + v * kLanes, sums[s][v]);
+  }
+  return length * kStreams;
+}
+
+template <typename Weight>
+void RunProductOf(Product p) {
+  if (p.row_count == 1) p.first_panel += OneRow<Weight>(p);
+  p.first_panel += ProductOf<Weight, kTilePanels>(p);
+  if (p.first_panel < p.end_panel) ProductOf<Weight, 1>(p);
+}
+
+void RunProduct(const Product& p) {
+  if (p.type == Type::kFloat32) return RunProductOf<float>(p);
+  p.type == Type::kFloat16 ? RunProductOf<Float16>(p) : RunProductOf<Bfloat16>(p);
+}
+
+void RunFinish(const Finish& f, float* __restrict out, const float* onto, int64_t first,
+               int64_t end) {
+  if (f.scale)
+    for (int64_t c = first; c < end; ++c) out[c] *= f.scale[c];
+  if (f.bias)
+    for (int64_t c = first; c < end; ++c) out[c] += f.bias[c];
+  if (f.relu)
+    for (int64_t c = first; c < end; ++c) out[c] = out[c] < 0 ? 0 : out[c];
+  if (onto)
+    for (int64_t c = first; c < end; ++c) out[c] += onto[c];
+}

@@ -1,0 +1,39 @@
+// Passes over a row of scores.
+
+// The index of the highest score, and the lowest such index. Finds the first run of scores that
+// holds the maximum with vectors, then looks inside that run alone.
+int32_t RunArgmax(const float* scores, int64_t count) {
+  constexpr int64_t kRun = 256;
+  int64_t winner = 0, start = 0;
+  float best = -INFINITY;
+  for (; start + kRun <= count; start += kRun) {
+    Vec tops[4] = {Splat(best), Splat(best), Splat(best), Splat(best)};
+    for (int64_t i = 0; i < kRun; i += 4 * kLanes)
+      for (int v = 0; v < 4; ++v) tops[v] = Max(Load(scores + start + i + v * kLanes), tops[v]);
+    const Vec top = Max(Max(tops[0], tops[1]), Max(tops[2], tops[3]));
+    for (int lane = 0; lane < kLanes; ++lane)
+      if (top[lane] > best) best = top[lane], winner = start;
+  }
+  for (; start < count; ++start)
+    if (scores[start] > best) best = scores[start], winner = start;
+  while (winner + 1 < count && scores[winner] != best) ++winner;
+  return winner;
+}
+
+// Turns the screen's estimates into upper bounds of the scores.
+void RunBounds(const Bounds& b, float* __restrict scores, int64_t count) {
+  for (int64_t v = 0; v < count; ++v)
+    scores[v] =
+        scores[v] * b.steps[v] + b.input_error * b.norms[v] + b.input_norm * b.errors[v] + b.shift;
+}
+
+// The first index from `start` whose score is not known to be under `least`, or `count`.
+int64_t RunFindReaching(const float* scores, int64_t start, int64_t count, float least) {
+  for (constexpr int64_t kRun = 64; start + kRun <= count; start += kRun) {
+    int under = 0;
+    for (int64_t i = 0; i < kRun; ++i) under += scores[start + i] < least;
+    if (under < kRun) break;
+  }
+  while (start < count && scores[start] < least) ++start;
+  return start;
+}

@@ -1,0 +1,177 @@
+"""The parts of a Transformer's layer, shared by the verifier and the trained drafters.
+
+Activations are float32 `[B, T, width]`. kernels/protocol.py explains `kv` and `live`.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+import flax.struct
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+from jax.typing import DTypeLike
+
+from specdec_jax.kernels.protocol import Dense, Kernels, Span
+from specdec_jax.models.builder import Builder
+from specdec_jax.models.config import ACTIVATIONS, LayerConfig
+from specdec_jax.sharding import Axes
+
+
+class Linear(nnx.Module):
+    def __init__(self, build: Builder, shape: tuple[int, int], axes: Axes, bias: bool = False):
+        """`shape` and `axes` are `[out, in]`."""
+        self.kernels, self.shape = build.kernels, shape
+        self.weight, self.scale = build.matrix("weight", shape, axes)
+        self.bias = build.param("bias", shape[:1], axes[:1], "zeros") if bias else None
+
+    @property
+    def columns(self) -> int:
+        return self.shape[0]
+
+    @property
+    def dense(self) -> Dense:
+        return Dense(self.weight.get_value(), self.shape, _value(self.scale), _value(self.bias))
+
+    def __call__(
+        self, x: Array, live: Array, relu: bool = False, onto: Array | None = None
+    ) -> Array:
+        return self.kernels.linear(x, self.dense, live, relu, onto)
+
+    def rows(self, ids: Array, live: Array | None = None) -> Array:
+        """Uses the weights as an embedding table. With no `live`, the ids may have any shape."""
+        if live is None:
+            flat = self.rows(ids.reshape(1, -1), jnp.full(1, ids.size, jnp.int32))
+            return flat.reshape(*ids.shape, -1)
+        rows = self.kernels.rows(self.dense, ids, live)
+        if self.scale is None:
+            return rows
+        return rows * self.scale[...].take(ids, mode="clip")[..., None]
+
+
+def _value(parameter: nnx.Variable | None) -> Array | None:
+    return None if parameter is None else parameter.get_value()
+
+
+class Norm(nnx.Module):
+    def __init__(self, build: Builder, config: LayerConfig):
+        self.kernels = build.kernels
+        self.epsilon = config.epsilon
+        shape, axes = (config.width,), ("embed",)
+        self.weight = build.param("weight", shape, axes, "ones")
+        self.bias = None if config.rms_norm else build.param("bias", shape, axes, "zeros")
+
+    def __call__(self, x: Array, live: Array) -> Array:
+        return self.kernels.normalize(
+            x, self.weight.get_value(), _value(self.bias), self.epsilon, live
+        )
+
+
+class Mlp(nnx.Module):
+    def __init__(self, build: Builder, config: LayerConfig):
+        self.activation = config.activation
+        shape, axes = (config.mlp_dim, config.width), ("mlp", "embed")
+        self.up = Linear(build / "up", shape, axes, config.biases)
+        self.gate = Linear(build / "gate", shape, axes, config.biases) if config.gated else None
+        self.down = Linear(build / "down", shape[::-1], axes[::-1], config.biases)
+
+    def __call__(self, x: Array, live: Array, onto: Array | None = None) -> Array:
+        relu = self.activation == "relu"  # which the kernels apply themselves
+        hidden = (self.gate or self.up)(x, live, relu)
+        hidden = hidden if relu else ACTIVATIONS[self.activation](hidden)
+        return self.down(hidden * self.up(x, live) if self.gate else hidden, live, onto=onto)
+
+
+class _Attention(nnx.Module):
+    """Fused projections are ordered `[heads, parts, head_dim]`, so that they shard by head."""
+
+    def __init__(self, build: Builder, config: LayerConfig):
+        self.kernels: Kernels = build.kernels
+        self.config = config
+        shape = (config.width, config.heads * config.head_dim)
+        self.out = Linear(build / "out", shape, ("embed", "heads"), config.biases)
+
+    def _projection(self, build: Builder, parts: int) -> Linear:
+        c = self.config
+        return Linear(build, (c.heads * parts * c.head_dim, c.width), ("heads", "embed"), c.biases)
+
+    def _split(self, x: Array) -> Array:
+        return x.reshape(*x.shape[:2], self.config.heads, -1, self.config.head_dim)
+
+    def _joined(self, mixed: Array, live: Array, onto: Array | None) -> Array:
+        return self.out(mixed.reshape(*mixed.shape[:2], -1), live, onto=onto)
+
+    @property
+    def _scale(self) -> float:
+        return self.config.head_dim**-0.5 if self.config.scale_queries else 1.0
+
+    @property
+    def kv_dtype(self) -> DTypeLike:
+        return self.kernels.kv_dtype(self.out.weight.dtype)
+
+
+class SelfAttention(_Attention):
+    def __init__(self, build: Builder, config: LayerConfig):
+        super().__init__(build, config)
+        self.qkv = self._projection(build / "qkv", 3)
+
+    def unwritten(self, count: int, batch: int, slots: int) -> tuple[Any, ...]:
+        """That many kvs, whose slots must be written before they are read."""
+        shape = batch, self.config.heads, slots, self.config.head_dim
+        return self.kernels.empty(count, shape, self.kv_dtype)
+
+    def zeros(self, batch: int, slots: int) -> Any:
+        return jax.tree.map(jnp.zeros_like, self.unwritten(1, batch, slots)[0])
+
+    def __call__(self, x: Array, onto: Array | None, kv: Any, view: "View") -> tuple[Array, Any]:
+        """Attends over the kv with the block written in or, with none, over the block alone."""
+        qkv, span = self._split(self.qkv(x, view.span.live)), view.span
+        given = self.unwritten(1, len(x), 0)[0] if kv is None else kv
+        mixed, kv = self.kernels.attend_self(qkv, given, span, view.causal, view.bias, self._scale)
+        return self._joined(mixed, span.live, onto), kv
+
+
+class CrossAttention(_Attention):
+    def __init__(self, build: Builder, config: LayerConfig, borrows: bool = False):
+        """One that `borrows` is given another layer's keys and values, and makes none itself."""
+        super().__init__(build, config)
+        self.q = self._projection(build / "q", 1)
+        if not borrows:
+            self.kv = self._projection(build / "kv", 2)
+
+    def keys_and_values(self, memory: Array, lengths: Array, slots: int) -> Any:
+        """The source's keys and values, to be computed once."""
+        entries = self._split(self.kv(memory, lengths))
+        return self.kernels.keep(entries, lengths, slots, self.kv_dtype)
+
+    def __call__(self, x: Array, onto: Array | None, kv: Any, filled: Array, live: Array) -> Array:
+        queries = self._split(self.q(x, live))[:, :, :, 0]
+        return self._joined(self.kernels.attend(queries, kv, filled, live, self._scale), live, onto)
+
+
+@flax.struct.dataclass
+class View:
+    """How a block sees itself and the cache. It is the same in every layer."""
+
+    span: Span
+    causal: bool = flax.struct.field(pytree_node=False, default=True)
+    bias: Array | None = None
+
+
+@flax.struct.dataclass
+class Context:
+    """A batch's sources, as a decoder's layers attend to them."""
+
+    kvs: tuple[Any, ...]  # for each layer
+    lengths: Array  # [B]
+
+    @classmethod
+    def of(cls, layers: Iterable[Any], memory: Array, lengths: Array, slots: int = 0) -> "Context":
+        slots = max(slots, memory.shape[1])
+        kvs = (layer.cross.keys_and_values(memory, lengths, slots) for layer in layers)
+        return cls(tuple(kvs), lengths)
+
+
+def all_live(x: Array) -> Array:
+    return jnp.full(len(x), x.shape[1], jnp.int32)
