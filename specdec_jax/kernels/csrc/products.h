@@ -39,7 +39,7 @@ struct Tile {
   // Memory that a later tile needs, fetched a few bytes for each k while this one computes.
   const char* ahead;
   int64_t ahead_step;
-  int64_t next_panel = 0, next_ahead = 0;  // from `w` and `ahead` to those of the next panel
+  int64_t next_panel = 0;  // from `w` and `ahead` to those of the tile's next panel, in weights
 };
 
 template <int kVecs, int kRows = kTileRows, typename Weight>
@@ -62,7 +62,7 @@ __attribute__((always_inline)) inline void Multiply(const Tile<Weight>& t, int r
     for (int v = 0; v < kVecs; ++v) {
       const int panel = v / kPanelVecs;
       if (v % kPanelVecs == 0)
-        __builtin_prefetch(t.ahead + panel * t.next_ahead + k * t.ahead_step);
+        __builtin_prefetch(t.ahead + panel * t.next_panel * sizeof(Weight) + k * t.ahead_step);
       w[v] = Load(t.w + panel * t.next_panel + k * t.w_step + v % kPanelVecs * kLanes);
     }
 #pragma GCC unroll 16
@@ -96,7 +96,6 @@ template <typename Weight, int kPanels>
 int64_t ProductOf(const Product& p) {
   const RowTiles tiles = SplitRows(p.row_count);
   const int64_t length = (p.end_panel - p.first_panel) / kPanels;
-  const int64_t apart = length * p.depth * kPanel;  // the weights from one run to the next
   const int64_t slab = (tiles.count > 2 ? 256 : 128) / kPanels;
   const int64_t share = (kPanel * sizeof(Weight) + tiles.count - 1) / tiles.count;
   alignas(64) float sums[kPanels][kRowBlock * kPanel];
@@ -107,35 +106,14 @@ int64_t ProductOf(const Product& p) {
     for (int64_t k = 0; k < p.depth; k += slab) {
       const Weight* w = static_cast<const Weight*>(p.weights) + (panel * p.depth + k) * kPanel;
       const int64_t depth = std::min(slab, p.depth - k);
-      const auto multiply = [&](const auto* from, int64_t next_panel) {
-        for (int i = 0; i < tiles.count; ++i) {
-          const int start = tiles.Start(i), rows = tiles.Start(i + 1) - start;
-          const char* ahead = reinterpret_cast<const char*>(w + slab * kPanel) + i * share * depth;
-          Tile<std::decay_t<decltype(*from)>> tile{{},
-                                                   1,
-                                                   from,
-                                                   kPanel,
-                                                   depth,
-                                                   sums[0] + start * kPanel,
-                                                   k > 0,
-                                                   ahead,
-                                                   share,
-                                                   next_panel,
-                                                   apart * int64_t{sizeof(Weight)}};
-          for (int r = 0; r < kTileRows; ++r) tile.x[r] = x[start + std::min(r, rows - 1)] + k;
-          Multiply<kPanels * kPanelVecs>(tile, rows);
-        }
-      };
-      if (std::is_same_v<Weight, float> || tiles.count <= 2) {
-        multiply(w, apart);
-        continue;
+      for (int i = 0; i < tiles.count; ++i) {
+        const int start = tiles.Start(i), rows = tiles.Start(i + 1) - start;
+        const char* ahead = reinterpret_cast<const char*>(w + slab * kPanel) + i * share * depth;
+        Tile<Weight> tile{{}, 1, w, kPanel, depth, sums[0] + start * kPanel, k > 0, ahead, share};
+        tile.next_panel = length * p.depth * kPanel;
+        for (int r = 0; r < kTileRows; ++r) tile.x[r] = x[start + std::min(r, rows - 1)] + k;
+        Multiply<kPanels * kPanelVecs>(tile, rows);
       }
-      // Widening takes the multipliers' time, so for many tiles it is done once.
-      alignas(64) float wide[256 * kPanel];
-      for (int run = 0; run < kPanels; ++run)
-        for (int64_t i = 0; i < depth * kPanel; i += kLanes)
-          Store(wide + run * slab * kPanel + i, Load(w + run * apart + i));
-      multiply(wide, slab * kPanel);
     }
     for (int run = 0; run < kPanels; ++run) {
       const int64_t column = (panel + run * length) * kPanel;
