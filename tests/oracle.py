@@ -47,13 +47,13 @@ def scores_after(model, source, output, rules):
     return scores
 
 
-def _finished(output, rules):
+def finished(output, rules):
     return len(output) == rules.max_new_tokens or (output and output[-1] in rules.end_tokens)
 
 
 def greedy(model, source, rules):
     output = []
-    while not _finished(output, rules):
+    while not finished(output, rules):
         output.append(int(scores_after(model, source, output, rules).argmax()))
     return output
 
@@ -61,7 +61,7 @@ def greedy(model, source, rules):
 def speculative(model, source, rules, script, k, beta=1, tau=0.0):
     """The output and the steps, when the draft for output position i is always `script[i]`."""
     output, steps = [], 0
-    while not _finished(output, rules):
+    while not finished(output, rules):
         steps += 1
         for place in range(k + 1):
             scores = scores_after(model, source, output, rules)
@@ -74,6 +74,6 @@ def speculative(model, source, rules, script, k, beta=1, tau=0.0):
                 and scores.max() - scores[draft] <= tau
             )
             output.append(draft if passes else ranking[0])
-            if not passes or _finished(output, rules):
+            if not passes or finished(output, rules):
                 break
     return output, steps

@@ -9,6 +9,7 @@ import numpy as np
 
 from specdec_jax.decoding import loop
 from specdec_jax.decoding.prefill import Arrivals, StateShape, prefill
+from specdec_jax.drafters.protocol import Tree
 from specdec_jax.kernels import choose_kernels
 from specdec_jax.models.protocol import Scored
 from specdec_jax.runtime.batching import pad_sources
@@ -40,6 +41,18 @@ class ScriptedDrafter:
 
 
 @flax.struct.dataclass
+class ScriptedTrees(ScriptedDrafter):
+    """Drafts the tree `script[row, i]` with `parents[row, i]` when the output has i tokens."""
+
+    parents: jax.Array
+    depth: int = flax.struct.field(pytree_node=False)
+
+    def draft_tree(self, verifier, state, progress, size):
+        at = jnp.arange(len(self.script)), progress.cursor
+        return Tree(self.script[at], self.parents[at], self.depth)
+
+
+@flax.struct.dataclass
 class ScriptedVerifier:
     """Gives `logits[i]` for output position i, whatever came before."""
 
@@ -60,21 +73,24 @@ class ScriptedVerifier:
     def encode(self, source):
         return jnp.zeros((*source.ids.shape, 1))
 
-    def new_cache(self, memory, lengths, slots):
+    def new_cache(self, *_):
         return ()
 
-    empty_cache = new_cache
+    empty_cache = follow = new_cache
 
     def score(self, cache, tokens, span):
-        logits = self.logits[span.start[:, None] + jnp.arange(tokens.shape[1])]
-        return Scored(logits, logits), cache
+        logits = self.logits[span.positions(tokens.shape[1])]
+        return Scored(logits, logits, logits), cache
+
+    def best(self, scored, limits, live):
+        return self.kernels.argmax(limits.applied(scored.logits))
 
 
 def first_state(verifier, drafter, source, policy):
     rows, slots = source.ids.shape
-    shape = StateShape(rows, slots, SLOTS, policy.k, True, policy.rules.start_token)
+    shape = StateShape(rows, slots, SLOTS, policy.drafts, True, policy.rules.start_token)
     state = prefill(verifier, drafter, Arrivals(source, jnp.arange(rows), jnp.arange(rows)), shape)
-    cache = verifier.new_cache(verifier.encode(source), source.lengths, SLOTS)
+    cache = verifier.new_cache(verifier.encode(source), source.lengths, shape.cache_slots)
     return dataclasses.replace(state, cache=cache)
 
 

@@ -157,7 +157,7 @@ def test_smaller_weights_are_their_own_greedy_and_the_same_model(
 
 @pytest.mark.parametrize("family", ["t5", "bart"])
 def test_every_parameter_names_its_axes(family):
-    for _, parameter in nnx.to_flat_state(nnx.state(tiny.model(family))):
+    for _, parameter in nnx.to_flat_state(nnx.state(tiny.model(family), nnx.Param)):
         assert len(parameter.logical_axes) == parameter.ndim
         assert set(parameter.logical_axes) <= {"vocab", "embed", "heads", "mlp", None}
 

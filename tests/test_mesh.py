@@ -82,7 +82,9 @@ def test_decoding_gives_the_single_devices_ids(eight, model, single, mesh):
 
 
 @pytest.mark.parametrize(
-    "options", [{"top_k": 9, "top_p": 0.9}, {"num_beams": 3}, {"beta": 3, "tau": 2}], ids=str
+    "options",
+    [{"top_k": 9, "top_p": 0.9}, {"num_beams": 3}, {"beta": 3, "tau": 2, "tree_size": 7}],
+    ids=str,
 )
 def test_so_does_every_other_mode(eight, model, options):
     split = eight(generate, model, "copy", {"data": 2, "model": 4}, **options)

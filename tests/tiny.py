@@ -43,7 +43,10 @@ def model(family, kernels=None, dtype="float32"):
     stack = StackConfig(2, layer)
     config = ModelConfig(VOCAB, stack, stack, positions, tied_head=False, embedding_scale=4.0)
     config = dataclasses.replace(config, embedding_norm=family == "bart")
-    return EncoderDecoder(Builder(random_weights(1), kernels or choose_kernels(), dtype), config)
+    build = Builder(random_weights(1), kernels or choose_kernels(), dtype)
+    verifier = EncoderDecoder(build, config)
+    verifier.make_screen()
+    return verifier
 
 
 def sentences(count, seed=0, longest=12):

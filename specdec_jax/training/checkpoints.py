@@ -154,8 +154,9 @@ def _no_tracebacks() -> Iterator[None]:
         yield
     finally:
         threading.excepthook = hook
-        for logger, level in zip(loggers, levels, strict=True):
-            logger.setLevel(level)
+    # After a failure the loggers stay quiet, since its other writes report theirs later.
+    for logger, level in zip(loggers, levels, strict=True):
+        logger.setLevel(level)
 
 
 def _unless_late(hook: Callable[[Any], object], event: Any) -> None:

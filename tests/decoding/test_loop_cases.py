@@ -5,15 +5,15 @@ import numpy as np
 import pytest
 from scripted import ScriptedDrafter, ScriptedVerifier, decode
 
-from specdec_jax.decoding.policy import Policy
+from specdec_jax.decoding.policy import Drafts, Policy
 from specdec_jax.decoding.rules import Rules
-from specdec_jax.decoding.spec_verification import Relaxation, passes
+from specdec_jax.decoding.spec_verification import Relaxation
 
 END = 1
 
 
 def run(wanted, drafted, k=6, cap=12, relaxation=None, **rules):
-    policy = Policy(Rules(cap, end_tokens=(END,), **rules), relaxation, k)
+    policy = Policy(Rules(cap, end_tokens=(END,), **rules), relaxation, Drafts(k))
     verifier, drafter = ScriptedVerifier.wanting(wanted), ScriptedDrafter.of([drafted])
     (result,) = decode(verifier, drafter, [[3]], policy)
     return result.ids, result.steps
@@ -60,12 +60,12 @@ def test_no_banned_token_passes_however_relaxed():
 @pytest.mark.parametrize("relaxation", [None, Relaxation(1, np.inf)])
 def test_a_tie_goes_to_the_lowest_id(relaxation):
     verifier = ScriptedVerifier(jnp.zeros((128, 10)).at[:, [4, 7]].set(1))
-    policy = Policy(Rules(4, end_tokens=(END,)), relaxation, 3)
+    policy = Policy(Rules(4, end_tokens=(END,)), relaxation, Drafts(3))
     right, wrong = decode(verifier, ScriptedDrafter.of([[4] * 4, [7] * 4]), [[3], [3]], policy)
     assert (right.ids, right.steps, wrong.ids, wrong.steps) == ([4] * 4, 1, [4] * 4, 4)
 
 
 def test_ties_count_toward_beta_in_the_same_order():
     scores, drafts = jnp.zeros((1, 4, 4)), jnp.arange(4)[None]
-    passed = passes(scores, jnp.zeros((1, 4), int), drafts, Relaxation(2, 0.0))
+    passed = Relaxation(2, 0.0).passes(scores, drafts)
     assert passed.tolist() == [[True, True, False, False]]

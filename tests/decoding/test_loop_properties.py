@@ -11,7 +11,7 @@ import tiny
 from scripted import ScriptedDrafter, decode, first_state, outputs
 
 from specdec_jax.decoding import loop
-from specdec_jax.decoding.policy import Policy
+from specdec_jax.decoding.policy import Drafts, Policy
 from specdec_jax.decoding.rules import Rules
 from specdec_jax.decoding.spec_verification import Relaxation
 from specdec_jax.drafters.copy import CopyDrafter
@@ -73,7 +73,7 @@ def test_exact_mode_is_greedy_whatever_is_drafted(family, path, k, batch, rules)
         sources, job = random_job(random, batch, rules)
         expected = [oracle.greedy(model(family, "xla"), source, job) for source in sources]
         drafter = ScriptedDrafter.of([corrupt(random, output) for output in expected])
-        results = decode(model(family, path), drafter, sources, Policy(job, k=k))
+        results = decode(model(family, path), drafter, sources, Policy(job, drafts=Drafts(k)))
         assert [result.ids for result in results] == expected
 
 
@@ -84,7 +84,7 @@ def test_relaxed_mode_follows_the_rule(k, batch, rules):
         sources, job = random_job(random, batch, rules)
         beta, tau = int(random.choice([1, 2, 5, 50])), float(random.choice([0, 0.5, 2, np.inf]))
         scripts = random.integers(0, tiny.VOCAB, (batch, 100))
-        policy = Policy(job, Relaxation(beta, tau), k)
+        policy = Policy(job, Relaxation(beta, tau), Drafts(k))
         results = decode(verifier, ScriptedDrafter.of(scripts), sources, policy)
         for source, script, result in zip(sources, scripts, results, strict=True):
             expected = oracle.speculative(verifier, source, job, script, k, beta, tau)
@@ -97,7 +97,7 @@ def test_relaxed_mode_follows_the_rule(k, batch, rules):
 def test_uneven_rows_equal_their_solo_runs(path):
     random, verifier = np.random.default_rng(0), model("t5", path)
     sources = [random.integers(3, tiny.VOCAB, length).tolist() for length in (3, 30, 200)]
-    policy = Policy(dataclasses.replace(TRIGRAMS, min_new_tokens=20), k=4)
+    policy = Policy(dataclasses.replace(TRIGRAMS, min_new_tokens=20), drafts=Drafts(4))
     solo = [decode(verifier, CopyDrafter(), [source], policy)[0] for source in sources]
     assert decode(verifier, CopyDrafter(), sources, policy) == solo
     assert len({result.steps for result in solo}) > 1
@@ -111,7 +111,9 @@ def test_a_rejection_at_each_place_leaves_nothing_stale(path):
     for place in range(k + 1):
         script = np.array(expected)
         script[place :: place + 1] = (script[place :: place + 1] + 1) % tiny.VOCAB
-        (result,) = decode(verifier, ScriptedDrafter.of([script]), [source], Policy(rules, k=k))
+        (result,) = decode(
+            verifier, ScriptedDrafter.of([script]), [source], Policy(rules, drafts=Drafts(k))
+        )
         assert result.ids == expected
         assert result.steps == -(-len(expected) // (place + 1))
 
@@ -121,7 +123,9 @@ def test_a_block_may_run_off_the_position_table(path):
     verifier, source = model("bart", path), [5, 9, 12, 3, 1]
     rules = dataclasses.replace(TRIGRAMS, min_new_tokens=tiny.POSITIONS)
     expected = oracle.greedy(verifier, source, rules)
-    (result,) = decode(verifier, ScriptedDrafter.of([expected]), [source], Policy(rules, k=25))
+    (result,) = decode(
+        verifier, ScriptedDrafter.of([expected]), [source], Policy(rules, drafts=Drafts(25))
+    )
     assert (result.ids, result.steps, len(expected)) == (expected, 2, tiny.POSITIONS)
 
 
@@ -144,7 +148,7 @@ def test_the_arithmetic_of_a_gpu_and_of_a_tpu_gives_greedys_output(monkeypatch, 
     job = dataclasses.replace(job, max_new_tokens=30, min_new_tokens=30)
     plain = tiny.model("t5", XlaKernels())
     scripts = [corrupt(random, oracle.greedy(plain, source, job)) for source in sources]
-    results = decode(verifier, ScriptedDrafter.of(scripts), sources, Policy(job, k=4))
+    results = decode(verifier, ScriptedDrafter.of(scripts), sources, Policy(job, drafts=Drafts(4)))
     jax.clear_caches()
     assert len(taken) > 3
     for source, result in zip(sources, results, strict=True):
@@ -155,7 +159,7 @@ def test_the_arithmetic_of_a_gpu_and_of_a_tpu_gives_greedys_output(monkeypatch, 
 
 def test_the_loop_resumes_after_any_budget():
     verifier, drafter, sources = model("t5"), CopyDrafter(), [[5, 9, 12, 1], [7, 7, 3, 8, 20, 1]]
-    policy = Policy(dataclasses.replace(TRIGRAMS, min_new_tokens=20), k=4)
+    policy = Policy(dataclasses.replace(TRIGRAMS, min_new_tokens=20), drafts=Drafts(4))
     state = jax.jit(first_state)(verifier, drafter, pad_sources(sources, 2), policy)
     run = jax.jit(loop.run)
     state = run(verifier, drafter, state, policy, 3, 2)[1]

@@ -7,7 +7,7 @@ from scipy.stats import chisquare
 from scripted import ScriptedDrafter, ScriptedVerifier, decode
 
 from specdec_jax import SpecDec
-from specdec_jax.decoding.policy import Policy
+from specdec_jax.decoding.policy import Drafts, Policy
 from specdec_jax.decoding.rules import Rules
 from specdec_jax.decoding.sampling import Sampling, perturb
 
@@ -31,7 +31,7 @@ def test_frequencies_are_the_verifiers_despite_a_bad_drafter(settings, expected)
     verifier, rows = ScriptedVerifier(jnp.tile(np.log(CHANCES), (128, 1))), 50
     drafter, counts = ScriptedDrafter.of([[2, 1, 1, 3] * 3] * rows), np.zeros((5, 5))
     for seed in range(40):
-        policy = Policy(Rules(8), k=3, sampling=Sampling(np.uint32(seed), **settings))
+        policy = Policy(Rules(8), drafts=Drafts(3), sampling=Sampling(np.uint32(seed), **settings))
         ids = np.array([row.ids for row in decode(verifier, drafter, [[3]] * rows, policy)])
         np.add.at(counts, (ids[:, ::2], ids[:, 1::2]), 1)
     pairs = np.outer(expected, expected) / expected.sum() ** 2
@@ -47,7 +47,9 @@ def test_the_cuts_are_those_of_a_sort(monkeypatch, branch):
     ranked, zeros = -np.sort(-scores), jnp.zeros(4, int)
 
     def kept(**settings):
-        return np.isfinite(perturb(Sampling(np.uint32(0), **settings), scores, zeros, zeros))
+        return np.isfinite(
+            perturb(Sampling(np.uint32(0), **settings), scores, zeros, jnp.zeros((4, 3), int))
+        )
 
     np.testing.assert_array_equal(kept(top_k=37), scores >= ranked[:, :, 36:37])
     np.testing.assert_array_equal(kept(top_k=5000), np.isfinite(scores))

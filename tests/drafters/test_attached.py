@@ -12,14 +12,16 @@ from specdec_jax import SpecDec, SpecDecError
 from specdec_jax.data.paths import Path
 from specdec_jax.decoding.policy import Policy
 from specdec_jax.decoding.rules import Rules
-from specdec_jax.drafters import card
+from specdec_jax.drafters import card, storage
 from specdec_jax.drafters.attached import training
 from specdec_jax.drafters.card import Card
+from specdec_jax.result import trace_of
 from specdec_jax.runtime.batching import pad_sources
 from specdec_jax.training.data import distill
 from specdec_jax.training.data.shards import Shard
 from specdec_jax.training.drafter.replay import replay
 
+STORED = Path(__file__).parents[1] / "stored"
 UNSEEN = tiny.sentences(24, seed=99)
 
 
@@ -36,6 +38,50 @@ def test_the_drafter_is_exact_and_saves_steps(t5_folder, trained, monkeypatch, p
     )
     assert [result.ids for result in drafted] == [result.ids for result in greedy]
     assert sum(r.steps for r in greedy) / sum(r.steps for r in drafted) > 1 + k / 5
+
+
+@pytest.mark.parametrize("path", ["", "xla"])
+def test_its_tree_is_exact_and_saves_more_steps_than_its_chain(
+    t5_folder, trained, monkeypatch, path
+):
+    monkeypatch.setenv("SPECDEC_KERNELS", path)
+    model = SpecDec.from_pretrained(t5_folder, trained)
+    chain, tree = (
+        model.generate(UNSEEN, **size) for size in ({"block_size": 4}, {"tree_size": 24})
+    )
+    assert [result.ids for result in tree] == [result.ids for result in chain]
+    assert speed(tree) > speed(chain)
+
+
+def test_a_chain_that_stops_when_in_doubt_wastes_fewer_drafts(t5_folder, trained):
+    model = SpecDec.from_pretrained(t5_folder, trained)
+    fixed, sparing = (model.generate(UNSEEN, batch_size=1, block_size=k) for k in (4, None))
+    wasted = [
+        sum(len(s.rejected) for r in rs for s in trace_of(r).steps()) for rs in (fixed, sparing)
+    ]
+    assert wasted[1] < 0.7 * wasted[0]
+    assert speed(sparing) > 0.75 * speed(fixed)
+
+
+def test_a_drafter_with_no_tree_head_drafts_a_chain_and_can_gain_one(cli, tmp_path):
+    old, new = STORED / "v2/run", tmp_path / "new"
+    model = tiny.write_t5(tmp_path / "model")
+    flags = [
+        "--model",
+        model,
+        "--input",
+        STORED / "v2/source.txt",
+        "--steps",
+        30,
+        "--evaluations",
+        1,
+    ]
+    assert cli("train", "--start-from", old, "--trains", "tree", *flags, "--output", new)[0] == 0
+    before, after = (storage.read_weights(Path(folder)) for folder in (old, new))
+    assert {name.split(".")[0] for name in after.keys() - before.keys()} == {"tree"}
+    jax.tree.map(np.testing.assert_array_equal, before, {name: after[name] for name in before})
+    chained = SpecDec.from_pretrained(model, old)
+    assert chained.generate(UNSEEN, tree_size=9) == chained.generate(UNSEEN, block_size=4)
 
 
 def test_a_smaller_k_drafts_the_start_of_the_same_block(t5_folder, trained):
@@ -57,6 +103,8 @@ def test_replay_counts_the_steps_that_decoding_takes(t5_folder, trained, source_
     sentences = [shard[row] for row in range(len(lines))]
     replayed = replay(generator._engine.drafter, generator.model.verifier, sentences, 0, 16)
     assert replayed.tokens_per_step == speed(model.generate(lines, block_size=4, max_new_tokens=16))
+    replayed = replay(generator._engine.drafter, generator.model.verifier, sentences, 0, 16, 24)
+    assert replayed.tokens_per_step == speed(model.generate(lines, tree_size=24, max_new_tokens=16))
 
 
 def test_it_learns_to_copy_tokens_that_are_not_on_its_shortlist(

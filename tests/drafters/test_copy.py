@@ -1,3 +1,4 @@
+import jax
 import jax.numpy as jnp
 import pytest
 from scripted import ScriptedVerifier
@@ -7,15 +8,16 @@ from specdec_jax.drafters.protocol import NO_GUESS, Progress
 from specdec_jax.runtime.batching import pad_sources
 
 
-def draft_after(source, output, k=3):
+def draft_after(source, output, k=3, method="draft", *more):
     """Settles the output a token at a time, and drafts."""
     drafter = CopyDrafter()
     state = drafter.start(ScriptedVerifier(None), pad_sources([source], 1), None, 0)
     tokens = jnp.array([[0, *output, 9, 9]])
     for cursor in range(len(output) + 1):
         progress = Progress(tokens, jnp.array([cursor]), jnp.array([False]))
-        state = drafter.observe(state, None, None, progress)
-    return drafter.draft(None, state, progress, k)[0].tolist()
+        state = drafter.observe(state, None, progress, progress)
+    drafts = getattr(drafter, method)(None, state, progress, k, *more)
+    return jax.tree.map(lambda part: part[0].tolist(), drafts)
 
 
 @pytest.mark.parametrize(
@@ -33,3 +35,15 @@ def draft_after(source, output, k=3):
 )
 def test_drafts_what_follows_the_best_match(source, output, expected):
     assert draft_after(source, output) == expected
+
+
+def test_a_tree_has_a_branch_for_each_match_and_one_that_skips_an_edit():
+    tree = draft_after([3, 4, 5, 6, 7, 4, 8, 9], [3, 4], 6, "draft_tree")
+    assert (tree.tokens[:5], tree.parents) == ([5, 6, 7, 8, 9], [0, 1, 2, 0, 4, 0])
+    assert draft_after([3, 4, 5, 6, 7], [3, 4, 2], 2, "draft_tree").tokens == [6, 7]
+
+
+def test_it_drafts_from_one_matching_token_only_in_an_output_that_copies():
+    source = [*range(10, 30), 3, 4, 5]
+    assert draft_after(source, [*range(10, 22), 3], 2, "draft_likely", 0.3) == [4, 5]
+    assert draft_after(source, [*range(40, 52), 3], 2, "draft_likely", 0.3) == [NO_GUESS] * 2

@@ -44,13 +44,15 @@ def folder(t5_folder, source_file, tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize(("path", "k", "batch"), [("", 4, 1), ("", 2, 8), ("xla", 4, 8)])
-def test_it_is_exact_and_saves_steps(t5_folder, folder, monkeypatch, path, k, batch):
+@pytest.mark.parametrize(
+    ("path", "k", "tree", "batch"), [("", 4, None, 1), ("", None, 9, 8), ("xla", 2, None, 8)]
+)
+def test_it_is_exact_and_saves_steps(t5_folder, folder, monkeypatch, path, k, tree, batch):
     monkeypatch.setenv("SPECDEC_KERNELS", path)
     lines = tiny.sentences(24, seed=99)
     greedy = SpecDec.from_pretrained(t5_folder, "none").generate(lines)
     drafted = SpecDec.from_pretrained(t5_folder, folder).generate(
-        lines, block_size=k, batch_size=batch
+        lines, block_size=k, tree_size=tree, batch_size=batch
     )
     assert [result.ids for result in drafted] == [result.ids for result in greedy]
     assert sum(r.steps for r in greedy) / sum(r.steps for r in drafted) > 1.3

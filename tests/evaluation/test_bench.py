@@ -65,7 +65,9 @@ def test_a_shape_is_costed_with_no_weights(cli, t5_folder, tmp_path, monkeypatch
     def call(engine, function, rows, shared=(), **options):
         if function is refill.run:
             policy, steps, _ = shared
-            clock.now += steps * (policy.k + 1 + 2 * hasattr(engine.drafter, "network")) / 1000
+            clock.now += (
+                steps * (policy.drafts.size + 1 + 2 * hasattr(engine.drafter, "network")) / 1000
+            )
         return real(engine, function, rows, shared, **options)
 
     def perf_counter():

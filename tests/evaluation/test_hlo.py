@@ -46,7 +46,8 @@ def test_it_counts_an_inner_loops_launches_on_each_trip_and_sees_a_copied_cache(
         programs.append(Program(compiled.as_text()))
     few, many, _ = (len(list(program.launched())) for program in programs)
     assert many >= few + 2
-    assert [program.copies([(9, 1, 7)]) > 0 for program in programs] == [False, False, True]
+    assert programs[2].copies([(9, 1, 7)]) > programs[0].copies([(9, 1, 7)])
+    assert programs[2].copies([(9, 9)]) == 0
 
 
 def test_it_finds_an_inner_loop_and_a_callback_in_a_real_program():

@@ -15,19 +15,27 @@ inline Vec Fma(Vec a, Vec b, Vec c) {
   for (int i = 0; i < 16; ++i) c[i] = std::fma(a[i], b[i], c[i]);
   return c;
 }
-inline Vec Load(const uint16_t* from) {
+inline Vec Load(const Bfloat16* from) {
   uint32_t __attribute__((vector_size(64))) words;
-  for (int i = 0; i < 16; ++i) words[i] = uint32_t{from[i]} << 16;
+  for (int i = 0; i < 16; ++i) words[i] = uint32_t{from[i].bits} << 16;
   return (Vec)words;
 }
-inline Vec Load(const int8_t* from) {
+inline Vec Load(const Float16* from) {
   Vec values;
-  for (int i = 0; i < 16; ++i) values[i] = from[i];
+  for (int i = 0; i < 16; ++i) values[i] = Widen(from[i]);
   return values;
 }
-#include "tiles.h"
+// As VNNI's instruction does: unsigned bytes by signed ones.
+typedef int32_t Words __attribute__((vector_size(64)));
+constexpr int kIntegerRows = 12, kWeightOffset = 128;
+inline Words Dot(Words sums, Words x, Words w) {
+  const Words raised = w ^ static_cast<int32_t>(0x80808080);
+  for (int n = 0; n < 32; n += 8) sums += (raised >> n & 255) * (x << 24 - n >> 24);
+  return sums;
+}
+#include "arithmetic.h"
 }  // namespace
-const Isa kWide{"wide", RunProduct, RunAttention, RunArgmax};
+const Isa kWide = Named("wide");
 #endif
 }  // namespace specdec
 
@@ -40,25 +48,46 @@ std::vector<float> Normal(size_t count) {
   return values;
 }
 
-bool ProductMatches(int rows, int depth, int columns, int bytes) {
+bool IntegersMatch(int rows, int depth, int columns) {
+  const int panels = (columns + kPanel - 1) / kPanel, words = (depth + 3) / 4;
+  auto x = Normal(rows * depth), out = Normal(rows * columns);
+  std::vector<int8_t> w, bytes(rows * words * 4);
+  for (float value : Normal(panels * words * kPanel * 4))
+    w.push_back(std::clamp(value * 90, -127.f, 127.f));
+  std::vector<Rounded> rounded;
+  std::vector<int64_t> all;
+  for (int r = 0; r < rows; ++r)
+    all.push_back(r), rounded.push_back(ISA.round(&x[r * depth], depth, &bytes[r * words * 4]));
+  ISA.integer_product({bytes.data(), rounded.data(), w.data(), out.data(), words, columns,
+                       all.data(), rows, 0, panels});
+  for (int r = 0; r < rows; ++r)
+    for (int c = 0; c < columns; ++c) {
+      int sum = 0;
+      for (int k = 0; k < depth; ++k) {
+        const int8_t byte = bytes[r * words * 4 + k];
+        if (std::abs(x[r * depth + k] / rounded[r].step - byte) > 0.501) return false;
+        sum += byte * w[((c / kPanel * words + k / 4) * kPanel + c % kPanel) * 4 + k % 4];
+      }
+      if (sum * rounded[r].step != out[r * columns + c]) return false;
+    }
+  return true;
+}
+
+bool ProductMatches(int rows, int depth, int columns, Type type) {
   const int panels = (columns + kPanel - 1) / kPanel;
   auto x = Normal(rows * depth), w = Normal(panels * depth * kPanel), out = Normal(rows * columns);
   std::vector<uint16_t> halves;
-  std::vector<int8_t> small;
   for (float& value : w) {
-    small.push_back(value * 25);
-    if (bytes == 1) value = small.back();
     uint32_t bits;
     std::memcpy(&bits, &value, 4);
     halves.push_back(bits >> 16);
-    if (bytes == 2) bits &= 0xffff0000;
-    std::memcpy(&value, &bits, 4);
+    if (type == Type::kBfloat16) value = Widen(Bfloat16{halves.back()});
+    if (type == Type::kFloat16) value = Widen(Float16{halves.back()});
   }
   std::vector<int64_t> all;
   for (int r = 0; r < rows; ++r) all.push_back(r);
-  const void* kinds[] = {small.data(), halves.data(), w.data()};
-  const void* weights = kinds[bytes / 2];
-  ISA.product({x.data(), weights, bytes, out.data(), depth, columns, all.data(), rows, 0, panels});
+  const void* weights = type == Type::kFloat32 ? static_cast<void*>(w.data()) : halves.data();
+  ISA.product({x.data(), weights, type, out.data(), depth, columns, all.data(), rows, 0, panels});
   for (int r = 0; r < rows; ++r)
     for (int c = 0; c < columns; ++c) {
       float sum = 0;
@@ -73,8 +102,8 @@ bool AttentionMatches(int queries, int keys, int dim, bool causal) {
   const int reach = 4, position = keys - queries;
   auto q = Normal(queries * dim), out = q, k = Normal(keys * dim), v = Normal(keys * dim);
   auto bias = Normal(2 * reach + 1);
-  ISA.attention({q.data(), out.data(), dim, queries, position, k.data(), v.data(), keys, dim,
-                 causal, bias.data(), reach});
+  ISA.attention({q.data(), out.data(), dim, dim, queries, 1, position, k.data(), v.data(), dim,
+                 keys, dim, causal, bias.data(), reach});
   for (int i = 0; i < queries; ++i)
     for (int column = 0; column < dim; ++column) {
       double total = 0, sum = 0;
@@ -92,8 +121,9 @@ int main() {
   bool good = true;
   for (int rows = 1; rows <= kPanel; ++rows)
     for (bool flag : {false, true}) {
-      for (int bytes : {1, 2, 4})
-        good &= ProductMatches(rows, 131, 149, bytes) && ProductMatches(6 * rows, 300, 16, bytes);
+      for (Type type : {Type::kFloat32, Type::kBfloat16, Type::kFloat16})
+        good &= ProductMatches(rows, 131, 149, type) && ProductMatches(6 * rows, 300, 16, type);
+      good &= IntegersMatch(rows, 131, 149);
       good &= AttentionMatches(rows, 45, 20, flag) && AttentionMatches(rows, rows, 32, flag);
       const auto scores = Normal(rows * 97);
       good &= ISA.argmax(scores.data(), scores.size()) ==

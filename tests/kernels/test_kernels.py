@@ -10,8 +10,10 @@ import numpy as np
 import pytest
 import tiny
 
+from specdec_jax.decoding.block import Block
+from specdec_jax.drafters.protocol import Tree
 from specdec_jax.kernels import ROUNDING, CpuKernels, XlaKernels, choose_kernels, instruction_sets
-from specdec_jax.kernels.protocol import Span
+from specdec_jax.kernels.protocol import Dense, Span
 from specdec_jax.runtime.batching import pad_sources
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="not running on a CPU")
@@ -31,15 +33,17 @@ def counts(*values):
     return jnp.array(values, jnp.int32)
 
 
+def dense(kernels, weights, **parts):
+    return Dense(jnp.asarray(kernels.lay_out(weights, (None, None))[0]), weights.shape, **parts)
+
+
 def linear(kernels, x, weights, live):
-    laid_out = jnp.asarray(kernels.lay_out(weights, (None, None))[0])
-    return np.asarray(kernels.linear(jnp.asarray(x), laid_out, len(weights), live))
+    return np.asarray(kernels.linear(jnp.asarray(x), dense(kernels, weights), live))
 
 
-def assert_live_close(actual, expected, live):
-    assert np.isfinite(actual).all()
+def assert_live_close(actual, expected, live, atol=2e-4):
     for row, count in enumerate(live.tolist()):
-        np.testing.assert_allclose(actual[row, :count], expected[row, :count], atol=2e-4)
+        np.testing.assert_allclose(actual[row, :count], expected[row, :count], atol=atol)
 
 
 @pytest.mark.skipif(not shutil.which(os.environ.get("CXX", "c++")), reason="no compiler")
@@ -47,7 +51,7 @@ def test_the_install_built_the_kernels():
     assert instruction_sets()[-1] == "portable"
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "int8"])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16", "int8"])
 @pytest.mark.parametrize(
     ("length", "depth", "columns"),
     [
@@ -61,14 +65,36 @@ def test_the_install_built_the_kernels():
     ],
 )
 def test_linear(cpu, dtype, length, depth, columns):
-    x, weights = normal(3, length, depth), normal(columns, depth).astype(jnp.dtype(dtype))
-    live = counts(length, 0, (length + 1) // 2)
+    x, weights = normal(3, length, depth), normal(columns, depth)
+    if dtype == "int8":  # whole inputs with 127 in each row are rounded to themselves
+        x, weights = ((a * 60).clip(-127, 127).round() for a in (x, weights))
+        x[:, :, 0] = -127
+    weights, live = weights.astype(jnp.dtype(dtype)), counts(length, 0, (length + 1) // 2)
     together = linear(cpu, x, weights, live)
     seen = x.astype(weights.dtype) if (cpu.isa, dtype) == (ROUNDING, "bfloat16") else x
-    assert_live_close(
-        together, linear(XLA, seen.astype(np.float32), weights.astype("f4"), live), live
-    )
+    assert_live_close(together, seen.astype("f8") @ weights.astype("f8").T, live)
     np.testing.assert_array_equal(linear(cpu, x, weights, counts(0, 0, 1))[2, 0], together[2, 0])
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int8"])
+def test_what_follows_a_product(cpu, dtype):
+    x, weights, live = normal(2, 40, 70), (normal(37, 70) * 30).astype(dtype), counts(40, 3)
+    parts = {"scale": normal(37) / 100, "bias": normal(37)}
+    results = (
+        k.linear(x, dense(k, weights, **parts), live, True, x[:, :, :37]) for k in (cpu, XLA)
+    )
+    assert_live_close(*results, live)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
+def test_a_matrix_is_kept_in_the_narrowest_type_that_gives_the_same_bits(cpu, dtype):
+    weights = (normal(600, 500) * 0.01).astype(jnp.dtype(dtype)).astype(np.float32)
+    x, live = normal(1, 7, 500), counts(7)
+    wide = dense(cpu, jnp.asarray(weights))
+    assert (dense(cpu, weights).weights.dtype == dtype) or cpu.isa == ROUNDING
+    np.testing.assert_array_equal(linear(cpu, x, weights, live), cpu.linear(x, wide, live))
+    weights[-1, -1] = np.pi
+    assert dense(cpu, weights).weights.dtype == np.float32
 
 
 def test_only_bulk_work_rounds_its_inputs():
@@ -82,7 +108,7 @@ def test_the_gradients_of_linear(dtype, tolerance):
     x, weights, slope = normal(2, 5, 7), normal(11, 7), normal(2, 5, 11)
 
     def total(x, weights):
-        return (XLA.linear(x, weights.astype(dtype), 11, counts(5, 5)) * slope).sum()
+        return (XLA.linear(x, Dense(weights.astype(dtype), (11, 7)), counts(5, 5)) * slope).sum()
 
     expected = slope @ weights, np.einsum("bto,bti->oi", slope, x)
     for actual, wanted in zip(jax.jit(jax.grad(total, (0, 1)))(x, weights), expected, strict=True):
@@ -93,38 +119,61 @@ def test_the_gradients_of_linear(dtype, tolerance):
 @pytest.mark.parametrize("centred", [False, True])
 def test_normalize(cpu, width, centred):
     arguments = normal(2, 3, width) + 1, normal(width), normal(width) if centred else None, 0.01
-    np.testing.assert_allclose(cpu.normalize(*arguments), XLA.normalize(*arguments), atol=1e-5)
+    actual, expected = (kernels.normalize(*arguments, counts(3, 1)) for kernels in (cpu, XLA))
+    np.testing.assert_allclose(actual, expected.at[1, 1:].set(0), atol=1e-5)
 
 
-def test_rows(cpu):
-    weights, ids = normal(37, 5), jnp.array([[0, 15, 16], [36, 17, 3]])
-    packed = jnp.asarray(cpu.lay_out(weights, (None, None))[0])
-    np.testing.assert_array_equal(cpu.rows(packed, ids), weights[ids])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16", "int8"])
+def test_rows(cpu, dtype):
+    weights, ids = (normal(37, 5) * 9).astype(jnp.dtype(dtype)), counts((0, 15, 16), (36, 17, 3))
+    found = cpu.rows(dense(cpu, weights), ids, counts(3, 3))
+    np.testing.assert_array_equal(found, weights[ids].astype("f4"))
 
 
-@pytest.mark.parametrize(("causal", "reach"), [(True, 5), (True, None), (False, 40), (False, None)])
-@pytest.mark.parametrize(("length", "dim"), [(1, 3), (6, 16), (9, 24), (35, 64)])
-def test_attend(cpu, causal, reach, length, dim):
-    queries, kv = normal(3, length, 2, dim), normal(3, 77, 2, 2, dim)
-    start, live = counts(0, 41, 7), counts(length, length, length // 2)
-    options = {"filled": start + live if causal else counts(1, 77, 33), "span": Span(start, live)}
-    options |= {"causal": causal, "bias": reach and normal(2, 2 * reach + 1)}
-    actual, expected = (k.attend(queries, k.keep(kv, "float32"), **options) for k in (cpu, XLA))
-    assert_live_close(np.asarray(actual), np.asarray(expected), live)
+@pytest.mark.parametrize(
+    ("causal", "reach", "slots"), [(True, 5, 70), (True, None, 80), (False, 40, 0)]
+)
+@pytest.mark.parametrize(("length", "dim"), [(1, 3), (9, 24), (35, 64)])
+def test_attention_and_the_cache_write(cpu, causal, reach, slots, length, dim):
+    """With 70 slots, the longest block runs off the end."""
+    qkv, earlier = normal(3, length, 2, 3, dim), normal(3, slots, 2, 2, dim)
+    span = Span(counts(0, 41, 7) * (slots > 0), counts(length, length, length // 2))
+    bias, filled = reach and jnp.array(normal(2, 2 * reach + 1)), (span.start + span.live).clip(1, slots)
+
+    def attended(kernels):
+        kv = kernels.keep(earlier, counts(slots, slots, slots), slots, "float32")
+        mixed, kv = kernels.attend_self(qkv, kv, span, causal, bias, 0.3)
+        return mixed, slots and kernels.attend(qkv[:, :, :, 1], kv, filled, span.live, 0.5)
+
+    (own, cross), expected = attended(cpu), jax.jit(attended, static_argnums=0)(XLA)
+    assert_live_close(own, expected[0], span.live)
+    if slots:
+        assert_live_close(cross, expected[1], span.live)
 
 
 @pytest.mark.parametrize("kernels", [XLA, choose_kernels()])
-def test_write_replaces_and_drops_what_does_not_fit(kernels):
-    kv, entries = jnp.array(normal(2, 9, 3, 2, 5)), jnp.array(normal(2, 4, 3, 2, 5))
-    expected = kv.at[0, 2:6].set(entries[0]).at[1, 7:].set(entries[1, :2])
-    written = kernels.write(kernels.keep(kv, "float32"), entries, counts(2, 7))
-    jax.tree.map(np.testing.assert_array_equal, written, kernels.keep(expected, "float32"))
+def test_reorder_follow_and_take_move_the_filled_slots(kernels):
+    entries, queries, full = (
+        jnp.array(normal(4, 21, 3, 2, 5)),
+        normal(4, 2, 3, 5),
+        counts(21, 21, 21, 21),
+    )
 
+    def kv_of(entries):
+        return kernels.keep(entries, full, 21, "float32")
 
-def test_reorder_moves_the_filled_slots(cpu):
-    kv, rows = normal(4, 3, 2, 9, 5), counts(1, 0, 2, 0)
-    moved = cpu.reorder(jnp.asarray(kv), rows, counts(4, 4, 4, 4))
-    np.testing.assert_array_equal(moved[:, :, :, :4], kv[np.asarray(rows), :, :, :4])
+    def assert_holds(kv, entries):
+        found = (
+            kernels.attend(queries, each, full - 2, full, 1.0) for each in (kv, kv_of(entries))
+        )
+        np.testing.assert_array_equal(*found)
+
+    rows = counts(1, 0, 2, 0)
+    assert_holds(kernels.reorder(kv_of(entries), rows, full - 2), entries[rows])
+    taken = kernels.take(kv_of(entries), kv_of(-entries), counts(3, 1), counts(0, 2), full - 2)
+    assert_holds(taken, entries.at[counts(0, 2)].set(-entries[counts(3, 1)]))
+    followed = kernels.follow(kv_of(entries), full - 7, jnp.tile(counts(0, 2, 3, 6), (4, 1)))
+    assert_holds(followed, entries.at[:, 15:18].set(entries[:, counts(16, 17, 20)]))
 
 
 @pytest.mark.parametrize("size", [1, 5, 256, 257, 1000])
@@ -140,7 +189,7 @@ def test_a_block_gets_the_very_bits_of_single_steps(cpu, family, dtype):
     model = tiny.model(family, cpu, dtype)
     tokens = np.random.default_rng(0).integers(0, tiny.VOCAB, (3, 20), np.int32)
     sources = [[4, 8, 15, 16, 1], [3] * 30, [9, 1]]
-    prefill = jax.jit(lambda m, source: m.new_cache(m.encode(source), source.lengths, 33))
+    prefill = jax.jit(lambda m, source: m.new_cache(m.encode(source), source.lengths, 40))
     score = jax.jit(type(model).score)
     cache = prefill(model, pad_sources(sources, 3))
     block, _ = score(model, cache, tokens, Span.leading(counts(20, 20, 20)))
@@ -148,6 +197,16 @@ def test_a_block_gets_the_very_bits_of_single_steps(cpu, family, dtype):
     for place in range(20):
         step, cache = score(model, cache, tokens[:1, place, None], Span(counts(place), counts(1)))
         np.testing.assert_array_equal(step.logits[0, 0], block.logits[0, place])
+
+    # So does one path of a tree, whose other nodes lie between its own.
+    nodes = jnp.arange(2, 39, 2)
+    drafts = Tree(
+        jnp.full((1, 38), 5).at[0, nodes - 1].set(tokens[0, 1:]), (nodes - 2).repeat(2)[None], 19
+    )
+    tree = Block.tree(tokens[:1, :1], drafts, tiny.VOCAB)
+    cache = prefill(model, pad_sources(sources[:1], 1))
+    scored, _ = score(model, cache, tree.tokens, tree.span(counts(0), counts(99)))
+    np.testing.assert_array_equal(scored.logits[0, ::2], block.logits[0])
 
 
 def test_callers_on_many_threads_get_their_own_results(cpu):

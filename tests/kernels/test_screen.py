@@ -1,0 +1,57 @@
+"""The screened output head against the full one, on seeded inputs that are made to be hard."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from specdec_jax.kernels import CpuKernels, instruction_sets
+from specdec_jax.kernels.limits import Limits
+from specdec_jax.kernels.protocol import Dense
+
+pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="not running on a CPU")
+VOCAB, WIDTH, SHAPE = 531, 50, (2, 19)
+
+
+def hard_case(random):
+    weights, x = random.normal(size=(VOCAB, WIDTH)), random.normal(size=(*SHAPE, WIDTH))
+    # Tokens that tie, or nearly: copies of a few, changed by nothing or by a little.
+    copies = random.choice(VOCAB, 300)
+    change = random.choice([0, 1e-7, 1e-5, 1e-3], (300, 1)) * random.normal(size=(300, WIDTH))
+    weights[copies] = 2 * weights[random.choice(5, 300)] * (1 + change)
+    weights += random.choice([0, 1, 1000]) * random.normal(size=WIDTH)  # all share a direction
+    weights[:, 0] = random.choice([0, 1])
+    for array in (weights, x):  # outliers: a few dimensions, a few rows, a few values
+        for shape in (array.shape[-1:], (*array.shape[:-1], 1), array.shape):
+            array *= np.where(random.random(shape) < random.choice([0, 0.02]), 300, 1)
+    x *= random.choice([0, 1e-25, 1, 1, 1, 1e12], (*SHAPE, 1))
+    bias = random.choice([0, 1e-6, 1, 100]) * random.normal(size=VOCAB).round()
+    return weights.astype("f4"), x.astype("f4"), bias.astype("f4")
+
+
+@pytest.mark.parametrize("isa", instruction_sets())
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "int8"])
+def test_the_best_token_is_the_full_heads(isa, dtype):
+    kernels, random = CpuKernels(isa), np.random.default_rng(0)
+    live = jnp.array([SHAPE[1], SHAPE[1] - 1], jnp.int32)
+    full = jax.jit(lambda x, head: kernels.linear(x, head, live))
+    best = jax.jit(
+        lambda x, head, limits: kernels.best(x, head, kernels.screen(head), limits, live)
+    )
+    for _ in range(60):
+        (weights, x, bias), penalty = hard_case(random), np.float32(random.choice([0.7, 1.3]))
+        scale = random.random(VOCAB, "f4") if dtype == "int8" else None
+        weights = (weights.clip(-127, 127) if dtype == "int8" else weights).astype(jnp.dtype(dtype))
+        head = Dense(kernels.lay_out(weights, ())[0], weights.shape, scale, bias)
+        scores = np.array(full(x, head))
+        # The limits fall on the leaders, some of them twice, and on ids that stand for none.
+        leaders = np.argsort(-scores, kind="stable")[:, :, :6]
+        lists = (
+            random.permuted(np.tile(leaders, 2), axis=2).reshape(*SHAPE, 2, 6).transpose(2, 0, 1, 3)
+        )
+        banned, penalised = np.where(random.random(lists.shape) < 0.4, lists, -1).astype("i4")
+        lowered = np.where(scores < 0, scores * penalty, scores / penalty)
+        for ids, changed in ((penalised, lowered), (banned, -np.inf)):
+            scores = np.where((ids[..., None] == np.arange(VOCAB)).any(2), changed, scores)
+        found = best(x, head, Limits((banned,), (penalised,), float(penalty)))
+        np.testing.assert_array_equal(found.ravel()[:-1], scores.argmax(-1).ravel()[:-1])
