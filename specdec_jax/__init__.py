@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 from specdec_jax.errors import SpecDecError
 
 if TYPE_CHECKING:
-    from specdec_jax.api import Result, SpecDec
+    from specdec_jax.api import Result, SpecDec, Tree, evaluate, train
 
 __version__ = "0.1.0"
-__all__ = ["Result", "SpecDec", "SpecDecError"]
+__all__ = ["Result", "SpecDec", "SpecDecError", "Tree", "evaluate", "train"]
 
 
 def __getattr__(name: str) -> Any:

@@ -2,25 +2,39 @@
 
 import dataclasses
 import io
+import json
 import os
+import pathlib
+import sys
+import tempfile
+import time
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, Literal
+from typing import Any, Literal, Unpack
 
 from jax.sharding import Mesh
 
+from specdec_jax.data.paths import is_remote
 from specdec_jax.data.rows import Row, trimmed
-from specdec_jax.drafters.protocol import Drafter
+from specdec_jax.decoding.spec_verification import Rule
+from specdec_jax.drafters.protocol import Drafter, Tree
 from specdec_jax.errors import require
 from specdec_jax.generator import Generator
 from specdec_jax.job import warn_of_capped
+from specdec_jax.keywords import (
+    EvaluateKeywords,
+    GenerateKeywords,
+    ScoreKeywords,
+    TrainKeywords,
+    spelt_out,
+)
 from specdec_jax.options import DecodeOptions, LoadOptions, suggestion
 from specdec_jax.result import Result
 
-__all__ = ["Result", "SpecDec"]
+__all__ = ["Result", "SpecDec", "Tree", "evaluate", "train"]
 
 
 class SpecDec:
-    """An encoder-decoder with a drafter. Make one with `from_pretrained`."""
+    """An encoder-decoder with a drafter. Make one with `from_pretrained`. Threads may share it."""
 
     def __init__(self, generator: Generator):
         self._generator = generator
@@ -35,13 +49,18 @@ class SpecDec:
         dtype: str = "float32",
         quantize: Literal["int8"] | None = None,
         mesh: str | Mapping[str, int] | Mesh | None = None,
+        threads: int | None = None,
+        acceptance: Rule | None = None,
     ) -> "SpecDec":
         """Loads a checkpoint by hub id or from a folder.
 
-        `drafter` is "auto", "none", "copy", the output folder of `specdec train`, or your own.
+        `drafter` is "auto", "none", "copy", the folder or hub id of a trained drafter or of a
+        smaller model, or your own.
         `revision` is a branch, tag or commit on the hub.
         `dtype` is "float32" or "bfloat16".
         `mesh` is "data=4,model=2", the same as a dictionary, or a JAX mesh with those two axes.
+        `threads` limits the CPU threads of the whole process.
+        `acceptance` is your own rule for which drafts pass, in the place of exact mode's.
         """
         given = None
         if isinstance(mesh, Mesh):
@@ -49,28 +68,106 @@ class SpecDec:
             given, mesh = Mesh(mesh.devices, mesh.axis_names), None
         elif isinstance(mesh, Mapping):
             mesh = ",".join(f"{name}={size}" for name, size in mesh.items())
-        options = LoadOptions(revision=revision, dtype=dtype, quantize=quantize, mesh=mesh)
+        options = LoadOptions(
+            revision=revision, dtype=dtype, quantize=quantize, mesh=mesh, threads=threads
+        )
         chosen = "none" if drafter is None else drafter
-        return cls(Generator.load(os.fspath(model), chosen, options, given))
+        return cls(Generator.load(os.fspath(model), chosen, options, given, acceptance))
 
-    def generate(self, texts: str | Iterable[str], **options: Any) -> list[Result]:
+    @spelt_out
+    def generate(
+        self, texts: str | Iterable[str], **options: Unpack[GenerateKeywords]
+    ) -> list[Result]:
         """One result for each text, in order.
 
-        The options are the flags of `specdec decode` as keywords, such as prefix, batch_size,
-        block_size, beta, max_new_tokens, num_beams and temperature. The lines of a file are read
-        as the command reads them, without the spaces at their ends.
+        The options are the flags of `specdec decode`. `target_prefix` may also be a list, with one
+        for each text. The lines of a file are read as the command reads them, without the spaces at
+        their ends.
         """
-        chosen, lines = _options(options), isinstance(texts, io.TextIOBase)
-        given = [texts] if isinstance(texts, str) else texts
-        rows = [_row(text, f"texts[{index}]", lines) for index, text in enumerate(given)]
+        given, rows = _checked(options, GenerateKeywords), _rows(texts, "texts")
+        if isinstance(given.get("target_prefix"), list | tuple):
+            prefixes = [prefix or "" for prefix in given.pop("target_prefix")]
+            rows = _with_targets(rows, prefixes, "target_prefix")
+        chosen = DecodeOptions(**given)
         results = list(self._generator.job(chosen, rows).results(rows))
         warn_of_capped(sum(r.finish_reason == "length" for r in results), len(results), chosen)
         return results
 
-    def stream(self, text: str, **options: Any) -> Iterator[str]:
+    @spelt_out
+    def stream(self, text: str, **options: Unpack[GenerateKeywords]) -> Iterator[str]:
         """The output for one text, in pieces as blocks are accepted. Joined, they are its text."""
         require(isinstance(text, str), f"stream takes one text, not {type(text).__name__}")
-        return self._generator.stream(_row(text, "the text"), _options(options))
+        chosen = DecodeOptions(**_checked(options, GenerateKeywords))
+        return self._generator.stream(_row(text, "the text"), chosen)
+
+    @spelt_out
+    def score(
+        self,
+        sources: str | Iterable[str],
+        targets: str | Iterable[str],
+        **options: Unpack[ScoreKeywords],
+    ) -> list[Result]:
+        """A result for each target, with the `logprobs` of its ids and their sum, `score`."""
+        rows = _with_targets(_rows(sources, "sources"), targets, "targets")
+        chosen = DecodeOptions(**_checked(options, ScoreKeywords))
+        return list(self._generator.scoring(chosen, rows).results(rows))
+
+
+@spelt_out
+def train(**flags: Unpack[TrainKeywords]) -> Any:
+    """Does what `specdec train` does, and gives the output folder's path.
+
+    `input` may also be a list of texts, and so may a verifier's `target`.
+    """
+    started = time.monotonic()
+    from specdec_jax.training import settings, start
+
+    given = {
+        name: value for name, value in _checked(flags, TrainKeywords).items() if value is not None
+    }
+    with tempfile.TemporaryDirectory() as folder:
+        for name, field in (("input", "field"), ("target", "target_field")):
+            if not isinstance(given.get(name, ""), str | os.PathLike):
+                path, rows = pathlib.Path(folder, f"{name}.jsonl"), _rows(given[name], name)
+                path.write_text("".join(f"{json.dumps({name: row})}\n" for row in rows))
+                given |= {name: path, field: name}
+        config = settings.from_keywords(given)
+        print(start.run(config, started), file=sys.stderr)
+    return config.output if is_remote(config.output) else pathlib.Path(config.output)
+
+
+@spelt_out
+def evaluate(
+    model: SpecDec,
+    sources: Iterable[str],
+    references: Iterable[str] | None = None,
+    **flags: Unpack[EvaluateKeywords],
+) -> list[dict[str, Any]]:
+    """Does what `specdec eval` does, with any drafter, and gives the rows of its table.
+
+    Without references it measures speed and acceptance alone.
+    """
+    from specdec_jax.destinations import check_plots, check_report
+    from specdec_jax.evaluation.study.options import StudyOptions
+    from specdec_jax.evaluation.study.table import run_study, save_study
+    from specdec_jax.training.config_file import typed
+
+    require(isinstance(model, SpecDec), "evaluate takes a model from SpecDec.from_pretrained")
+    given = {
+        name: value
+        for name, value in _checked(flags, EvaluateKeywords).items()
+        if value is not None
+    }
+    sweep, rows = StudyOptions(**typed(StudyOptions, given)), _rows(sources, "sources")
+    sweep.require_libraries(scored=references is not None)
+    check_report(sweep.json)
+    check_plots(sweep.plots)
+    scored = rows if references is None else _with_targets(rows, references, "references")
+    study = run_study(
+        model._generator, [(a, b.target) for a, b in zip(rows, scored, strict=True)], sweep
+    )
+    save_study(study, sweep, model._generator)
+    return [dataclasses.asdict(row) for row in study.rows]
 
 
 def _row(text: str, place: str, is_line: bool = False) -> Row:
@@ -78,8 +175,19 @@ def _row(text: str, place: str, is_line: bool = False) -> Row:
     return Row.of(trimmed(text) if is_line or text.endswith("\n") else text, place)
 
 
-def _options(given: dict[str, Any]) -> DecodeOptions:
-    known = [field.name for field in dataclasses.fields(DecodeOptions)]
+def _rows(texts: str | Iterable[str], name: str) -> list[Row]:
+    given, lines = [texts] if isinstance(texts, str) else texts, isinstance(texts, io.TextIOBase)
+    return [_row(text, f"{name}[{index}]", lines) for index, text in enumerate(given)]
+
+
+def _with_targets(rows: list[Row], targets: str | Iterable[str], name: str) -> list[Row]:
+    own = _rows(targets, name)
+    require(len(own) == len(rows), f"there are {len(rows)} sources, and {name} has {len(own)}")
+    return [Row.of(row, row.place, target=target) for row, target in zip(rows, own, strict=True)]
+
+
+def _checked(given: Mapping[str, Any], keywords: type) -> dict[str, Any]:
+    known = list(keywords.__annotations__)
     for name in given:
         require(name in known, f"there is no option {name!r}; {suggestion(name, known)}")
-    return DecodeOptions(**given)
+    return dict(given)

@@ -2,6 +2,7 @@
 
 import contextlib
 import difflib
+import importlib.util
 import re
 import reprlib
 from collections.abc import Iterable, Iterator
@@ -18,6 +19,18 @@ def require(condition: object, message: str) -> None:
 
 def flag(name: str) -> str:
     return f"--{name.replace('_', '-')}"
+
+
+def flag_names(argv: list[str]) -> list[str]:
+    return [word.partition("=")[0][2:].replace("-", "_") for word in argv if word[:2] == "--"]
+
+
+def require_extra(user: str, extra: str, *modules: str) -> None:
+    missing = [name for name in modules if importlib.util.find_spec(name) is None]
+    require(
+        not missing,
+        f"{user} needs {', '.join(missing)}; install the extra, as in pip install '.[{extra}]'",
+    )
 
 
 def shown(value: object) -> str:

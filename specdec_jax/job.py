@@ -3,21 +3,21 @@
 import dataclasses
 import math
 import warnings
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from typing import Literal
+from collections.abc import Generator, Iterable, Iterator
+from typing import Any
 
 import jax
 
 from specdec_jax import hosts
-from specdec_jax.data.rows import is_blank
-from specdec_jax.data.tokenizer import Encoded
-from specdec_jax.decoding.policy import Drafts
+from specdec_jax.assembly import Assembler, Pending, SeedOf
+from specdec_jax.data.rows import Row, is_blank, place_of
+from specdec_jax.decoding.policy import Drafts, Policy
 from specdec_jax.decoding.sampling import row_seed
 from specdec_jax.errors import if_out_of_memory
 from specdec_jax.options import DecodeOptions
-from specdec_jax.pretrained import SMALLER_MODEL, Pretrained
+from specdec_jax.pretrained import SMALLER_MODEL, Pretrained, sources_in
 from specdec_jax.result import Result, with_trace
-from specdec_jax.runtime.batching import Request, Window, bucket, shard_rows, windows
+from specdec_jax.runtime.batching import Buckets, Request, Window, shard_rows, windows
 from specdec_jax.runtime.chooser import Chooser, PilotChooser, RunningChooser, Tally, first_guess
 from specdec_jax.runtime.engine import Engine
 from specdec_jax.runtime.policy import search_for
@@ -27,7 +27,6 @@ from specdec_jax.runtime.worker import worker
 from specdec_jax.trace import Trace
 
 _LESS_MEMORY = f"lower --batch-size, --max-new-tokens or --max-source-tokens, or {SMALLER_MODEL}"
-SeedOf = Callable[[int, Sequence[int]], int]  # gives a row's seed, from its number and its source
 
 
 @dataclasses.dataclass
@@ -36,7 +35,7 @@ class _Row:
 
     text: str
     drafted: bool = False
-    source: Encoded | None = None  # on the host that decodes it
+    pending: Pending | None = None  # on the host that decodes it
     result: Result | None = None
 
 
@@ -48,6 +47,7 @@ class DecodeJob:
         model: Pretrained,
         engine: Engine,
         options: DecodeOptions,
+        policy: Policy,
         drafts: Drafts | None,
         everything: Iterable[str] | None = None,
         steady: bool = False,
@@ -57,8 +57,8 @@ class DecodeJob:
         A `steady` job gives each row the same shapes and drafts in every run. That is the rule
         wherever they can change a row's bits.
         """
-        self._model, self._engine, self._options, self._asked = model, engine, options, drafts
-        self._encode, self._policy = model.encoder(options), model.policy(options)
+        self._model, self.engine, self._options, self._asked = model, engine, options, drafts
+        self._assembler, self._policy = Assembler(model, options, policy), policy
         self._steady = steady or not engine.device.ragged or jax.process_count() > 1
         self._batch_size = options.batch_size or engine.device.rows * model.layout.data
         count, self._buckets = self._survey(everything) if everything is not None else (None, set())
@@ -87,29 +87,25 @@ class DecodeJob:
         model.warn_of_cuts(cut, count, options)
 
     def stream(self, text: str) -> Iterator[str]:
-        source, options = self._encode(text), self._options
-        self._model.warn_of_cuts(source.truncated, 1, options)
+        assembler, options, tokenizer = self._assembler, self._options, self._model.tokenizer
+        row, pace = assembler.pending(0, text), Pace(1, self._chooser.pick(0))
+        self._model.warn_of_cuts(any(source.truncated for source in row.sources), 1, options)
 
-        def outputs() -> Iterator[list[int]]:
-            request, ids = Request(0, source.ids, row_seed(0, source.ids)), []
-            pace, scheduler = (
-                Pace(1, self._chooser.pick(0)),
-                Scheduler(self._engine, self._policy),
-            )
+        def growing(request: Request) -> Iterator[list[int]]:
+            ids: list[int] = []
             with if_out_of_memory(_LESS_MEMORY):
-                for found in scheduler.decode([request], pace, every=1):
+                for found in Scheduler(self.engine, self._policy).decode([request], pace, every=1):
                     for _, output in found:
-                        yield (ids := output.ids)
-            warn_of_capped(self._finish_reason(ids, source) == "length", 1, options)
+                        yield assembler.shown(ids := output.ids)
+            warn_of_capped(assembler.finish_reason(ids, row.sources[0]) == "length", 1, options)
 
-        return self._model.tokenizer.pieces_of(
-            () if is_blank(text) else outputs(), options.prefix + text
-        )
+        outputs = growing(row.requests[0]) if row.requests else ()
+        return tokenizer.pieces_of(outputs, options.prefix + text, options.keep_special_tokens)
 
     def _in_order(
         self, texts: Iterable[str | None], first: int, seed_of: SeedOf
     ) -> Iterator[Result]:
-        search = search_for(self._engine, self._policy, shrink=not self._options.batch_size)
+        search = search_for(self.engine, self._policy, shrink=not self._options.batch_size)
         for drafts in self._foreseen():
             search.compile(self._buckets, Pace(self._rows, drafts))
         rows: dict[int, _Row] = {}  # in the input's order
@@ -119,14 +115,20 @@ class DecodeJob:
                 del rows[number]
                 yield result
 
-        def collect(outputs: Iterable[tuple[int, Decoded]]) -> Iterator[Result]:
-            described = ((n, output, self._result(rows[n], output)) for n, output in outputs)
-            for number, output, result in hosts.pooled(described):
-                self._finish(number, rows[number], output, result)
+        def completed(outputs: Iterable[tuple[Any, Decoded]]) -> Iterator[Any]:
+            for (number, *part), output in outputs:
+                pending: Any = rows[number].pending
+                pending.outputs[tuple(part)] = output
+                if pending.complete:
+                    yield number, *self._assembler.result(pending)
+
+        def collect(outputs: Iterable[tuple[Any, Decoded]]) -> Iterator[Result]:
+            for number, result, history in hosts.pooled(completed(outputs)):
+                self._finish(number, rows[number], result, history)
                 if jax.process_count() == 1:  # hosts write later, once the device has work again
                     yield from due()
 
-        running: Iterable[tuple[int, Decoded]] = ()
+        running: Iterable[tuple[Any, Decoded]] = ()
         with worker() as start:
             for window in self._windows(texts, first):
                 requests = self._requests(window, rows, seed_of)  # while the last window runs
@@ -144,17 +146,25 @@ class DecodeJob:
                     yield from due()
                     running = ()
 
-    def _survey(self, texts: Iterable[str]) -> tuple[int, set[int]]:
-        """Refuses any text that is too long. Counts the others, and foresees their buckets."""
-        count, longest = 0, dict[int, str]()  # the longest text of each size, in steps of a fifth
+    def _survey(self, texts: Iterable[str]) -> tuple[int, set[Buckets]]:
+        """Refuses any text that is too long. Counts the requests, and foresees their buckets."""
+        count, longest = 0, dict[Any, Row]()  # the longest source of each size, in steps of a fifth
         for text in self._model.fitting(texts, self._options):
-            if not is_blank(text):
-                count, size = count + 1, int(4 * math.log2(len(text)))
-                longest[size] = max(longest.get(size, ""), text, key=len)
-        return count, {bucket(len(self._encode(text).ids)) for text in longest.values()}
+            own = text.target if isinstance(text, Row) else None
+            for source in () if is_blank(text) else sources_in(text, self._options)[0]:
+                size = int(4 * math.log2(len(source))), len(own or "").bit_length()
+                if len(source) > len(longest.get(size, "")):
+                    longest[size] = Row.of(source, place_of(text), target=own)
+                count += self._assembler.samples
+        requests = (self._assembler.pending(0, source).requests[0] for source in longest.values())
+        return count, set(map(Buckets.of, requests))
 
     def _set_rows(self, rows: int) -> None:
-        engine, shards, relaxed = self._engine, self._model.layout.data, self._options.beta > 1
+        engine, shards, relaxed = (
+            self.engine,
+            self._model.layout.data,
+            self._policy.acceptance is not None,
+        )
         self._rows, device = rows, engine.device
         if self._asked is not None:
             self._chooser = Chooser(self._asked)
@@ -182,9 +192,10 @@ class DecodeJob:
         return [chooser.drafts, Drafts()] if judged else [chooser.pick(0)]
 
     def _windows(self, texts: Iterable[str | None], first: int) -> Iterator[Window]:
-        batches, shards = self._engine.device.window_batches, self._model.layout.data
+        batches, shards = self.engine.device.window_batches, self._model.layout.data
         for window in windows(texts, self._batch_size, batches, first, self._chooser.ends):
-            rows = shard_rows(self._batch_size, shards, len(window.texts))
+            many = self._options.split or self._assembler.samples > 1  # requests for each text
+            rows = shard_rows(self._batch_size, shards, None if many else len(window.texts))
             if self._grows and rows > self._rows:
                 self._set_rows(rows)
             yield window
@@ -195,30 +206,21 @@ class DecodeJob:
         for number, text in enumerate(window.texts, window.first):
             row = rows[number] = _Row(text)
             if is_blank(text):
-                self._finish(number, row, Decoded([], 0), Result("", [], 0, "empty", False))
+                self._finish(
+                    number, row, *self._assembler.result(self._assembler.pending(number, text))
+                )
             elif number % share.count == share.index:
-                row.source = self._encode(text)
-                requests.append(Request(number, row.source.ids, seed_of(number, row.source.ids)))
+                row.pending = self._assembler.pending(number, text, seed_of)
+                requests += row.pending.requests
         return requests
 
-    def _result(self, row: _Row, output: Decoded) -> Result:
-        assert row.source
-        text = self._model.tokenizer.decode(output.ids, self._options.prefix + row.text)
-        reason = self._finish_reason(output.ids, row.source)
-        return Result(text, output.ids, output.steps, reason, row.source.truncated)
-
-    def _finish(self, number: int, row: _Row, output: Decoded, result: Result) -> None:
-        past, tokenizer = output.history, self._model.tokenizer
-        trace = past and Trace(row.text, output.ids, past.settled, past.drafts, tokenizer)
-        row.result = with_trace(result, trace)
+    def _finish(self, number: int, row: _Row, result: Result, past: Any) -> None:
+        trace = past and Trace(
+            row.text, result.ids, past.settled, past.drafts, self._model.tokenizer
+        )
+        row.result, row.pending = with_trace(result, trace), None
         offered = int((past.drafts[past.settled > 0] >= 0).sum()) if past else 0
-        self._chooser.observe(number, row.drafted, Tally(len(output.ids), output.steps, offered))
-
-    def _finish_reason(self, ids: list[int], source: Encoded) -> Literal["eos", "length"]:
-        """An end token that was forced at the cap counts as `length`."""
-        rules = self._policy.rules
-        forced = rules.forced_last and len(ids) == rules.cap(len(source.ids))
-        return "eos" if ids[-1] in rules.end_tokens and not forced else "length"
+        self._chooser.observe(number, row.drafted, Tally(len(result.ids), result.steps, offered))
 
 
 def warn_of_capped(capped: int, count: int, options: DecodeOptions) -> None:

@@ -5,7 +5,7 @@ import math
 import numbers
 import re
 from collections.abc import Iterable, Mapping
-from typing import Literal
+from typing import Any, Literal
 
 from specdec_jax.errors import flag, nearest, require, shown
 
@@ -15,6 +15,7 @@ MAX_SOURCE_TOKENS = 32_768
 MAX_BATCH_SIZE = 65_536
 MAX_NGRAM_SIZE = 256
 MAX_BEAMS = 1000
+MAX_BAD_WORDS = 10_000
 MAX_COUNT = 10**9  # for counts that cost no memory
 _COLDEST = 1e-20  # a lower temperature is greedy decoding, and could round to 0 in float32
 _DEFAULT_TAU = 1.0
@@ -32,7 +33,12 @@ _PEER_NAMES = {
     "batch_size": "max_batch_size",
     "block_size": "num_assistant_tokens prompt_lookup_num_tokens",
     "source_lang": "src_lang",
-    "target_lang": "tgt_lang forced_bos_token_id target_prefix",
+    "target_lang": "tgt_lang forced_bos_token_id",
+    "logprobs": "return_scores output_scores",
+    "num_return_sequences": "num_hypotheses",
+    "bad_words": "bad_words_ids suppress_sequences",
+    "keep_special_tokens": "skip_special_tokens",
+    "threads": "intra_threads",
     "drafter": "assistant_model",
     "dtype": "compute_type torch_dtype",
 }
@@ -99,12 +105,15 @@ class LoadOptions:
     dtype: str = "float32"
     """The type of the weights: float32 or bfloat16."""
     quantize: Literal["int8"] | None = None
-    """Keep the weights in 8 bits, with a scale for each channel. That is another model's output."""
+    """Multiply in 8 bits, with a scale for each channel and position. The output may change."""
     mesh: str | None = None
     """As in data=4,model=2: rows go over `data`, the model over `model`. By default all `data`."""
+    threads: int | None = None
+    """The CPU threads that compute, for the whole process. By default one for each core."""
 
     def __post_init__(self) -> None:
         check_dtype(self.dtype)
+        check_range(self, "threads", 1, 1024)
         require(self.quantize in (None, "int8"), f"--quantize must be int8, not {self.quantize!r}")
         mesh_sizes(self.mesh)
 
@@ -172,6 +181,18 @@ class LengthOptions:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
+class ScoreOptions(TaskOptions):
+    """Those of decoding's options that apply to scoring. `DecodeOptions` checks them."""
+
+    batch_size: int | None = None
+    """Pairs scored together. By default 8 a CPU, and 64 a chip."""
+    truncate: bool = False
+    """Cut a source that is over the limit, instead of refusing it."""
+    max_source_tokens: int | None = None
+    """Cut sources to this many tokens."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class RuleOptions(LengthOptions, TaskOptions):
     """Changes to the checkpoint's generation config."""
 
@@ -185,10 +206,20 @@ class RuleOptions(LengthOptions, TaskOptions):
     """Beam search divides a score by the length to this power. By default the checkpoint's."""
     early_stopping: Literal["full", "likely", "never"] | None = None
     """End a search when the beam is full, when no better output is likely, or when none can be."""
+    bad_words: tuple[str, ...] = ()
+    """Words or phrases that the output may not hold, as they are spelt here."""
 
     def __post_init__(self) -> None:
         TaskOptions.__post_init__(self)
         LengthOptions.__post_init__(self)
+        words: Any = self.bad_words
+        words = tuple(words) if isinstance(words, list | tuple | set) else (words,)
+        require(
+            all(isinstance(word, str) and word.strip() for word in words)
+            and len(words) <= MAX_BAD_WORDS,
+            f"--bad-words takes up to {MAX_BAD_WORDS:,} words or phrases, not {shown(words)}",
+        )
+        object.__setattr__(self, "bad_words", words)
         check_range(self, "min_new_tokens", 0, MAX_NEW_TOKENS)
         check_range(self, "no_repeat_ngram_size", 0, MAX_NGRAM_SIZE)
         check_range(self, "repetition_penalty", 0.001, 1000, whole=False)
@@ -221,6 +252,16 @@ class DecodeOptions(RuleOptions):
     """Sample among the fewest best tokens that have this much probability."""
     seed: int = 0
     """With the source and its row's number, decides what is sampled."""
+    num_return_sequences: int = 1
+    """Give this many of the best beams, or this many samples, as `alternatives`."""
+    logprobs: bool = False
+    """Give the model's log-probability of each token, and their sum as `score`."""
+    target_prefix: str | None = None
+    """Text that each output starts with."""
+    split: Literal["sentences"] | None = None
+    """Decode each sentence of a row by itself, and join them again. Translation models need it."""
+    keep_special_tokens: bool = False
+    """Leave tokens such as <extra_id_0> in the text. The end token is still left out."""
 
     def __post_init__(self) -> None:
         RuleOptions.__post_init__(self)
@@ -234,6 +275,22 @@ class DecodeOptions(RuleOptions):
         check_range(self, "top_k", 1, 1_000_000)
         check_range(self, "top_p", 1e-6, 1, whole=False)
         check_range(self, "seed", 0, 2**32 - 1)
+        check_range(self, "num_return_sequences", 1, MAX_BEAMS)
+        require(
+            self.samples or self.num_return_sequences <= self.num_beams,
+            f"--num-return-sequences {self.num_return_sequences} needs as many --num-beams, or a "
+            "--temperature to sample at",
+        )
+        for name in ("logprobs", "keep_special_tokens"):
+            value = getattr(self, name)
+            require(value in (True, False), f"{flag(name)} is on or off, not {shown(value)}")
+        require(
+            self.split in (None, "sentences"), f"--split takes sentences, not {shown(self.split)}"
+        )
+        require(
+            isinstance(self.target_prefix, str | None),
+            f"--target-prefix must be text, not {shown(self.target_prefix)}",
+        )
         modes = {"--beta": self.beta > 1, "--num-beams": self.num_beams > 1}
         asked = [name for name, on in (modes | {"sampling": self.samples}).items() if on]
         require(len(asked) < 2, f"{' and '.join(asked)} do not go together; choose one")

@@ -5,18 +5,23 @@ import os
 import unicodedata
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
 from specdec_jax.data.paths import at_revision
-from specdec_jax.data.rows import place_of
+from specdec_jax.data.rows import Row, place_of
+from specdec_jax.data.sentences import sentences_of
 from specdec_jax.data.tokenizer import Encoded, Tokenizer
+from specdec_jax.data.vocabulary import Frame
 from specdec_jax.decoding.policy import Policy
+from specdec_jax.decoding.rules import Rules
+from specdec_jax.decoding.spec_verification import Rule
 from specdec_jax.errors import SpecDecError, if_out_of_memory, require
 from specdec_jax.kernels import choose_kernels
+from specdec_jax.kernels.cpu import limit_threads
 from specdec_jax.models.builder import Builder, Fetch
 from specdec_jax.models.config import ModelConfig
 from specdec_jax.models.importers.checkpoint import Checkpoint
@@ -28,7 +33,7 @@ from specdec_jax.models.importers.families import (
 )
 from specdec_jax.models.importers.generation_config import GenerationConfig, read_generation_config
 from specdec_jax.models.transformer import EncoderDecoder
-from specdec_jax.options import DecodeOptions, LoadOptions
+from specdec_jax.options import DecodeOptions, LoadOptions, TaskOptions
 from specdec_jax.runtime.device import warn_of_idle_accelerator
 from specdec_jax.runtime.engine import keep_compiled_code
 from specdec_jax.runtime.policy import policy_of
@@ -51,6 +56,14 @@ def require_no_fork() -> None:
         "this process was forked after a model was loaded, and JAX cannot run in it; start workers "
         'with multiprocessing.get_context("spawn"), and load the model in each',
     )
+
+
+def sources_in(text: str, options: DecodeOptions) -> tuple[list[str], list[str]]:
+    """The stretches of a row that are decoded each by itself, and the gaps around them."""
+    if not options.split:
+        return [text], ["", ""]
+    sentences, gaps = sentences_of(text, options.source_lang)
+    return [Row.of(sentence, f"a sentence of {place_of(text)}") for sentence in sentences], gaps
 
 
 def source_limit(model: ModelConfig, options: DecodeOptions) -> int:
@@ -80,15 +93,32 @@ class Conventions:
         return Conventions(checkpoint.name, config, tokenizer, generation), fetch
 
     def generation_for(self, options: DecodeOptions) -> GenerationConfig:
-        """With the target language's token, if this model takes it from its generation config."""
-        if not (options.target_lang and (languages := self.tokenizer.languages)):
-            return self.generation
-        token = self.tokenizer.language(options.target_lang, "target_lang")
-        value = token if languages.target == "decoder_start_token_id" else (token,)
-        return self.generation.overridden({languages.target: value})
+        """With the user's bad words, and the target language's token if it belongs here."""
+        words = {ids for word in options.bad_words for ids in self.tokenizer.spellings(word)}
+        changes: dict[str, Any] = {
+            "bad_words_ids": (*self.generation.bad_words_ids, *sorted(words))
+        }
+        if options.target_lang and (languages := self.tokenizer.languages):
+            token = self.tokenizer.language(options.target_lang, "target_lang")
+            changes[languages.target] = (
+                token if languages.target == "decoder_start_token_id" else (token,)
+            )
+        return self.generation.overridden(changes)
 
-    def policy(self, options: DecodeOptions) -> Policy:
-        return policy_of(self.generation_for(options), options, self.config.max_positions)
+    def target_frame(self, rules: Rules) -> Frame:
+        """The special tokens that the model writes before a text, and after it."""
+        usual = [] if self.tokenizer.languages else self.tokenizer.frame(TaskOptions())[0]
+        return list(rules.forced_first[:1]) or usual, list(rules.end_tokens[:1])
+
+    def policy(self, options: DecodeOptions, acceptance: Rule | None = None) -> Policy:
+        policy = policy_of(self.generation_for(options), options, self.config.max_positions)
+        if acceptance is None or policy.beam:
+            return policy
+        require(
+            not (policy.acceptance or policy.sampling),
+            "your own acceptance rule does not go with --beta or with sampling",
+        )
+        return dataclasses.replace(policy, acceptance=acceptance)
 
     def encoder(self, options: DecodeOptions) -> Callable[[str], Encoded]:
         """Checks the options at once. Gives a function that tokenizes the prefix and a text."""
@@ -117,20 +147,24 @@ class Conventions:
     def fitting(self, texts: Iterable[Text], options: DecodeOptions) -> Iterator[Text]:
         """Passes the texts on, and refuses the first that is too long unless cutting is allowed."""
         limit, frame = source_limit(self.config, options), self.tokenizer.frame(options)
+
+        def might_be_long(text: str) -> bool:
+            """Most texts are far too short to need tokenizing: a byte makes two tokens at most."""
+            whole = unicodedata.normalize("NFKC", options.prefix + text)
+            return 2 * len(whole.encode(errors="replace")) + 4 > limit
+
         for text in texts:
-            if text and not options.cuts_sources:
-                # Most texts are far too short to need tokenizing: a byte makes two tokens at most.
-                whole = options.prefix + text
-                size = len(unicodedata.normalize("NFKC", whole).encode(errors="replace"))
-                if 2 * size + 4 > limit and self.tokenizer.encode(whole, limit, frame).truncated:
-                    raise self._too_long(text, limit)
+            if text and not options.cuts_sources and might_be_long(text):
+                for part in filter(might_be_long, sources_in(text, options)[0]):
+                    if self.tokenizer.encode(options.prefix + part, limit, frame).truncated:
+                        raise self._too_long(part, limit)
             yield text
 
     def _too_long(self, text: str, limit: int) -> SpecDecError:
         raised = "" if self.config.max_positions else ", or raise it with --max-source-tokens"
         return SpecDecError(
             f"{place_of(text)} is over the limit of {limit} tokens for a source of {self.name}; "
-            f"split it, give --truncate to cut it at the limit{raised}"
+            f"split it, as --split sentences does, give --truncate to cut it at the limit{raised}"
         )
 
     def encode(self, texts: Iterable[str], options: DecodeOptions) -> Iterator[Encoded]:
@@ -164,6 +198,7 @@ class Pretrained(Conventions):
         """`mesh` replaces the options' mesh. `bulk` picks the kernels for large batches."""
         require_no_fork()
         options = options or LoadOptions()
+        limit_threads(options.threads)
         layout = Layout(make_mesh(options.mesh) if mesh is None else mesh)
         warn_of_idle_accelerator()
         kernels = choose_kernels(options.dtype, split=layout.model > 1, bulk=bulk)

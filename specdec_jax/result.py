@@ -33,6 +33,25 @@ class Result(_Traced):
     """The model's own end token, the cap on new tokens, or a blank source, which is not decoded."""
     truncated: bool
     """Whether the source was cut to fit."""
+    logprobs: list[float] | None = None
+    """If asked for: the model's log-probability of each of `ids`, before any generation rule."""
+    score: float | None = None
+    """Their sum."""
+    alternatives: "list[Result] | None" = None
+    """With `num_return_sequences` above 1: the best beams or the samples, this one first."""
+
+    def __repr__(self) -> str:
+        return f"Result({', '.join(f'{name}={value!r}' for name, value in _given(self).items())})"
+
+
+def as_record(result: Result) -> dict[str, Any]:
+    """For JSON, without the fields that were not asked for."""
+    others = result.alternatives and {"alternatives": list(map(as_record, result.alternatives))}
+    return _given(result) | (others or {})
+
+
+def _given(result: Result) -> dict[str, Any]:
+    return {name: value for name, value in vars(result).items() if value is not None}
 
 
 def with_trace(result: Result, trace: Trace | None) -> Result:

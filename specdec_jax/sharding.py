@@ -158,6 +158,6 @@ def own_rows(array: Array) -> np.ndarray:
 
 def whole(array: Array) -> np.ndarray:
     """All of an array, on every host."""
-    if array.is_fully_addressable or array.is_fully_replicated:
+    if isinstance(array, np.ndarray) or array.is_fully_addressable or array.is_fully_replicated:
         return np.asarray(array)
     return multihost_utils.process_allgather(array, tiled=True)

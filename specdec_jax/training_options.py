@@ -32,7 +32,7 @@ _RANGES: dict[str, tuple[float, float]] = {
     **dict.fromkeys(("dropout", "label_smoothing", "glancing", "glancing_end"), (0, 0.9)),
     **dict.fromkeys(("depth", "encoder_depth"), (1, 128)),
     **dict.fromkeys(("head_depth", "tree_depth"), (0, 128)),
-    **{"width": (1, 8192), "mlp_dim": (1, 65_536), "heads": (1, 256)},
+    **{"width": (1, 8192), "mlp_dim": (1, 65_536), "heads": (1, 256), "threads": (1, 1024)},
     **{"num_beams": (1, MAX_BEAMS), "length_penalty": (-10, 10.0), "seed": (0, 2**64 - 1)},
     **{"minutes": (0.001, 1e6), "checkpoint_seconds": (0, math.inf), "average": (1, 100)},
     **{"learning_rate": (1e-9, 1.0), "adam_beta2": (0, 0.99999), "warmup": (1e-6, 0.5)},
@@ -42,7 +42,7 @@ _RANGES: dict[str, tuple[float, float]] = {
 }
 # A run's record leaves out paths and hardware. It knows its model and input by their content.
 _NOT_RECORDED = {"output", "input", "distilled", "start_from", "field", "target", "target_field"}
-_NOT_RECORDED |= {"revision", "mesh", "shard_weights", *vars(HostOptions())}
+_NOT_RECORDED |= {"revision", "threads", "states", "mesh", "shard_weights", *vars(HostOptions())}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -57,6 +57,8 @@ class JobConfig(LengthOptions, TaskOptions, HostOptions):
     """A branch, tag or commit of the model on the hub."""
     mesh: str | None = None
     """As in data=4,model=2: rows go over `data`, the model over `model`. By default all `data`."""
+    threads: int | None = None
+    """The CPU threads that compute. By default one for each core."""
 
     def __post_init__(self) -> None:
         TaskOptions.__post_init__(self)
@@ -87,7 +89,7 @@ class JobConfig(LengthOptions, TaskOptions, HostOptions):
 
     @property
     def loading(self) -> LoadOptions:
-        return LoadOptions(mesh=self.mesh)
+        return LoadOptions(threads=self.threads, mesh=self.mesh)
 
     @property
     def decoding(self) -> DecodeOptions:
@@ -100,13 +102,15 @@ class DistillConfig(JobConfig):
     model: str
     """The verifier: a Hugging Face hub id or a checkpoint folder."""
     kind: str = "attached"
-    """The drafter: attached or independent. Data for the first serves both, and is far larger."""
+    """The drafter: attached or independent. Only data for the first may hold states."""
     num_beams: int = 1
     """Above 1, distil by beam search. Exact mode accepts more from a drafter taught greedily."""
     length_penalty: float = 1.0
     """Beam search divides an output's log-probability by its length to this power."""
     distill_batch_size: int | None = None
     """Sources distilled together. By default 32 a CPU, and 64 a chip."""
+    states: Literal["auto", "stored", "recomputed"] = "auto"
+    """The model's states, for an attached drafter. `auto` stores them on a CPU, if they fit."""
     distill_dtype: str = "float32"
     """The model's type while it distils. bfloat16 is faster, and changes a few of its outputs."""
 
@@ -116,7 +120,7 @@ class DistillConfig(JobConfig):
 
     @property
     def loading(self) -> LoadOptions:
-        return LoadOptions(mesh=self.mesh, dtype=self.distill_dtype)
+        return LoadOptions(threads=self.threads, mesh=self.mesh, dtype=self.distill_dtype)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -127,7 +131,7 @@ class TrainConfig(JobConfig):
     distilled: Path | None = None
     """Train on this output of `specdec distill`, instead of on --input."""
     minutes: float | None = None
-    """Training time, after distillation. 20 unless --steps is given."""
+    """The time for the whole run, distilling included. 20 unless --steps is given."""
     steps: int | None = None
     """Train for this many updates instead of a time."""
     batch_tokens: int = 1536
@@ -149,7 +153,7 @@ class TrainConfig(JobConfig):
     warmup: float = 0.03
     """The share of the budget over which the rate rises."""
     evaluations: int = 10
-    """Times to measure on the held-out lines. The best network is the one saved."""
+    """The most times to measure on the held-out lines. The best network is the one saved."""
     average: int = 1
     """Also measure the mean of this many last checkpoints, a hundredth of the budget apart."""
     checkpoint_seconds: float = 60
@@ -175,10 +179,18 @@ class TrainConfig(JobConfig):
         """The one module that is trained, if the others are left alone."""
         return None
 
-    def spent(self, steps: int, seconds: float) -> float:
-        """The fraction of the budget that a run has used."""
-        minutes = self.minutes or DEFAULT_MINUTES
-        return min(steps / self.steps if self.steps else seconds / 60 / minutes, 1)
+    @property
+    def seconds(self) -> float | None:
+        """The budget, if it is a time."""
+        return None if self.steps else 60 * (self.minutes or DEFAULT_MINUTES)
+
+    def spent(self, steps: int, seconds: float, setup: float) -> float:
+        """The fraction of the updates' budget that is used. `setup` is the time before them."""
+        if self.seconds is None:
+            return min(steps / (self.steps or 1), 1)
+        # Some is kept for the last measurements, and some for updates however long the setup took.
+        left = self.seconds - setup - min(0.04 * self.seconds, 30) * (setup > 0)
+        return min(seconds / max(left, 0.2 * self.seconds), 1)
 
     def rows_for(self, slots: int) -> int:
         """The sentences in a batch whose longer side has this many slots."""

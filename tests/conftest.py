@@ -10,6 +10,8 @@ os.environ["TPU_SKIP_MDS_QUERY"] = "1"
 if "PYTEST_XDIST_WORKER" not in os.environ:  # the workers inherit this folder, and share it
     _cache = tempfile.TemporaryDirectory(prefix="specdec-tests-")
     os.environ["SPECDEC_CACHE"] = _cache.name
+    # Many tests start Python, which would otherwise compile each of our modules every time.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 # A shell's background job ignores Ctrl-C, and the commands under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 

@@ -35,6 +35,9 @@ def scores_after(model, source, output, rules):
             *context, token = tokens[first : first + size]
             if context == tokens[len(tokens) - size + 1 :]:
                 scores[token] = -np.inf
+    for *start, token in rules.bad_words:
+        if len(start) <= len(output) and output[len(output) - len(start) :] == start:
+            scores[token] = -np.inf
     if len(output) < rules.min_new_tokens:
         scores[list(rules.end_tokens)] = -np.inf
     for forced, place in [(rules.forced_first, 0), (rules.forced_last, rules.max_new_tokens - 1)]:
@@ -51,8 +54,14 @@ def finished(output, rules):
     return len(output) == rules.max_new_tokens or (output and output[-1] in rules.end_tokens)
 
 
-def greedy(model, source, rules):
-    output = []
+def logprobs(model, source, output, start_token=0):
+    tokens = [start_token, *output]
+    rows = (logits_after(model, source, tokens[: n + 1]) for n in range(len(output)))
+    return [row[token] - np.logaddexp.reduce(row) for row, token in zip(rows, output, strict=True)]
+
+
+def greedy(model, source, rules, start=()):
+    output = list(start)
     while not finished(output, rules):
         output.append(int(scores_after(model, source, output, rules).argmax()))
     return output

@@ -88,8 +88,15 @@ class ScriptedVerifier:
 
 def first_state(verifier, drafter, source, policy):
     rows, slots = source.ids.shape
-    shape = StateShape(rows, slots, SLOTS, policy.drafts, True, policy.rules.start_token)
-    state = prefill(verifier, drafter, Arrivals(source, jnp.arange(rows), jnp.arange(rows)), shape)
+    shape = StateShape(
+        rows, slots, SLOTS, policy.drafts, True, policy.rules.start_token, policy.logprobs
+    )
+    state = prefill(
+        verifier,
+        drafter,
+        Arrivals(source, pad_sources([], rows, 0), jnp.arange(rows), jnp.arange(rows)),
+        shape,
+    )
     cache = verifier.new_cache(verifier.encode(source), source.lengths, shape.cache_slots)
     return dataclasses.replace(state, cache=cache)
 

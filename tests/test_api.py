@@ -120,9 +120,9 @@ def test_the_cap_is_256_for_a_short_source_where_the_checkpoint_names_none(tmp_p
 
 
 def test_rules_that_are_not_applied_are_named(tmp_path):
-    rules = {"bad_words_ids": [[3, 4]], "num_beams": 4, "encoder_repetition_penalty": 1.0}
+    rules = {"force_words_ids": [[3, 4]], "num_beams": 4, "encoder_repetition_penalty": 1.0}
     rules |= {"a_new_rule": 2, "top_k": 5, "use_cache": True, "pad_token_id": 0}
-    with pytest.warns(UserWarning, match=r": a_new_rule=2, bad_words_ids=\[\[3, 4\]\]$"):
+    with pytest.warns(UserWarning, match=r": a_new_rule=2, force_words_ids=\[\[3, 4\]\]$"):
         model = SpecDec.from_pretrained(tiny.write_t5(tmp_path, generation=rules))
     with pytest.warns(UserWarning, match="decoding is greedy, though .* asks for --num-beams 4"):
         model.generate([])

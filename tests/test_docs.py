@@ -13,7 +13,7 @@ PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("specdec_jax/bu
 
 
 def test_the_new_drafter_is_exact_and_saves_steps(t5_folder):
-    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/new-drafter.md").read_text(), re.S)
+    code, _ = re.findall(r"```python\n(.*?)```", (ROOT / "docs/new-drafter.md").read_text(), re.S)
     code = code.replace('"google-t5/t5-small"', repr(str(t5_folder)))
     code = code.replace('"prefix": "translate English to German: "', '"min_new_tokens": 12')
     exec(code, names := {"__name__": __name__})
@@ -33,7 +33,7 @@ def test_links_lead_somewhere(page):
 
 
 def test_help_needs_no_jax():
-    commands = ["decode", "train", "distill", "eval", "recipe", "bench", "compile"]
+    commands = ["decode", "score", "train", "distill", "eval", "recipe", "bench", "compile"]
     script = "import contextlib, sys; sys.modules['jax'] = None; from specdec_jax.cli import main\n"
     script += "for name in sys.argv[1:]:\n"
     script += "    with contextlib.suppress(SystemExit): main.main([name, '--help'])"

@@ -1,17 +1,16 @@
 """Flags from dataclasses, and the ones that the decoding commands share."""
 
 import dataclasses
-import importlib.util
 import re
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import tyro
 
-from specdec_jax.cli.config_file import typed
 from specdec_jax.data.paths import Path, matching, path_of
 from specdec_jax.data.rows import Rows
-from specdec_jax.errors import flag, require
+from specdec_jax.errors import flag, flag_names, require
 from specdec_jax.options import OUR_NAMES, DecodeOptions, HostOptions, LoadOptions
+from specdec_jax.training.config_file import typed
 
 if TYPE_CHECKING:
     from specdec_jax.generator import Generator
@@ -62,22 +61,12 @@ def parse(
     return kind(**values | {name: getattr(parsed, name) for name in known.intersection(given)})
 
 
-def flag_names(argv: list[str]) -> list[str]:
-    return [word.partition("=")[0][2:].replace("-", "_") for word in argv if word[:2] == "--"]
-
-
-def require_extra(user: str, extra: str, *modules: str) -> None:
-    missing = [name for name in modules if importlib.util.find_spec(name) is None]
-    require(
-        not missing,
-        f"{user} needs {', '.join(missing)}; install the extra, as in pip install '.[{extra}]'",
-    )
-
-
 def join_hosts(options: HostOptions) -> bool:
     """Joins the other hosts, if any. Says whether this is the one that writes and reports."""
     from specdec_jax import hosts
+    from specdec_jax.kernels.cpu import limit_threads
 
+    limit_threads(getattr(options, "threads", None))  # before JAX first runs
     if options.distributed:
         hosts.join(options.coordinator, options.num_processes, options.process_id)
     return hosts.is_first()
@@ -88,11 +77,11 @@ class Inputs(LoadOptions):
     model: str
     """A Hugging Face hub id, a checkpoint folder, or a verifier from `specdec train`."""
     drafter: str = "auto"
-    """auto, none, copy, the bundled t5-small-en-de, or the output folder of `specdec train`."""
+    """auto, none, copy, t5-small-en-de, or the folder or hub id of a drafter or smaller model."""
     input: Path | None = None
     """Source text, one a line, or tfds:NAME:SPLIT. By default standard input."""
     field: str | None = None
-    """Read JSON Lines or a dataset, and take the text under this key."""
+    """The key of the text in JSON Lines or a dataset, as in translation.en, or a CSV's column."""
 
     @property
     def rows(self) -> Rows:

@@ -8,12 +8,12 @@ import itertools
 from typing import TYPE_CHECKING
 
 from specdec_jax.cli import bench_shape
-from specdec_jax.cli.arguments import Decoding, flag_names, parse, require_extra
-from specdec_jax.cli.destinations import check_report
+from specdec_jax.cli.arguments import Decoding, parse
 from specdec_jax.data.paths import Path
 from specdec_jax.data.rows import is_blank
 from specdec_jax.data.stored import write_record
-from specdec_jax.errors import require
+from specdec_jax.destinations import check_report
+from specdec_jax.errors import flag_names, require, require_extra
 from specdec_jax.options import MAX_COUNT, check_range
 
 if TYPE_CHECKING:
@@ -39,7 +39,8 @@ class Arguments(Decoding):
         check_range(self, "repeats", 1, 1000)
         check_report(self.json, self.input)
         require(self.num_beams == 1, "`specdec eval` times beam search; this command does not")
-        require(not (self.peers and self.samples), "the peers are timed on greedy decoding alone")
+        plain = not (self.samples or self.split or self.target_prefix or self.bad_words)
+        require(plain or not self.peers, "the peers are timed on greedy decoding alone")
 
 
 def main(argv: list[str]) -> None:

@@ -2,12 +2,12 @@
 
 import dataclasses
 
-from specdec_jax.cli.arguments import parse, require_extra
-from specdec_jax.cli.destinations import check_report
+from specdec_jax.cli.arguments import parse
 from specdec_jax.data.paths import Path, at_revision
 from specdec_jax.data.stored import write_record
+from specdec_jax.destinations import check_report
 from specdec_jax.drafters.kinds import config_of
-from specdec_jax.errors import flag, require
+from specdec_jax.errors import flag, require, require_extra
 from specdec_jax.options import (
     MAX_BATCH_SIZE,
     MAX_BLOCK_SIZE,
@@ -63,10 +63,12 @@ def main(argv: list[str]) -> None:
     from specdec_jax.evaluation.bench.step_cost import STEPS, step_costs
     from specdec_jax.evaluation.bench.timing import machine
     from specdec_jax.kernels import choose_kernels
+    from specdec_jax.kernels.cpu import limit_threads
     from specdec_jax.models.importers.shapes import ConfigOnly
     from specdec_jax.options import mesh_sizes
     from specdec_jax.runtime.engine import keep_compiled_code
 
+    limit_threads(args.threads)
     keep_compiled_code()
     kernels = choose_kernels(args.dtype, split=mesh_sizes(args.mesh).get("model", 1) > 1)
     sizes = args.batch_size, args.tree_size or args.block_size

@@ -6,13 +6,13 @@ import sys
 from typing import TYPE_CHECKING, Any, Literal
 
 from specdec_jax.cli import train
-from specdec_jax.cli.arguments import parse, require_extra
-from specdec_jax.cli.destinations import check_report
+from specdec_jax.cli.arguments import parse
 from specdec_jax.cli.recipe_file import is_recipe, read_recipe
-from specdec_jax.data.paths import Path, path_of
+from specdec_jax.data.paths import Path
 from specdec_jax.data.stored import write_record
+from specdec_jax.destinations import check_report
 from specdec_jax.drafters.card import Card, locate
-from specdec_jax.errors import require
+from specdec_jax.errors import require, require_extra
 from specdec_jax.evaluation.compile.topology import Topology
 from specdec_jax.options import MAX_NEW_TOKENS, DecodeOptions, LoadOptions, check_range
 
@@ -107,7 +107,7 @@ def _drafter(args: Arguments, job: "PodJob", run: Any) -> Any:
             else args.drafter == "trained" and run
         )
         return own or CopyDrafter()
-    return Card.read(locate(path_of(args.drafter)))
+    return Card.read(locate(args.drafter))
 
 
 def _runs(args: Arguments) -> dict[str, Any]:

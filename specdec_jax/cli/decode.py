@@ -8,18 +8,20 @@ import json
 import sys
 import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any, Literal
 
 from tqdm import tqdm
 
 from specdec_jax.cli import resume
 from specdec_jax.cli.arguments import Decoding, join_hosts, parse
-from specdec_jax.cli.destinations import check_destination, check_trace
+from specdec_jax.cli.formats import Formatter
+from specdec_jax.cli.summary import Summary
 from specdec_jax.data.job_record import JobRecord
 from specdec_jax.data.lock import lock_file
 from specdec_jax.data.output import open_output
 from specdec_jax.data.paths import Path, has_content, same_file
+from specdec_jax.destinations import check_destination, check_trace
 from specdec_jax.errors import require
 from specdec_jax.options import DecodeOptions, HostOptions
 from specdec_jax.result import Result, trace_of
@@ -34,8 +36,8 @@ if TYPE_CHECKING:
 class Arguments(HostOptions, Decoding):
     output: Path | None = None
     """Where to write one row for each input row. By default standard output."""
-    format: Literal["text", "jsonl"] = "text"
-    """jsonl gives text, ids, steps, finish_reason and truncated."""
+    format: Literal["auto", "text", "jsonl", "table"] = "auto"
+    """jsonl has every field. auto is jsonl for scores or alternatives, table for CSV, or text."""
     resume: bool = False
     """Keep the rows that this job wrote to --output, and decode the rest."""
     overwrite: bool = False
@@ -54,40 +56,79 @@ class Arguments(HostOptions, Decoding):
             "--distributed needs an --input file and an --output",
         )
         require(not self.trace or self.num_beams == 1, "beam search has no drafts to --trace")
+        rich, table = self.logprobs or self.num_return_sequences > 1, self.rows.is_table
+        if self.format == "auto":
+            object.__setattr__(self, "format", "jsonl" if rich else "table" if table else "text")
+        require(self.format == "jsonl" or not rich, "scores and alternatives need --format jsonl")
+        require(self.format != "table" or table, "--format table needs a .csv or .tsv --input")
+
+    @property
+    def sources(self) -> Any:
+        """The input, with the methods of `Rows`."""
+        return self.rows
+
+    @property
+    def read_files(self) -> list[Path]:
+        return [self.input or Path("/dev/stdin"), *self.model_files()]
+
+    def job(self, generator: "Generator", everything: Any, first_text: str) -> "DecodeJob":
+        steady = bool(self.output) and self.format == "jsonl"  # resuming must give the same `steps`
+        return generator.job(self, everything, steady, first_text)
 
 
 def main(argv: list[str]) -> None:
-    args = parse(Arguments, "decode", __doc__, argv)
+    run(parse(Arguments, "decode", __doc__, argv))
+
+
+def run(args: Arguments, summarize: bool = True) -> None:
     # A file is checked whole before the output is touched. A pipe can be read only once.
-    total, checksum = args.rows.survey() if args.rows.repeatable else (None, 0)
+    sources = args.sources
+    total, checksum = sources.survey() if sources.repeatable else (None, 0)
     writes = join_hosts(args)
 
     from specdec_jax import hosts
 
     require(len({*hosts.pooled([checksum])}) == 1, f"{args.rows} differs between the hosts")
-    with contextlib.ExitStack() as locks:
-        kept = _claim_outputs(args, locks) if writes else None
+    with contextlib.ExitStack() as stack:
+        kept = _claim_outputs(args, stack) if writes else None
         done, has_tail = hosts.highest([kept.count, kept.has_tail] if kept else [0, 0]).tolist()
         generator = args.load()
         record = JobRecord(_settings(args, generator, total, checksum))
         if kept and args.output:
             resume.require_same_job(args.output, record.settings)
-        # A resumed JSON Lines file must get the same `steps`.
-        steady = bool(args.output) and args.format == "jsonl"
-        job = generator.job(args, args.rows if total is not None else None, steady)
-        began, texts = time.perf_counter(), _not_done(args, job, kept, done, bool(has_tail))
-        results = locks.enter_context(contextlib.closing(job.results(texts, first=done)))
-        counts: collections.Counter[str] = collections.Counter()
-        for result in _written(results, args, record, done, total) if writes else results:
-            counts.update([result.finish_reason, "rows"])
-            counts.update(tokens=len(result.ids), steps=result.steps)
-    if writes:
-        print(_summary(counts, time.perf_counter() - began, generator, args), file=sys.stderr)
+        first_text, texts = _peeked(sources.with_pauses())
+        job = args.job(generator, sources if sources.repeatable else None, first_text)
+        began, summary = time.perf_counter(), Summary(args, generator.model, job)
+        texts = _not_done(args, job, texts, kept, done, bool(has_tail))
+        rows = stack.enter_context(contextlib.closing(_with_sources(job, texts, done)))
+        for source, result in _written(rows, args, record, done, total) if writes else rows:
+            summary.add(source, result)
+    if writes and summarize:
+        print(summary.text(time.perf_counter() - began), file=sys.stderr)
+
+
+def _peeked(texts: Iterator[str | None]) -> tuple[str, Iterator[str | None]]:
+    first = next((text for text in texts if text is not None), None)
+    return first or "", itertools.chain([] if first is None else [first], texts)
+
+
+def _with_sources(job: "DecodeJob", texts: Iterable[str | None], first: int) -> Any:
+    """Each result, with the row that it is for."""
+    unanswered: collections.deque[str] = collections.deque()
+
+    def noted() -> Iterator[str | None]:
+        for text in texts:
+            unanswered.extend([] if text is None else [text])
+            yield text
+
+    with contextlib.closing(job.results(noted(), first)) as results:
+        for result in results:
+            yield unanswered.popleft(), result
 
 
 def _claim_outputs(args: Arguments, locks: contextlib.ExitStack) -> resume.KeptRows | None:
     """Refuses to write where that would lose something. Gives the rows to resume from."""
-    read = [args.input or Path("/dev/stdin"), *args.model_files()]
+    read = args.read_files
     if args.output:
         check_destination(args.output, *read)
     else:
@@ -100,7 +141,7 @@ def _claim_outputs(args: Arguments, locks: contextlib.ExitStack) -> resume.KeptR
         resume.require_replaceable(args.output)
     if not (args.output and args.resume):
         return None
-    kept = resume.KeptRows(args.output)
+    kept = resume.KeptRows(args.output, args.format == "table")
     require(
         not (kept.count and args.trace and args.trace.exists()),
         f"{args.trace} shows the earlier rows; give --trace a new file for the rest",
@@ -111,7 +152,7 @@ def _claim_outputs(args: Arguments, locks: contextlib.ExitStack) -> resume.KeptR
 def _settings(
     args: Arguments, generator: "Generator", total: int | None, checksum: int
 ) -> dict[str, Any]:
-    """All that decides the output's rows. The drafter matters only in relaxed mode."""
+    """All that decides the output's rows. The drafts matter only in relaxed mode."""
     names = {*vars(DecodeOptions()), "dtype", "quantize", "format", "field"}
     names -= {"batch_size", "block_size", "tree_size", "truncate"}
     names |= {"drafter", "block_size", "tree_size"} if args.beta > 1 else set()
@@ -119,11 +160,16 @@ def _settings(
     settings["model"] = f"weights {generator.model.identity.digest}"
     if total is not None:
         settings["input"] = f"{total} rows with the checksum {checksum:08x}"
-    return settings
+    return json.loads(json.dumps(settings))
 
 
 def _not_done(
-    args: Arguments, job: "DecodeJob", kept: resume.KeptRows | None, done: int, has_tail: bool
+    args: Arguments,
+    job: "DecodeJob",
+    texts: Iterator[str | None],
+    kept: resume.KeptRows | None,
+    done: int,
+    has_tail: bool,
 ) -> Iterator[str | None]:
     """The texts after the `done` rows, once those have proved to be this job's."""
     from specdec_jax.decoding.sampling import row_seed
@@ -133,76 +179,49 @@ def _not_done(
             f"{args.output} has {done} rows and {args.rows} only {passed}, so it is another job's"
         )
 
+    def as_written(number: int, row: Any) -> Iterator[bytes]:
+        # An earlier release seeded a row by its number alone, and kept none of the input's keys.
+        for seed_of in [*[lambda number, _: number][: args.samples], row_seed]:
+            for result in job.results([row], number, seed_of):
+                for record in [row.record, *[None] * (args.format == "jsonl")]:
+                    yield Formatter(args.format).row(result, record, number == 0)
+
     wanted, pilot = resume.sampled(done, has_tail), range(min(done, job.pilot))
-    samples, rest = resume.after(done, args.rows.with_pauses(), {*wanted, *pilot}, too_few)
-    # An earlier release seeded a row by its number alone, and may have written some of these.
-    seedings = [row_seed, lambda number, _: number][: 1 + args.samples]
+    samples, rest = resume.after(done, texts, {*wanted, *pilot}, too_few)
     with warnings.catch_warnings(action="ignore"):
         collections.deque(job.results(samples[number] for number in pilot), maxlen=0)
-        again = {
-            number: [
-                _row(result, args)
-                for seed_of in reversed(seedings)  # today's comes last, so the pilot keeps it
-                for result in job.results([samples[number]], number, seed_of)
-            ]
-            for number in sorted(wanted & samples.keys())
-        }
+        again = {n: list(as_written(n, samples[n])) for n in sorted(wanted & samples.keys())}
     if kept:
         kept.require_ours(again)
     return rest
 
 
-def _row(result: Result, args: Arguments) -> bytes:
-    if args.format == "jsonl":
-        return f"{json.dumps(vars(result), ensure_ascii=False)}\n".encode()
-    return f"{' '.join(result.text.splitlines())}\n".encode()
-
-
 def _written(
-    results: Iterator[Result], args: Arguments, record: JobRecord, done: int, total: int | None
-) -> Iterator[Result]:
+    rows: Iterator[tuple[Any, Result]],
+    args: Arguments,
+    record: JobRecord,
+    done: int,
+    total: int | None,
+) -> Iterator[tuple[Any, Result]]:
     # Rows that scroll by on a terminal are progress enough, and a bar would garble them.
     quiet = True if args.output is None and sys.stdout.isatty() else None
     # A job that fails before its first row leaves the files as they were.
-    first = list(itertools.islice(results, 1))
+    first, formatter = list(itertools.islice(rows, 1)), Formatter(args.format)
     for path in () if first or args.resume or args.overwrite else (args.output, args.trace):
         require(
             not (path and has_content(path)), f"{args.rows} has no rows, so {path} is left alone"
         )
     with contextlib.ExitStack() as stack:
         add = args.trace and stack.enter_context(open_page(args.trace))
-        write = stack.enter_context(open_output(args.output, args.resume))
+        write = stack.enter_context(open_output(args.output, args.resume, args.format == "table"))
         if args.output:
             record.write(args.output)
-        rows = itertools.chain(first, results)
+        rows = itertools.chain(first, rows)
         bar = tqdm(rows, "decoding", total, leave=False, unit="row", initial=done, disable=quiet)
-        for number, result in enumerate(stack.enter_context(bar), done + 1):
-            write(_row(result, args))
+        for number, (source, result) in enumerate(stack.enter_context(bar), done + 1):
+            write(formatter.row(result, source.record, number == 1))
             if add and (trace := trace_of(result)):
                 add(number, trace)
-            yield result
+            yield source, result
     if args.output:
         record.finish(args.output)
-
-
-def _summary(
-    counts: collections.Counter[str], seconds: float, generator: "Generator", args: Arguments
-) -> str:
-    engine, tokens = generator.engine(args), counts["tokens"]
-    compiling, seconds = engine.compiling, seconds - engine.compiling
-    used = [drafts for drafts, steps in engine.steps.most_common() if steps]
-    sizes = f" at {' and '.join(dict.fromkeys(map(str, used)))}" if used else ""
-    mode = "sampling" if args.samples else "exact mode"
-    if args.num_beams > 1:
-        mode = f"beam search of {args.num_beams}, which uses no drafter"
-    elif args.beta > 1 and any(drafts.size for drafts in used):
-        mode = "relaxed mode"
-    layout, kernels = generator.model.layout, generator.model.verifier.kernels
-    mesh = f", mesh data={layout.data},model={layout.model}" if layout.mesh.size > 1 else ""
-    capped = f"\n{counts['length']} of {counts['rows']} outputs were cut at the cap; "
-    return (
-        f"{counts['rows']} rows, {tokens} tokens in {seconds:.2f} s ({tokens / seconds:.0f} "
-        f"tokens/s) and {compiling:.1f} s of compiling; {tokens / max(counts['steps'], 1):.2f} "
-        f"tokens per step{sizes}; {mode}, {args.quantize or args.dtype}, {kernels.name}{mesh}"
-        + (f"{capped}--max-new-tokens raises it" if counts["length"] else "")
-    )

@@ -4,9 +4,9 @@ import sys
 import warnings
 from typing import Any
 
-from specdec_jax.cli import settings
 from specdec_jax.cli.arguments import join_hosts, parse
 from specdec_jax.drafters.kinds import config_of
+from specdec_jax.training import settings
 from specdec_jax.training_options import DistillConfig
 
 

@@ -1,22 +1,17 @@
 """Compare greedy, beam, exact and relaxed decoding in quality and speed. Lists make a sweep."""
 
 import dataclasses
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
-from specdec_jax.cli.arguments import Inputs, join_hosts, parse, require_extra
-from specdec_jax.cli.destinations import check_plots, check_report
+from specdec_jax.cli.arguments import Inputs, join_hosts, parse
 from specdec_jax.data.paths import Path
-from specdec_jax.data.rows import Rows, is_blank, pairs
-from specdec_jax.data.stored import write_record
+from specdec_jax.data.rows import Rows, pairs
+from specdec_jax.destinations import check_plots, check_report
 from specdec_jax.errors import require
+from specdec_jax.evaluation.study.options import StudyOptions
 from specdec_jax.options import (
-    MAX_BEAMS,
-    MAX_COUNT,
-    DecodeOptions,
     HostOptions,
     LoadOptions,
-    RuleOptions,
-    check_range,
 )
 
 if TYPE_CHECKING:
@@ -24,60 +19,30 @@ if TYPE_CHECKING:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Arguments(HostOptions, RuleOptions, Inputs):
+class Arguments(HostOptions, StudyOptions, Inputs):
     reference: Path | None = None
-    """The right output for each line of --input."""
+    """The right output for each line of --input. Without it, speed and acceptance are measured."""
     reference_field: str | None = None
     """Take that output under this key of --reference, or of --input if there is no --reference."""
-    metric: Literal["bleu", "rouge"] = "bleu"
-    """sacreBLEU with chrF, or ROUGE."""
-    block_size: tuple[int, ...] = ()
-    """Each k of a chain. By default the drafter's own, unless a tree is asked for."""
-    tree_size: tuple[int, ...] = ()
-    """Each size of tree."""
-    beta: tuple[int, ...] = (3,)
-    """Each beta of relaxed mode. 1 leaves that mode out."""
-    tau: tuple[float, ...] = (1.0,)
-    """Each tau of relaxed mode."""
-    batch_size: tuple[int, ...] = (1,)
-    """Each batch size."""
-    num_beams: int = 5
-    """The beam of the quality baseline. 1 leaves it out."""
-    limit: int | None = None
-    """Use only the first this many sources."""
-    json: Path | None = None
-    """Save every measurement to this file."""
-    plots: Path | None = None
-    """Draw quality against speed, latency against throughput and acceptance, in this folder."""
 
     def __post_init__(self) -> None:
-        for parent in (HostOptions, RuleOptions, LoadOptions):
+        for parent in (HostOptions, StudyOptions, LoadOptions):
             parent.__post_init__(self)
-        check_range(self, "limit", 1, MAX_COUNT)
-        check_range(self, "num_beams", 1, MAX_BEAMS)
-        for name in ("block_size", "tree_size", "beta", "tau", "batch_size"):
-            for value in getattr(self, name):
-                DecodeOptions(**{name: value})
-        require(self.batch_size, "--batch-size needs a number")
         require(
-            self.reference or (self.reference_field and self.input),
-            "give --reference, or --reference-field with --input",
+            self.reference or self.input or not self.reference_field,
+            "--reference-field needs a --reference or an --input file",
         )
 
     def check_outputs(self) -> None:
         check_report(self.json, self.input, self.reference)
         check_plots(self.plots)
 
-    def test_set(self) -> list[tuple[str, str]]:
+    def test_set(self) -> list[tuple[str, str | None]]:
         """Each source and its reference. Also checks that they can be scored and drawn."""
-        scorer = "rouge_score" if self.metric == "rouge" else "sacrebleu"
-        require_extra("specdec eval", "eval", scorer)
-        if self.plots:
-            require_extra("--plots", "plots", "matplotlib")
+        scored = bool(self.reference or self.reference_field)
+        self.require_libraries(scored)
         references = Rows(self.reference or self.input, self.reference_field)
-        texts = [pair for pair in pairs(self.rows, references) if not is_blank(pair[0])]
-        require(texts, "the input has no text to decode")
-        return texts[: self.limit]
+        return list(pairs(self.rows, references) if scored else ((row, None) for row in self.rows))
 
 
 def main(argv: list[str], **given: Any) -> None:
@@ -85,30 +50,15 @@ def main(argv: list[str], **given: Any) -> None:
     args.check_outputs()
     texts, reports = args.test_set(), join_hosts(args)
 
-    from specdec_jax.evaluation.bench.timing import machine
-    from specdec_jax.evaluation.study.table import methods, run_study
+    from specdec_jax.evaluation.study.table import run_study, save_study
 
     generator = args.load()
-    options = DecodeOptions(**{name: getattr(args, name) for name in vars(RuleOptions())})
-    drafter = generator.engine(options).drafter
-    compared = methods(
-        drafter, args.block_size, args.beta, args.tau, args.num_beams, args.tree_size
-    )
-    study = run_study(
-        generator, texts, options, list(dict.fromkeys(compared)), args.batch_size, args.metric
-    )
-    if not reports:
-        return
-    kernels = generator.model.verifier.kernels
-    print(f"{args.model}, drafter {args.drafter}, {args.quantize or args.dtype}, {kernels.name}")
-    print(_table(study))
-    if args.json:
-        record = {"settings": vars(args), "machine": machine(kernels), **dataclasses.asdict(study)}
-        write_record(args.json, 1, record)
-    if args.plots:
-        from specdec_jax.evaluation.study.plots import draw
-
-        draw(study, args.plots)
+    study = run_study(generator, texts, args)
+    if reports:
+        kernels = generator.model.verifier.kernels.name
+        print(f"{args.model}, drafter {study.drafter}, {args.quantize or args.dtype}, {kernels}")
+        print(_table(study))
+        save_study(study, args, generator)
 
 
 def _table(study: "Study") -> str:

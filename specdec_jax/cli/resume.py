@@ -41,9 +41,9 @@ class KeptRows:
     been replaced, so a few of the rows are decoded again and compared.
     """
 
-    def __init__(self, output: Path):
-        self._output, self.count, self._tail = output, 0, b""
-        for row in stored_rows(output):
+    def __init__(self, output: Path, table: bool):
+        self._output, self._table, self.count, self._tail = output, table, 0, b""
+        for row in stored_rows(output, table):
             if row.endswith(b"\n"):
                 self.count += 1
             else:
@@ -51,7 +51,7 @@ class KeptRows:
 
     def require_ours(self, rows: dict[int, list[bytes]]) -> None:
         """`rows` holds what the job may write for each of the numbers in `sampled`."""
-        kept = {n: row for n, row in enumerate(stored_rows(self._output)) if n in rows}
+        kept = {n: row for n, row in enumerate(stored_rows(self._output, self._table)) if n in rows}
         kept.pop(self.count, None)
         same = {
             number: any(_alike(row, ours) for ours in rows[number])

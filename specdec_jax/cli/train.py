@@ -1,14 +1,12 @@
 """Train a drafter for a model from source text alone, or a verifier from parallel text."""
 
 import sys
-import warnings
+import time
 from typing import Any
 
-from specdec_jax.cli import settings
 from specdec_jax.cli.arguments import join_hosts, parse
-from specdec_jax.training.records import RUN
-from specdec_jax.training.verifier.config import VerifierConfig
-from specdec_jax.training_options import DrafterConfig, TrainConfig
+from specdec_jax.training import settings
+from specdec_jax.training_options import TrainConfig
 
 
 def read_config(argv: list[str], **given: Any) -> TrainConfig:
@@ -19,20 +17,11 @@ def read_config(argv: list[str], **given: Any) -> TrainConfig:
 
 
 def main(argv: list[str], **given: Any) -> None:
-    config = read_config(argv, **given)
+    started, config = time.monotonic(), read_config(argv, **given)
     reports = join_hosts(config)
-    for unused in config.unused():
-        warnings.warn(unused, stacklevel=1)
 
-    from specdec_jax.training.claim import claimed
-    from specdec_jax.training.drafter.run import train_drafter
-    from specdec_jax.training.verifier.run import train_verifier
+    from specdec_jax.training.start import run
 
-    with claimed(config.output, RUN):
-        if isinstance(config, VerifierConfig):
-            summary = train_verifier(config)
-        else:
-            assert isinstance(config, DrafterConfig)
-            summary = train_drafter(config)
+    summary = run(config, started)
     if reports:
         print(summary, file=sys.stderr)

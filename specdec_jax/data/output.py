@@ -1,5 +1,6 @@
 """Where a job's rows go. A file holds whole rows whenever it is closed."""
 
+import codecs
 import contextlib
 import os
 import shutil
@@ -16,22 +17,36 @@ Write = Callable[[bytes], None]
 _UPLOAD_SECONDS, _UPLOAD_SHARE = 60, 0.05
 
 
-def stored_rows(path: Path) -> Iterator[bytes]:
-    """What an earlier run wrote. The last row may be a part of one, with no newline."""
-    if has_content(path):
-        with open_bytes(path, "r") as file:
-            yield from file
+def stored_rows(path: Path, table: bool = False) -> Iterator[bytes]:
+    """What an earlier run wrote. The last row may be a part of one, with no newline.
+
+    A table's row goes on while a quote is open, and its first has the header before it.
+    """
+    if not has_content(path):
+        return
+    row, owed = b"", 1 + table  # the lines that must end outside quotes
+    with open_bytes(path, "r") as file:
+        for line in file:
+            hint = (
+                not row and owed == 2 and line.removeprefix(codecs.BOM_UTF8)[:4].lower() == b"sep="
+            )
+            row += line
+            owed -= not (table and (hint or row.count(b'"') % 2))
+            if not owed:
+                yield row
+                row, owed = b"", 1
+    if row:
+        yield row.rstrip(b"\n")
 
 
-def _whole_rows(path: Path) -> Iterator[bytes]:
-    return (row for row in stored_rows(path) if row.endswith(b"\n"))
-
-
-def open_output(path: Path | None, resume: bool) -> contextlib.AbstractContextManager[Write]:
+def open_output(
+    path: Path | None, resume: bool, table: bool = False
+) -> contextlib.AbstractContextManager[Write]:
     """Gives a function that writes one row. With `resume`, it goes after the file's whole rows."""
     if path is None:
         return contextlib.nullcontext(_to_stdout)
-    return _in_a_bucket(path, resume) if is_remote(path) else _in_a_file(path, resume)
+    kept = (row for row in stored_rows(path, table) if row.endswith(b"\n")) if resume else None
+    return _in_a_bucket(path, kept) if is_remote(path) else _in_a_file(path, kept)
 
 
 def _to_stdout(row: bytes) -> None:
@@ -45,8 +60,8 @@ def _to_stdout(row: bytes) -> None:
 
 
 @contextlib.contextmanager
-def _in_a_file(path: Path, resume: bool) -> Iterator[Write]:
-    size = sum(map(len, _whole_rows(path))) if resume else 0
+def _in_a_file(path: Path, kept: Iterator[bytes] | None) -> Iterator[Write]:
+    size = sum(map(len, kept or ()))
 
     def write(row: bytes) -> None:
         nonlocal size
@@ -65,14 +80,14 @@ def _in_a_file(path: Path, resume: bool) -> Iterator[Write]:
             ) from error
         size += written
 
-    with open(path, "ab" if resume else "wb", buffering=0) as file:  # noqa: PTH123
+    with open(path, "ab" if kept else "wb", buffering=0) as file:  # noqa: PTH123
         if has_content(path):
             file.truncate(size)
         yield write
 
 
 @contextlib.contextmanager
-def _in_a_bucket(path: Path, resume: bool) -> Iterator[Write]:
+def _in_a_bucket(path: Path, kept: Iterator[bytes] | None) -> Iterator[Write]:
     """An object cannot grow, so the rows gather in a local file."""
     due = time.monotonic() + _UPLOAD_SECONDS
 
@@ -90,7 +105,7 @@ def _in_a_bucket(path: Path, resume: bool) -> Iterator[Write]:
             upload()
 
     with tempfile.TemporaryFile() as rows:
-        rows.writelines(_whole_rows(path) if resume else ())
+        rows.writelines(kept or ())
         upload()  # so that no earlier job's rows are left for this one to resume from
         try:
             yield write

@@ -12,7 +12,7 @@ import zlib
 from collections.abc import Iterator, Mapping
 from typing import IO, Any
 
-from specdec_jax.data import datasets
+from specdec_jax.data import datasets, tables
 from specdec_jax.data.paths import Path, is_remote
 from specdec_jax.data.text import check_text, decode_utf8, json_object
 from specdec_jax.errors import SpecDecError, require, shown
@@ -29,11 +29,13 @@ class Row(str):
     """A text that knows where it came from, so that a later message can say so."""
 
     place: str
+    record: Any  # the JSON object or the table's row that it is a field of, if it is one
+    target: str | None  # the text that its output starts with, or that is scored
 
     @classmethod
-    def of(cls, text: str, place: str) -> "Row":
+    def of(cls, text: str, place: str, record: Any = None, target: str | None = None) -> "Row":
         row = cls(text)
-        row.place = place
+        row.place, row.record, row.target = place, record, target
         return row
 
 
@@ -78,6 +80,10 @@ class Rows:
             return True
         return not (path := pathlib.Path(self.path)).is_fifo() and not path.is_char_device()
 
+    @property
+    def is_table(self) -> bool:
+        return self.path is not None and self.path.suffix.lower() in tables.DELIMITERS
+
     def survey(self) -> tuple[int, int]:
         """Reads and checks every row. Gives their number and a checksum."""
         count = checksum = 0
@@ -96,21 +102,33 @@ class Rows:
         require(self.path or sys.stdin, "standard input is closed; give --input")
         opened = self.path.open("rb") if self.path else contextlib.nullcontext(sys.stdin.buffer)
         with opened as file:
-            number, first = 0, True
-            for line in _lines(file):
+            if self.path and self.is_table:
+                rows = tables.read(filter(None, self._numbered(file)), self.path, self.field)
+                yield from (Row.of(*row) for row in rows)
+                return
+            first = True
+            for line in self._numbered(file):
                 if line is None:
                     yield None
                     continue
-                number += 1
-                where = f"{self}, line {number}"
-                require(len(line) <= LONGEST_ROW, f"{where} is over 1 MB; give one source a line")
-                text = trimmed(decode_utf8(line, where))
+                where, own = line[1], None
+                text = trimmed(decode_utf8(*line))
                 if text and first:
                     self._check_first(text, where)
                     first = False
                 if text and self.field:
-                    text = self._field_of(json_object(text, where), where)
-                yield Row.of(text, where)
+                    text = self._field_of(own := json_object(text, where), where)
+                yield Row.of(text, where, own)
+
+    def _numbered(self, file: IO[Any]) -> Iterator[tuple[bytes, str] | None]:
+        """Each line, and where it is."""
+        numbers = itertools.count(1)
+        for line in _lines(file):
+            where = "" if line is None else f"{self}, line {next(numbers)}"
+            require(
+                len(line or b"") <= LONGEST_ROW, f"{where} is over 1 MB; give one source a line"
+            )
+            yield None if line is None else (line, where)
 
     def _check_first(self, text: str, where: str) -> None:
         """The first line shows whether the file is being read in the wrong way."""
@@ -122,7 +140,7 @@ class Rows:
             return
         named_json = self.path is not None and self.path.suffix.lower() in _JSON_SUFFIXES
         try:
-            keys = ", ".join(json_object(text, where))
+            keys = ", ".join(_fields(json_object(text, where)))
         except SpecDecError:
             require(not named_json, f"{self} is JSON; give it one record a line, and --field")
             return
@@ -132,13 +150,26 @@ class Rows:
 
     def _field_of(self, record: Mapping[str, Any], where: str) -> str:
         field = self.field or ""
-        require(field in record, f"{where} has no field {field!r}; it has: {', '.join(record)}")
-        value = record[field]
+        value: Any = record
+        for key in [field] if field in record else field.split("."):  # dots lead into a record
+            known = value if isinstance(value, Mapping) else {}
+            require(
+                key in known,
+                f"{where} has no field {field!r}; it has: {', '.join(_fields(record))}",
+            )
+            value = known[key]
         if isinstance(value, bytes):
             value = decode_utf8(value, where)
         require(isinstance(value, str), f"{where}: the field {field!r} is not text")
         check_text(value, where)
         return value.strip()
+
+
+def _fields(record: Mapping[str, Any]) -> Iterator[str]:
+    """Its keys, with those of the records directly in it."""
+    for key, value in record.items():
+        inner = value if isinstance(value, Mapping) else ()
+        yield from [f"{key}.{name}" for name in inner] or [key]
 
 
 def _lines(file: IO[Any]) -> Iterator[bytes | None]:

@@ -2,6 +2,8 @@
 
 import dataclasses
 import functools
+import hashlib
+import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -43,6 +45,12 @@ class Tokenizer:
     @property
     def size(self) -> int:
         return len(self._target.ids)
+
+    @functools.cached_property
+    def digest(self) -> str:
+        """The same for tokenizers that give each piece the same id."""
+        sides = [sorted(side.ids.items()) for side in dict.fromkeys((self._source, self._target))]
+        return hashlib.sha256(json.dumps(sides).encode()).hexdigest()[:16]
 
     @functools.cached_property
     def _language_tokens(self) -> dict[str, int]:
@@ -88,6 +96,12 @@ class Tokenizer:
     def encode_target(self, text: str, limit: int, frame: Frame) -> Encoded:
         return self._framed(self._target, text, limit, frame)
 
+    def spellings(self, phrase: str) -> set[tuple[int, ...]]:
+        """Its ids at the start of a text and after a space; none if it has an unknown character."""
+        target, phrase = self._target, phrase.strip()
+        found = {tuple(target.encode(text)) for text in (phrase, f" {phrase}")}
+        return {ids for ids in found if ids and target.unknown not in map(target.piece, ids)}
+
     def _framed(self, vocabulary: Vocabulary, text: str, limit: int, frame: Frame) -> Encoded:
         check_text(text, "a text")
         ids, (before, after) = vocabulary.encode(text), frame
@@ -100,9 +114,9 @@ class Tokenizer:
         ids = self._target.ids
         return [ids.get(self._source.piece(token), -1) for token in range(size)]
 
-    def decode(self, ids: Sequence[int], source: str = "") -> str:
+    def decode(self, ids: Sequence[int], source: str = "", keep_special: bool = False) -> str:
         """The output's text. Its unknown characters are taken from `source`, or marked."""
-        text = self._cleaned(self._target.decode(ids))
+        text = self._cleaned(self._target.decode(ids, GAP, keep_special))
         return fill_gaps(text, *self._gaps_in(source)) if GAP in text else text
 
     def decode_known(self, ids: Sequence[int]) -> str:
@@ -127,19 +141,21 @@ class Tokenizer:
         """The tokens' own text, without a last character whose bytes have not all come."""
         return self.decode_known(ids).rstrip("\N{REPLACEMENT CHARACTER}")
 
-    def pieces_of(self, outputs: Iterable[Sequence[int]], source: str = "") -> Iterator[str]:
+    def pieces_of(
+        self, outputs: Iterable[Sequence[int]], source: str = "", keep_special: bool = False
+    ) -> Iterator[str]:
         """The text that each of a series of growing outputs adds."""
         ids: Sequence[int] = ()
         given, fillable = 0, bool(self._gaps_in(source)[1])
         for ids in outputs:
-            text = self._target.decode(ids)
+            text = self._target.decode(ids, GAP, keep_special)
             # What fills a gap can depend on the whole output, and the next token may widen it.
             text = text.partition(GAP)[0] if fillable else text.rstrip(GAP)
             text = _UNSETTLED.sub("", text) if self._cleans_spaces else text.rstrip("\ufffd")
             if piece := fill_gaps(self._cleaned(text))[given:]:
                 given += len(piece)
                 yield piece
-        if rest := self.decode(ids, source)[given:]:
+        if rest := self.decode(ids, source, keep_special)[given:]:
             yield rest
 
     def is_special(self, token: int) -> bool:

@@ -38,10 +38,11 @@ class Vocabulary(abc.ABC):
     def encode(self, text: str) -> list[int]:
         return [token for token, _ in self.split(text)]
 
-    def decode(self, ids: Sequence[int], gap: str = GAP) -> str:
-        """Without special tokens, and with `gap` for each unknown one."""
+    def decode(self, ids: Sequence[int], gap: str = GAP, keep_special: bool = False) -> str:
+        """With `gap` for each unknown token."""
         pieces = (gap if piece == self.unknown else piece for piece in map(self.piece, ids))
-        return self.join([piece for piece in pieces if piece and piece not in self.special])
+        left_out = () if keep_special else self.special
+        return self.join([piece for piece in pieces if piece and piece not in left_out])
 
 
 class JsonVocabulary(Vocabulary):

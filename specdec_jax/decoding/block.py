@@ -68,7 +68,7 @@ class Block:
         """
         tokens = self.tokens.clip(0)
         if self.sees is None or self.depths is None:
-            return appended(progress, tokens[:, 1:])[:, None]
+            return written(progress.tokens, tokens[:, 1:], progress.cursor + 1)[:, None]
         on_the_way = self.sees[..., None] & (
             self.depths[:, None, :, None] == jnp.arange(self.depth + 1)
         )
@@ -84,9 +84,9 @@ def along(values: Array, nodes: Array) -> Array:
     return jnp.take_along_axis(values, nodes, axis=1, mode="clip")
 
 
-def appended(progress: Progress, tokens: Array) -> Array:
-    """The output with `tokens[B, n]` after each cursor. What does not fit is dropped."""
-    places = progress.cursor[:, None] + 1 + jnp.arange(tokens.shape[1])
-    hits = places[:, :, None] == jnp.arange(progress.tokens.shape[1])
-    spread = jnp.where(hits, tokens[:, :, None], 0).sum(1, dtype=jnp.int32)
-    return jnp.where(hits.any(1), spread, progress.tokens)
+def written(rows: Array, values: Array, start: Array) -> Array:
+    """`rows[B, slots]` with `values[B, n]` from `start[B]` on. What does not fit is dropped."""
+    places = start[:, None] + jnp.arange(values.shape[1])
+    hits = places[:, :, None] == jnp.arange(rows.shape[1])
+    spread = jnp.where(hits, values[:, :, None], 0).sum(1, dtype=rows.dtype)
+    return jnp.where(hits.any(1), spread, rows)

@@ -12,13 +12,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from specdec_jax.decoding.block import Block, along, appended
+from specdec_jax.decoding.block import Block, along, written
 from specdec_jax.decoding.policy import Drafts, Policy
 from specdec_jax.decoding.rules import Prefixes, apply_rules, best_allowed
 from specdec_jax.decoding.sampling import perturb
 from specdec_jax.decoding.spec_verification import choose_path, passes, settle
+from specdec_jax.decoding.target import log_probabilities
 from specdec_jax.drafters.protocol import NO_GUESS, Drafter, Progress, is_watching
-from specdec_jax.models.protocol import Verifier
+from specdec_jax.models.protocol import Scored, Verifier
 
 
 @flax.struct.dataclass
@@ -38,6 +39,7 @@ class LoopState:
     seeds: Array  # [B]: each row's own, for sampling
     tickets: Array  # [B]: the host's number for each row's source
     history: History
+    logprobs: Array | None  # [B, slots - 1]: of each output token, if they are asked for
     cache: Any  # the verifier's
     drafter: Any = None  # the drafter's state; None while the drafter rests
 
@@ -69,55 +71,67 @@ def step(
     before, rules = state.progress, policy.rules
     room = jnp.where(before.done, 0, rules.caps(state.source_lengths) - before.cursor)
 
-    block = _draft(verifier, drafter, state, policy.drafts)
-    scores, best, hidden, cache = _verify(verifier, state, block, room, policy)
+    block, state = _draft(verifier, drafter, state, policy.drafts)
+    scores, best, scored, cache = _verify(verifier, state, block, room, policy)
     with jax.named_scope("accept"):
         drafts, passed = block.tokens[:, 1:], passes(block, scores, best, policy.acceptance)
         if block.parents is not None:  # one path of the tree stays, and is a chain from here on
-            judged_by = scores if policy.acceptance else None
+            judged_by = None if policy.acceptance is None else scores
             path, passed = choose_path(block, passed, judged_by, room, rules.end_tokens)
             drafts = jnp.where(path > 0, along(block.tokens, path), NO_GUESS)[:, 1:]
-            best, hidden = along(best, path), along(hidden, path)
+            best, scored = jax.tree.map(lambda part: along(part, path), (best, scored))
             cache = verifier.follow(cache, before.cursor, path)
         tokens, count, ended = settle(drafts, passed, best, room, rules.end_tokens)
-        after = Progress(appended(before, tokens), before.cursor + count, ended | (count == room))
+        after = Progress(
+            written(before.tokens, tokens, before.cursor + 1),
+            before.cursor + count,
+            ended | (count == room),
+        )
         history = _record(state.history, before, count, drafts)
 
     state = dataclasses.replace(state, progress=after, history=history, cache=cache)
+    if state.logprobs is not None:
+        own = log_probabilities(verifier, scored.logits, tokens)
+        state = dataclasses.replace(state, logprobs=written(state.logprobs, own, before.cursor))
     if drafter is None or not (policy.drafts.size or is_watching(drafter)):
         return state
-    return dataclasses.replace(state, drafter=drafter.observe(state.drafter, hidden, before, after))
+    return dataclasses.replace(
+        state, drafter=drafter.observe(state.drafter, scored.states, before, after)
+    )
 
 
 @jax.named_scope("draft")
-def _draft(verifier: Verifier, drafter: Any, state: LoopState, wanted: Drafts) -> Block:
-    progress, (count, as_tree, least_chance, depth) = state.progress, wanted
+def _draft(
+    verifier: Verifier, drafter: Any, state: LoopState, wanted: Drafts
+) -> tuple[Block, LoopState]:
+    progress, size = state.progress, wanted.size
     last = jnp.take_along_axis(progress.tokens, progress.cursor[:, None], axis=1, mode="clip")
-    arguments = verifier, state.drafter, progress, count
-    if as_tree:
-        tree = drafter.draft_tree(*arguments)
-        chex.assert_shape([tree.tokens, tree.parents], (len(last), count))
-        tree = dataclasses.replace(tree, depth=min(tree.depth, depth or count))
-        return Block.tree(last, tree, verifier.vocab_size)
-    if not count:
-        return Block(last, depth=0)
-    chain = (
-        drafter.draft_likely(*arguments, least_chance)
-        if least_chance
-        else drafter.draft(*arguments)
-    )
-    chex.assert_shape(chain, (len(last), count))
-    return Block.chain(last, jnp.asarray(chain, jnp.int32), verifier.vocab_size)
+    if not size:
+        return Block(last, depth=0), state
+    arguments = verifier, state.drafter, progress, size
+    if wanted.tree:
+        drafts = drafter.draft_tree(*arguments)
+    elif wanted.least_chance:
+        drafts = drafter.draft_likely(*arguments, wanted.least_chance)
+    else:
+        drafts = drafter.draft(*arguments)
+    if isinstance(drafts, tuple):  # drafting has changed its state
+        drafts, state = drafts[0], dataclasses.replace(state, drafter=drafts[1])
+    chex.assert_shape(jax.tree.leaves(drafts), (len(last), size))
+    if not wanted.tree:
+        return Block.chain(last, jnp.asarray(drafts, jnp.int32), verifier.vocab_size), state
+    drafts = dataclasses.replace(drafts, depth=min(drafts.depth, wanted.depth or size))
+    return Block.tree(last, drafts, verifier.vocab_size), state
 
 
 @jax.named_scope("verify")
 def _verify(
     verifier: Verifier, state: LoopState, block: Block, room: Array, policy: Policy
-) -> tuple[Array, Array, Array, Any]:
+) -> tuple[Array, Array, Scored, Any]:
     """One pass over the block.
 
-    For each node it gives the scores `[B, T, V]` of the next token, their argmax, and the hidden
-    states; and then the new cache. Exact mode reads no scores, so there they are not computed.
+    For each node it gives the scores `[B, T, V]` of the next token, their argmax, and the pass
+    itself; and then the new cache. Exact mode reads no scores, so there they are not computed.
     """
     rules, span = policy.rules, block.span(state.progress.cursor, room)
     scored, cache = verifier.score(state.cache, block.tokens.clip(0), span)
@@ -126,13 +140,13 @@ def _verify(
     scores = apply_rules(rules, scored.logits, prefixes)
     if policy.sampling is not None:
         scores = perturb(policy.sampling, scores, state.seeds, positions)
-    if policy.sampling is None and policy.acceptance is None:
+    if policy.sampling is None and policy.acceptance is None and not policy.logprobs:
         best = best_allowed(
             rules, lambda limits: verifier.best(scored, limits, span.live), prefixes
         )
     else:
         best = verifier.kernels.argmax(scores)
-    return scores, best, scored.states, cache
+    return scores, best, scored, cache
 
 
 def _record(history: History, before: Progress, count: Array, drafts: Array) -> History:

@@ -29,3 +29,5 @@ class Policy:
     drafts: Drafts = flax.struct.field(pytree_node=False, default=Drafts())
     sampling: Sampling | None = None
     beam: Beam | None = None  # if set, beam search runs in the place of the loop
+    logprobs: bool = flax.struct.field(pytree_node=False, default=False)  # whether they are kept
+    scoring: bool = flax.struct.field(pytree_node=False, default=False)  # of given outputs alone

@@ -9,7 +9,8 @@ from jax import Array
 
 from specdec_jax.decoding.loop import History, LoopState
 from specdec_jax.decoding.policy import Drafts
-from specdec_jax.drafters.protocol import Drafter, Progress
+from specdec_jax.decoding.target import read_target
+from specdec_jax.drafters.protocol import NO_GUESS, Drafter, Progress
 from specdec_jax.models.protocol import Source, Verifier
 
 
@@ -23,6 +24,7 @@ class StateShape:
     drafts: Drafts
     drafting: bool  # whether it holds a state for the drafter
     start_token: int
+    logprobs: bool = False
 
     @property
     def cache_slots(self) -> int:
@@ -33,6 +35,7 @@ class StateShape:
 @flax.struct.dataclass
 class Arrivals:
     source: Source
+    target: Source  # what each output starts with; it may have no slots
     seeds: Array  # [n]
     tickets: Array  # [n]: the host's number for each, from 1. Rows that only pad have 0
 
@@ -40,19 +43,30 @@ class Arrivals:
 def prefill(
     verifier: Verifier, drafter: Drafter | None, arrivals: Arrivals, shape: StateShape
 ) -> LoopState:
-    """A row for each source, with no output yet, and with no slots for one in its cache."""
-    source, slots = arrivals.source, shape.output_slots + 1
+    """A row for each source. Its output is its target, and its cache has slots for that alone."""
+    source, target, slots = arrivals.source, arrivals.target, shape.output_slots + 1
     memory, zeros = verifier.encode(source), jnp.zeros((len(source.ids), slots), jnp.int32)
-    cache, drafting = verifier.new_cache(memory, source.lengths, 0, shape.source_slots), None
+    cache = verifier.new_cache(memory, source.lengths, target.ids.shape[1], shape.source_slots)
+    progress = Progress(zeros + shape.start_token, zeros[:, 0], done=source.lengths == 0)
+    logprobs, drafting = jnp.zeros(zeros[:, 1:].shape, jnp.float32), None
     if drafter is not None and shape.drafting:
         ids, memory = (_widened(part, shape.source_slots) for part in (source.ids, memory))
         drafting = drafter.start(verifier, Source(ids, source.lengths), memory, slots)
+    if target.ids.size:
+        tokens, logprobs, scored, cache = read_target(
+            verifier, cache, target, shape.start_token, slots - 1
+        )
+        before, progress = progress, Progress(tokens, target.lengths, progress.done)
+        if drafter is not None and shape.drafting:
+            drafting = drafter.observe(drafting, scored.states, before, progress)
+    no_drafts = jnp.full((*zeros.shape, shape.drafts.size), NO_GUESS, jnp.int32)
     return LoopState(
-        progress=Progress(zeros + shape.start_token, zeros[:, 0], done=source.lengths == 0),
+        progress=progress,
         source_lengths=source.lengths,
         seeds=arrivals.seeds,
         tickets=arrivals.tickets,
-        history=History(zeros, jnp.zeros((*zeros.shape, shape.drafts.size), jnp.int32)),
+        history=History(zeros.at[:, 0].set(target.lengths), no_drafts),
+        logprobs=logprobs if shape.logprobs else None,
         cache=cache,
         drafter=drafting,
     )

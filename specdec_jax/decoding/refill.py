@@ -26,12 +26,13 @@ class Outputs:
     tickets: Array
     progress: Progress
     history: History
+    logprobs: Array | None
     seen: Any  # the state of a watching drafter
 
     @classmethod
     def of(cls, state: LoopState, drafter: Drafter | None) -> "Outputs":
         seen = state.drafter if is_watching(drafter) else None
-        return cls(state.tickets, state.progress, state.history, seen)
+        return cls(state.tickets, state.progress, state.history, state.logprobs, seen)
 
 
 @flax.struct.dataclass

@@ -25,6 +25,7 @@ class Rules:
     forced_last: tuple[int, ...] = flax.struct.field(pytree_node=False, default=())
     suppressed: tuple[int, ...] = flax.struct.field(pytree_node=False, default=())
     suppressed_first: tuple[int, ...] = flax.struct.field(pytree_node=False, default=())
+    bad_words: tuple[tuple[int, ...], ...] = flax.struct.field(pytree_node=False, default=())
     no_repeat_ngram_size: int = flax.struct.field(pytree_node=False, default=0)
     repetition_penalty: float = flax.struct.field(pytree_node=False, default=1.0)
 
@@ -78,6 +79,8 @@ def limits_of(rules: Rules, prefixes: Prefixes) -> Limits:
     ]
     if size := rules.no_repeat_ngram_size:
         banned.append(jnp.where(seen & _follows_suffix(prefixes, size - 1), tokens, NONE))
+    if rules.bad_words:
+        banned.append(_completing(rules.bad_words, prefixes))
     penalised = [jnp.where(seen, tokens, NONE)] if rules.repetition_penalty != 1 else []
     return Limits(tuple(banned), tuple(penalised), rules.repetition_penalty)
 
@@ -109,6 +112,19 @@ def _forced(rules: Rules, prefixes: Prefixes) -> Iterator[tuple[Array, Array]]:
 def _back(prefixes: Prefixes, steps: int) -> Array:
     """`[B, T, 1]`: the token that many places before the last."""
     return jnp.take_along_axis(prefixes.tokens, (prefixes.written - steps).clip(0), 2, mode="clip")
+
+
+def _completing(words: tuple[tuple[int, ...], ...], prefixes: Prefixes) -> Array:
+    """`[B, T, words]`: the last token of each word whose other tokens end the output."""
+    longest = max(map(len, words))
+    backwards = np.array(
+        [(*word[::-1], *[NONE] * (longest - len(word))) for word in words], np.int32
+    )
+    # As in transformers, the start token is never part of a word.
+    begun = prefixes.written + 1 >= np.array([len(word) for word in words])
+    for steps, wanted in enumerate(backwards.T[1:]):
+        begun &= (wanted == NONE) | (_back(prefixes, steps) == wanted)
+    return jnp.where(begun, backwards[:, 0], NONE)
 
 
 def _follows_suffix(prefixes: Prefixes, size: int) -> Array:

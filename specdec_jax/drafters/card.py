@@ -1,9 +1,11 @@
 """`drafter.json`: what a trained drafter is, and what it is for. Imports no JAX."""
 
 import dataclasses
+import os
+import re
 from typing import Any
 
-from specdec_jax.data.paths import Path, matching
+from specdec_jax.data.paths import Path, matching, path_of
 from specdec_jax.data.stored import read_record, write_record
 from specdec_jax.drafters.kinds import KINDS
 from specdec_jax.errors import explained, require
@@ -11,7 +13,7 @@ from specdec_jax.errors import explained, require
 FORMAT_VERSION = 3
 _OLDEST_VERSION = 2  # its attached drafters have no tree head
 BUNDLED = Path(__file__).parent.parent / "bundled"
-_FILE = "drafter.json"
+_FILE, WEIGHTS = "drafter.json", "weights.safetensors"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,6 +24,7 @@ class Card:
     prefix: str
     network: dict[str, Any]  # the fields of its kind's shape
     tokens_per_step: float | None = None  # on its run's held-out lines
+    design: str | None = None  # of the model, which fine-tuning does not change; new in version 3
 
     @classmethod
     def read(cls, folder: Path) -> "Card":
@@ -39,17 +42,26 @@ class Card:
     def write(self, folder: Path) -> None:
         write_record(folder / _FILE, FORMAT_VERSION, dataclasses.asdict(self))
 
-    def require_model(self, folder: Path, model: str, fingerprint: str) -> None:
-        require(
-            self.fingerprint == fingerprint,
-            f"the drafter in {folder} was trained for {self.model} (weights {self.fingerprint}), "
-            f"not for {model} (weights {fingerprint})",
-        )
+
+def locate(name: str | os.PathLike[str]) -> Path:
+    """The folder of that name or, if there is none, a bundled drafter's or a copy of the hub's."""
+    folder = path_of(name)
+    if folder.exists():
+        return folder
+    if holds_drafter(BUNDLED / folder):
+        return BUNDLED / folder
+    if is_hub_id(name):
+        from specdec_jax.models.importers.repository import Repository
+
+        if (repository := Repository(os.fspath(name))).find(_FILE):
+            return repository.file(WEIGHTS).parent
+    return folder
 
 
-def locate(folder: Path) -> Path:
-    """The folder itself or, if there is none, the bundled drafter of that name."""
-    return BUNDLED / folder if not folder.exists() and holds_drafter(BUNDLED / folder) else folder
+def is_hub_id(name: str | os.PathLike[str]) -> bool:
+    """`owner/name` is taken for a mistyped path if there is a folder called `owner`."""
+    found = re.fullmatch(r"(\w[\w.-]*)/[\w.-]+(@.+)?", os.fspath(name))
+    return bool(found and not Path(found[1]).is_dir())
 
 
 def bundled_cards() -> list[tuple[Path, Card]]:

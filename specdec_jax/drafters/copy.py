@@ -52,7 +52,7 @@ class CopyDrafter:
     moves forward. With the source `a b c a b d` and the output `c a b`, it drafts `d`.
     """
 
-    block_size = 7
+    block_size: int = flax.struct.field(pytree_node=False, default=7)
     max_block_size = None
 
     def start(self, verifier: Verifier, source: Source, memory: Array, slots: int) -> CopyState:

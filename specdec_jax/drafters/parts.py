@@ -10,6 +10,8 @@ from jax import Array
 
 from specdec_jax.models.transformer import EncoderDecoder
 
+_LEAST = 4e6  # a step takes as long as reading this many weights, however small the model is
+
 
 @dataclasses.dataclass(frozen=True)
 class TextStatistics:
@@ -43,7 +45,7 @@ def share_of_a_step(modules: Any, verifier: EncoderDecoder) -> float:
     def count(tree: Any) -> int:
         return sum(leaf.size for leaf in jax.tree.leaves(tree))
 
-    return count(modules) / count([verifier.decoder.layers, verifier.output_matrix])
+    return count(modules) / max(count([verifier.decoder.layers, verifier.output_matrix]), _LEAST)
 
 
 def waves(positions: Array, width: int) -> Array:

@@ -56,8 +56,11 @@ class Drafter(Protocol):
     def start(self, verifier: Any, source: Source, memory: Array, slots: int) -> Any:
         """The first state. `memory[B, S, width]` is the output of the verifier's encoder."""
 
-    def draft(self, verifier: Any, state: Any, progress: Progress, k: int) -> Array:
-        """The `[B, k]` tokens after each cursor. NO_GUESS ends a row's draft and saves work."""
+    def draft(self, verifier: Any, state: Any, progress: Progress, k: int) -> Any:
+        """The `[B, k]` tokens after each cursor, or those and a new state.
+
+        NO_GUESS ends a row's draft, and saves work.
+        """
 
     def observe(self, state: Any, states: Array, before: Progress, after: Progress) -> Any:
         """The state after a verifier pass, whose `states[B, k + 1, :]` start at the old cursor."""

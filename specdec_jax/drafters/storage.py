@@ -6,7 +6,7 @@ import safetensors.numpy
 from flax import nnx
 
 from specdec_jax.data.paths import Path, local_copy, write_whole
-from specdec_jax.drafters.card import Card, bundled_cards
+from specdec_jax.drafters.card import WEIGHTS, Card
 from specdec_jax.drafters.kinds import part
 from specdec_jax.drafters.protocol import Drafter
 from specdec_jax.errors import explained
@@ -16,8 +16,6 @@ from specdec_jax.sharding import whole
 
 Weights = dict[str, np.ndarray]
 
-_FILE = "weights.safetensors"
-
 
 def export_weights(network: nnx.Module) -> Weights:
     """Matrices become bfloat16, which halves what a draft reads and cannot change the output."""
@@ -26,13 +24,13 @@ def export_weights(network: nnx.Module) -> Weights:
 
 
 def save_drafter(folder: Path, card: Card, weights: Weights) -> None:
-    write_whole(folder / _FILE, safetensors.numpy.save(weights))
+    write_whole(folder / WEIGHTS, safetensors.numpy.save(weights))
     card.write(folder)
 
 
 def read_weights(folder: Path) -> Weights:
     with explained(f"cannot read the weights in {folder}"):
-        return safetensors.numpy.load_file(local_copy(folder / _FILE))
+        return safetensors.numpy.load_file(local_copy(folder / WEIGHTS))
 
 
 def build_drafter(card: Card, weights: Weights, verifier: EncoderDecoder) -> Drafter:
@@ -45,11 +43,3 @@ def build_drafter(card: Card, weights: Weights, verifier: EncoderDecoder) -> Dra
 def load_drafter(folder: Path, card: Card, verifier: EncoderDecoder) -> Drafter:
     with explained(f"the weights in {folder} do not fit its card"):
         return build_drafter(card, read_weights(folder), verifier)
-
-
-def bundled_drafter(verifier: EncoderDecoder, fingerprint: str, prefix: str) -> Drafter | None:
-    """The package's own drafter for these weights and this stripped prefix, if it has one."""
-    for folder, card in bundled_cards():
-        if card.prefix.strip() == prefix and card.fingerprint == fingerprint:
-            return load_drafter(folder, card, verifier)
-    return None

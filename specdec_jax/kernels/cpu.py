@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import importlib.util
 import itertools
+import os
 import warnings
 from typing import Any
 
@@ -21,31 +22,41 @@ from specdec_jax.sharding import Axes
 
 PANEL = 16  # kPanel in csrc/jobs.h
 ROUNDING = "avx512bf16"  # the instruction set that rounds a bfloat16 matrix's input to that type
-_OPERATIONS = (
-    "linear rows normalize attend_self attend keep empty follow take reorder screen best argmax"
-)
+_OPERATIONS = "linear rows normalize screen best argmax log_total "
+_OPERATIONS += "attend_self attend keep empty follow take reorder"
 
 
 @functools.cache
-def instruction_sets() -> tuple[str, ...]:
-    """Loads the kernels, and names the sets that this processor runs, best first.
-
-    Empty if the install could not compile them.
-    """
+def _library() -> Any:
+    """The kernels, made known to JAX; None if the install could not compile them."""
     spec = importlib.util.find_spec("_specdec_kernels")
     if spec is None:
-        return ()
+        return None
     try:
         library = ctypes.CDLL(spec.origin)
     except OSError as error:
         warnings.warn(f"the CPU kernels do not load, so XLA does the work: {error}", stacklevel=2)
-        return ()
+        return None
     for operation in _OPERATIONS.split():
         name = f"specdec_{operation}"
         jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(library[name]), platform="cpu")
     library.specdec_isa.restype = ctypes.c_char_p
-    names = itertools.takewhile(bool, map(library.specdec_isa, itertools.count()))
-    return tuple(name.decode() for name in names)
+    return library
+
+
+@functools.cache
+def instruction_sets() -> tuple[str, ...]:
+    """Those that the kernels have and this processor runs, best first."""
+    names = map(_library().specdec_isa, itertools.count()) if _library() else ()
+    return tuple(name.decode() for name in itertools.takewhile(bool, names))
+
+
+def limit_threads(count: int | None) -> None:
+    """XLA sizes its pool when JAX first runs. The kernels can take fewer of its threads later."""
+    if count:
+        os.environ["PJRT_NPROC"] = str(count)
+        if _library():
+            _library().specdec_limit_threads(count)
 
 
 def narrowest(weights: np.ndarray) -> np.ndarray:
@@ -155,6 +166,9 @@ class CpuKernels:
     def argmax(self, scores: Array) -> Array:
         result = jax.ShapeDtypeStruct(scores.shape[:-1], jnp.int32)
         return _call("argmax", result, scores, isa=self._index)
+
+    def log_total(self, scores: Array) -> Array:
+        return _call("log_total", _floats(*scores.shape[:-1]), scores, isa=self._index)
 
     def kv_dtype(self, weights: DTypeLike) -> DTypeLike:
         return jnp.float32

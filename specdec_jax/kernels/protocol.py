@@ -83,6 +83,9 @@ class Kernels(Protocol):
     def argmax(self, scores: Array) -> Array:
         """The best index along the last axis; the lowest of them in a tie."""
 
+    def log_total(self, scores: Array) -> Array:
+        """The log of the sum of the exponentials along the last axis."""
+
     def kv_dtype(self, weights: DTypeLike) -> DTypeLike:
         """The type in which keys and values are kept, for weights of this type."""
 

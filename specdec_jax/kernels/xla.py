@@ -60,6 +60,9 @@ class XlaKernels:
     def argmax(self, scores: Array) -> Array:
         return jnp.argmax(scores, axis=-1).astype(jnp.int32)
 
+    def log_total(self, scores: Array) -> Array:
+        return jax.nn.logsumexp(scores, axis=-1)
+
     def kv_dtype(self, weights: DTypeLike) -> DTypeLike:
         return self.beside_int8 if weights == jnp.int8 else weights
 

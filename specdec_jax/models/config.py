@@ -91,5 +91,15 @@ class ModelConfig:
         return heads | {"MLP units": decoder.mlp_dim, "encoder MLP units": encoder.mlp_dim}
 
     @property
+    def sizes(self) -> list[int]:
+        """What a drafter depends on, and fine-tuning does not change."""
+        stacks = (self.encoder, self.decoder)
+        each = (
+            (s.depth, s.layer.width, s.layer.heads, s.layer.head_dim, s.layer.mlp_dim)
+            for s in stacks
+        )
+        return [self.vocab_size, *(size for sizes in each for size in sizes)]
+
+    @property
     def max_positions(self) -> int | None:
         return self.positions.count if isinstance(self.positions, PositionTable) else None

@@ -183,8 +183,11 @@ class EncoderDecoder(nnx.Module):
         shown = outputs[len(outputs) // 2], x
         states = [self.kernels.normalize(part, ones, None, 1e-6, span.live) for part in shown]
         x *= self.config.output_scale
-        logits = self.kernels.linear(x, self._head, span.live)
+        logits = self.logits(x, span.live)
         return Scored(logits, jnp.concatenate(states, axis=-1), x), Cache(own, cache.source)
+
+    def logits(self, final: Array, live: Array) -> Array:
+        return self.kernels.linear(final, self._head, live)
 
     def best(self, scored: Scored, limits: Limits, live: Array) -> Array:
         return self.kernels.best(scored.final, self._head, self.screen, limits, live)

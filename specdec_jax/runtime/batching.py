@@ -4,13 +4,13 @@ A source's shapes depend on its own length and never on its neighbours'. XLA rou
 this is what gives a source the same output in every run, resumed or not.
 """
 
-import itertools
-from collections.abc import Container, Iterable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from specdec_jax import hosts
+from specdec_jax.decoding.prefill import Arrivals
 from specdec_jax.decoding.rules import Rules
 from specdec_jax.errors import SpecDecError
 from specdec_jax.models.protocol import Source
@@ -23,9 +23,19 @@ _FEWEST_BATCHES = 4  # in a window, however long its texts are
 
 
 class Request(NamedTuple):
-    number: int  # its place in the input
+    number: Any  # by which its output is given back
     source: Sequence[int]
     seed: int = 0
+    target: Sequence[int] = ()  # what its output starts with
+
+
+class Buckets(NamedTuple):
+    source: int
+    target: int = 0
+
+    @classmethod
+    def of(cls, request: Request) -> "Buckets":
+        return cls(bucket(len(request.source)), bucket(len(request.target)) * bool(request.target))
 
 
 class Window(NamedTuple):
@@ -76,19 +86,29 @@ def windows(
     yield Window(first, window, last=True)
 
 
-def by_bucket(requests: Sequence[Request]) -> dict[int, tuple[list[Request], int]]:
-    """For each bucket, longest first: its requests, and the most that any host has in it."""
-    ordered = sorted(requests, key=lambda request: -len(request.source))
-    own = {
-        key: [*group] for key, group in itertools.groupby(ordered, lambda r: bucket(len(r.source)))
-    }
-    sizes = [1 << power for power in range(20, 0, -1)]
-    counts = hosts.highest([len(own.get(size, ())) for size in sizes]).tolist()
-    return {size: (own.get(size, []), n) for size, n in zip(sizes, counts, strict=True) if n}
+def by_bucket(requests: Sequence[Request]) -> dict[Buckets, tuple[list[Request], int]]:
+    """For each pair of buckets, longest first: its requests, and the most that any host has."""
+    own: dict[Buckets, list[Request]] = {}
+    for request in sorted(requests, key=lambda request: -len(request.source)):
+        own.setdefault(Buckets.of(request), []).append(request)
+    counts = sorted(hosts.pooled((key, len(group)) for key, group in own.items()))
+    return {key: (own.get(key, []), most) for key, most in reversed(dict(counts).items())}
+
+
+def arrivals_of(requests: Mapping[int, Request], rows: int, buckets: Buckets) -> Arrivals:
+    """Each request is under its place among the rows. None has a ticket yet."""
+    placed = [requests.get(row, Request(None, ())) for row in range(rows)]
+    return Arrivals(
+        pad_sources([request.source for request in placed], rows, buckets.source),
+        pad_sources([request.target for request in placed], rows, buckets.target),
+        np.array([request.seed for request in placed], np.int32),  # type: ignore[arg-type]
+        np.zeros(rows, np.int32),  # type: ignore[arg-type]
+    )
 
 
 def pad_sources(sources: Sources, rows: int, source_slots: int | None = None) -> Source:
-    ids = np.zeros((rows, source_slots or bucket(max(map(len, sources)))), np.int32)
+    slots = bucket(max(map(len, sources))) if source_slots is None else source_slots
+    ids = np.zeros((rows, slots), np.int32)
     lengths = np.zeros(rows, np.int32)
     for row, source in enumerate(sources):
         ids[row, : len(source)], lengths[row] = source, len(source)

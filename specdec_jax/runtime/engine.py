@@ -36,8 +36,9 @@ def keep_compiled_code() -> None:
 class Engine:
     """It lasts as long as the model is loaded, so each job gains from the earlier ones."""
 
-    def __init__(self, verifier: Verifier, drafter: Any, layout: Layout):
-        self.drafter, self.layout = drafter, layout
+    def __init__(self, verifier: Verifier, drafter: Any, layout: Layout, name: str = ""):
+        """`name` is the drafter's."""
+        self.drafter, self.layout, self.name = drafter, layout, name
         self.device = device_of(verifier.kernels, layout)
         self.costs = drafter.costs(verifier) if hasattr(drafter, "costs") else (0.0, 0.0)
         self.choosers: dict[Hashable, Chooser] = {}  # one for each shape of batch

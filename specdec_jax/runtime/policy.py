@@ -1,5 +1,7 @@
 """Turns a generation config and the user's options into the policy that the loop follows."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from specdec_jax.decoding.beam import Beam
@@ -10,7 +12,7 @@ from specdec_jax.decoding.spec_verification import Relaxation
 from specdec_jax.errors import require
 from specdec_jax.models.importers.generation_config import GenerationConfig
 from specdec_jax.options import MAX_NEW_TOKENS, DecodeOptions
-from specdec_jax.runtime.beam_batches import BeamBatches
+from specdec_jax.runtime.batches import Batches
 from specdec_jax.runtime.engine import Engine
 from specdec_jax.runtime.scheduler import Scheduler
 from specdec_jax.runtime.search import Search
@@ -21,7 +23,7 @@ _EARLY_STOPPING: dict[bool | str, str] = {True: "full", False: "likely"}
 
 
 def search_for(engine: Engine, policy: Policy, shrink: bool = False) -> Search:
-    return (BeamBatches if policy.beam else Scheduler)(engine, policy, shrink)
+    return (Batches if policy.beam or policy.scoring else Scheduler)(engine, policy, shrink)
 
 
 def policy_of(config: GenerationConfig, options: DecodeOptions, positions: int | None) -> Policy:
@@ -41,6 +43,7 @@ def policy_of(config: GenerationConfig, options: DecodeOptions, positions: int |
         forced_last=config.forced_eos_token_id,
         suppressed=config.suppress_tokens,
         suppressed_first=config.begin_suppress_tokens,
+        bad_words=config.bad_words_ids,
         no_repeat_ngram_size=config.no_repeat_ngram_size,
         repetition_penalty=config.repetition_penalty,
     )
@@ -49,13 +52,15 @@ def policy_of(config: GenerationConfig, options: DecodeOptions, positions: int |
         f"--min-new-tokens is {rules.min_new_tokens}, above the cap of {rules.max_new_tokens}; "
         "raise --max-new-tokens",
     )
+    policy = Policy(rules, logprobs=options.logprobs)
     if options.num_beams > 1:
         stopping = _EARLY_STOPPING.get(config.early_stopping, str(config.early_stopping))
-        beam = Beam(options.num_beams, config.length_penalty, stopping, config.renormalize_logits)
-        return Policy(rules, beam=beam)
+        ranking = config.length_penalty, stopping, config.renormalize_logits
+        return replace(policy, beam=Beam(options.num_beams, *ranking, options.num_return_sequences))
     if options.samples:
         temperature = max(config.temperature or 1.0, 1e-20)
         top_p = max(config.top_p, 1e-6) if config.top_p < 1 else None
         sampling = Sampling(np.uint32(options.seed), temperature, config.top_k or None, top_p)
-        return Policy(rules, sampling=sampling)
-    return Policy(rules, Relaxation(options.beta, options.tolerance) if options.beta > 1 else None)
+        return replace(policy, sampling=sampling)
+    relaxed = Relaxation(options.beta, options.tolerance) if options.beta > 1 else None
+    return replace(policy, acceptance=relaxed)

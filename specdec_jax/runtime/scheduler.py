@@ -18,7 +18,7 @@ from specdec_jax.decoding.policy import Policy
 from specdec_jax.decoding.prefill import Arrivals, StateShape, empty_state
 from specdec_jax.decoding.refill import Outputs, admit, rows_at_once, run
 from specdec_jax.drafters.protocol import is_watching
-from specdec_jax.runtime.batching import Request, by_bucket, output_slots, pad_sources
+from specdec_jax.runtime.batching import Buckets, Request, arrivals_of, by_bucket, output_slots
 from specdec_jax.runtime.engine import Engine
 from specdec_jax.runtime.search import Decoded, Finished, Pace, Search
 from specdec_jax.sharding import own_rows
@@ -32,7 +32,7 @@ class Scheduler(Search):
     def __init__(self, engine: Engine, policy: Policy, shrink: bool = False):
         super().__init__(engine, policy, shrink)
         self._tickets = itertools.count(1)
-        self._numbers: dict[int, int] = {}  # by ticket, of the requests that are under way
+        self._numbers: dict[int, Any] = {}  # by ticket, of the requests that are under way
         self._shape: Any = None
         self._state: Any = None
         self._waiting: Any = None  # None once the batch has drained
@@ -45,7 +45,7 @@ class Scheduler(Search):
         """With `every`, the drain also gives the unfinished outputs after each so many steps."""
         shards, admitting = len(self._engine.layout.share.shards), False
         buckets = by_bucket(requests)
-        shapes = {size: self._shape_for(size, pace) for size in buckets}
+        shapes = {size: self._shape_for(size.source, pace) for size in buckets}
         # The buckets that fit the running batch go first.
         for size in sorted(buckets, key=lambda size: shapes[size] != self._shape):
             (own, most), shape = buckets[size], shapes[size]
@@ -70,11 +70,11 @@ class Scheduler(Search):
             yield from self._make_room()
             yield self._displaced()
 
-    def compile(self, buckets: Iterable[int], pace: Pace) -> Any:
+    def compile(self, buckets: Iterable[Buckets], pace: Pace) -> Any:
         call, spread, kept = self._engine.call, self._engine.layout.spread_shapes, None
         for size in sorted(buckets):
-            shape = self._shape_for(size, pace)
-            arrivals = spread(_nobody(self._encoded_together(shape), size))
+            shape = self._shape_for(size.source, pace)
+            arrivals = spread(arrivals_of({}, self._encoded_together(shape), size))
             waiting, handover = call(admit, (arrivals,), shape=shape)
             state = call(empty_state, (waiting,), shape=shape)
             kept = self._call_run((state, handover), waiting, shape), waiting
@@ -93,6 +93,7 @@ class Scheduler(Search):
             drafts=pace.drafts,
             drafting=pace.drafts.size > 0 or is_watching(self._engine.drafter),
             start_token=self._rules.start_token,
+            logprobs=self._policy.logprobs,
         )
 
     def _encoded_together(self, shape: StateShape) -> int:
@@ -101,14 +102,14 @@ class Scheduler(Search):
         group = rows_at_once(shape.rows)
         return max(count // group, 1) * group
 
-    def _arrivals(self, requests: Sequence[Request], count: int, bucket: int) -> Arrivals:
+    def _arrivals(self, requests: Sequence[Request], count: int, buckets: Buckets) -> Arrivals:
         """Deals the requests to this host's shards, which have `count` places each."""
         shards = len(self._engine.layout.share.shards)
-        arrivals: Any = _nobody(count * shards, bucket)
-        for index, (number, ids, seed) in enumerate(requests):
-            at, ticket = index % shards * count + index // shards, next(self._tickets)
-            arrivals.source.ids[at, : len(ids)], arrivals.source.lengths[at] = ids, len(ids)
-            arrivals.seeds[at], arrivals.tickets[at], self._numbers[ticket] = seed, ticket, number
+        dealt = {i % shards * count + i // shards: request for i, request in enumerate(requests)}
+        arrivals: Any = arrivals_of(dealt, count * shards, buckets)
+        for place, request in dealt.items():
+            arrivals.tickets[place] = ticket = next(self._tickets)
+            self._numbers[ticket] = request.number
         return self._engine.layout.spread(arrivals)
 
     def _make_room(self) -> Iterator[Finished]:
@@ -168,10 +169,6 @@ class Scheduler(Search):
             own = History(row.history.settled[:length].copy(), row.history.drafts[:length].copy())
             ids, steps = row.progress.tokens[1 : length + 1].tolist(), np.count_nonzero(own.settled)
             number = self._numbers.pop(ticket) if done[index] else self._numbers[ticket]
-            finished.append((number, Decoded(ids, int(steps), own, row.seen)))
+            logprobs = None if row.logprobs is None else row.logprobs[:length].tolist()
+            finished.append((number, Decoded(ids, int(steps), own, row.seen, logprobs)))
         return finished
-
-
-def _nobody(count: int, bucket: int) -> Arrivals:
-    seeds, tickets = np.zeros((2, count), np.int32)
-    return Arrivals(pad_sources([], count, bucket), seeds, tickets)  # type: ignore[arg-type]

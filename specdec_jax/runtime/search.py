@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from specdec_jax.decoding.policy import Drafts, Policy
-from specdec_jax.runtime.batching import Request, output_slots
+from specdec_jax.runtime.batching import Buckets, Request, output_slots
 from specdec_jax.runtime.engine import Engine
 
 
@@ -19,6 +19,8 @@ class Decoded:
     steps: int
     history: Any = dataclasses.field(default=None, compare=False)  # its steps' part of a History
     seen: Any = dataclasses.field(default=None, compare=False)  # the state of a watching drafter
+    logprobs: list[float] | None = None
+    others: tuple["Decoded", ...] = ()  # the next best of a beam
 
 
 class Pace(NamedTuple):
@@ -26,7 +28,7 @@ class Pace(NamedTuple):
     drafts: Drafts = Drafts()
 
 
-Finished = list[tuple[int, Decoded]]  # requests' numbers, and their outputs
+Finished = list[tuple[Any, Decoded]]  # requests' numbers, and their outputs
 
 
 class Search(abc.ABC):
@@ -44,7 +46,7 @@ class Search(abc.ABC):
         """Gives outputs as they finish. Without `drain`, the last may wait for the next call."""
 
     @abc.abstractmethod
-    def compile(self, buckets: Iterable[int], pace: Pace) -> Any:
+    def compile(self, buckets: Iterable[Buckets], pace: Pace) -> Any:
         """Compiles the programs for sources in these buckets. Gives the shapes that it keeps."""
 
     @abc.abstractmethod
@@ -58,4 +60,4 @@ class Search(abc.ABC):
 
 def _in_32_bits(number: Any) -> Any:
     """A Python number's type would depend on the thread that passes it to JAX."""
-    return {int: np.int32, float: np.float32}.get(type(number), np.asarray)(number)
+    return {int: np.int32, float: np.float32}.get(type(number), lambda same: same)(number)

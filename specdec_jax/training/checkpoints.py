@@ -32,7 +32,8 @@ class RunState:
     averaged: int = 0
     steps: int = 0
     position: int = 0  # the batches used
-    seconds: float = 0.0
+    seconds: float = 0.0  # of updating, from the second update on
+    setup: float = 0.0  # the seconds before that: loading, distilling and compiling
 
 
 def has_checkpoint(run: Path) -> bool:
@@ -134,6 +135,7 @@ class Checkpoints:
             position=int(saved["position"]),
             steps=step,
             seconds=float(saved["seconds"]),
+            setup=float(saved.get("setup", 0)),  # version 2 did not count it
         )
 
 

@@ -11,6 +11,7 @@ from tqdm.auto import tqdm
 
 from specdec_jax import hosts
 from specdec_jax.data.paths import Path, absolute, is_remote, write_whole
+from specdec_jax.training.progress import progress_bar
 
 _BAR = "{l_bar}{bar}| [{elapsed}<{remaining}{postfix}]"
 
@@ -33,7 +34,7 @@ class Monitor:
             # A bucket's object cannot grow, so its events gather in a local file.
             local = stack.enter_context(TemporaryDirectory()) if is_remote(folder) else str(folder)
             board = SummaryWriter(local, purge_step=steps + 1, write_to_disk=shown)
-            bar = tqdm(desc="training", total=1, initial=spent, bar_format=_BAR, disable=not shown)
+            bar = progress_bar("training", 1, initial=spent, bar_format=_BAR)
             monitor = cls(board, bar, folder)
             stack.callback(monitor._upload)
             with board, bar:
@@ -62,4 +63,4 @@ class Monitor:
 
     def say(self, line: str) -> None:
         if hosts.is_first():
-            tqdm.write(line, file=sys.stderr)
+            (tqdm.write if sys.stderr.isatty() else print)(line, file=sys.stderr)

@@ -19,7 +19,9 @@ _PACING = "minutes", "steps", "learning_rate", "evaluations", "checkpoint_second
 _DISTILLING = "distill_batch_size", "distill_dtype"
 _CUTTING = "truncate", "max_source_tokens"  # the input's digest shows any change that these make
 RUN = Record("run.json", 3, "another run", ("model", *_DISTILLING, *_PACING, *_CUTTING))
-DATA = Record("distilled.json", 3, "other distilled data", ("model", "lines", "shards", *_CUTTING))
+DATA = Record(
+    "distilled.json", 3, "other distilled data", ("model", "lines", "shards", "states", *_CUTTING)
+)
 OWN_DATA = "distilled"  # where a run keeps the data that it distils itself
 _OLDEST_VERSION = 2
 
@@ -51,6 +53,8 @@ class Manifest:
     target_lang: str | None = None
     digest: str | None = None  # of the model's weights; version 2 has none
     max_source_tokens: int | None = None  # where sources are cut, if they may be
+    states: bool = True  # whether they are stored, if its kind of drafter reads them
+    sample: int | None = None  # the lines taken from the input, if not all
 
     @classmethod
     def read(cls, folder: Path) -> "Manifest":

@@ -27,6 +27,7 @@ from specdec_jax.training_options import TrainConfig
 _LESS_MEMORY = (
     "in a new folder, lower --batch-tokens and raise --accumulate; or give --shard-weights"
 )
+_SECONDS_FOR_AN_EVALUATION = 200
 
 
 def fit(
@@ -35,11 +36,13 @@ def fit(
     stream: Stream,
     consider: Callable[[Any], Measurement],
     consider_start: bool,
+    started: float,
 ) -> RunState:
     """Trains until the budget is spent, resuming if it can.
 
     `consider` measures each candidate, and keeps the best. With `consider_start` the first weights
-    are a candidate, so the result is never worse than they are.
+    are a candidate, so the result is never worse than they are. `started` is when the run
+    began, by `time.monotonic`.
     """
 
     def evaluate(averaged: bool = False) -> None:
@@ -66,26 +69,31 @@ def fit(
         terminated = stack.enter_context(_deferred(signal.SIGTERM))
         checkpoints = stack.enter_context(Checkpoints.open(config.output))
         state = checkpoints.resume(updater.first_state())
-        spent = config.spent(state.steps, state.seconds)
+        spent = config.spent(state.steps, state.seconds, state.setup)
         monitor = stack.enter_context(Monitor.open(config.output, state.steps, spent))
         batches = stack.enter_context(stream.open(state.position))
         if consider_start and not state.steps:
             evaluate()
         began, saved = time.monotonic() - state.seconds, state.seconds
-        agreed = None
+        agreed, evaluations = None, config.evaluations
+        if config.seconds:  # measuring must not take a short run's time
+            evaluations = min(evaluations, math.ceil(config.seconds / _SECONDS_FOR_AN_EVALUATION))
         while spent < 1:
             rate = learning_rate(config, spent)
             drawn = list(itertools.islice(batches, config.accumulate))
             loss = updater.step(state, drawn, spent)
+            if state.steps == 1:  # it was compiled, which must not eat the warm-up
+                state.setup = float(hosts.highest(time.monotonic() - started))
+                began = time.monotonic()
             # Hosts must act alike, so they share one clock and one signal. They act on the last
             # update's, since asking for this one's would leave the devices idle.
             news = hosts.highest_later([time.monotonic() - began, terminated.is_set()])
             state.seconds, stopping = np.asarray(news if agreed is None else agreed).tolist()
             agreed = news if jax.process_count() > 1 else None
-            before, spent = spent, config.spent(state.steps, state.seconds)
+            before, spent = spent, config.spent(state.steps, state.seconds, state.setup)
             unread.append((state.steps, spent, loss, rate))
             _average(state, config.average, before, spent)
-            marks = [_marks(point, config.evaluations) for point in (before, spent)]
+            marks = [_marks(point, evaluations) for point in (before, spent)]
             evaluating = spent < 1 and marks[1] > marks[0]
             saving = stopping or spent == 1 or state.seconds - saved > config.checkpoint_seconds
             read_losses(leaving=0 if evaluating or saving else 1)
@@ -110,6 +118,9 @@ def fit(
 def _deferred(number: signal.Signals) -> Iterator[threading.Event]:
     """Sets an event when the signal comes, in the place of its usual effect."""
     received = threading.Event()
+    if threading.current_thread() is not threading.main_thread():  # only that one gets signals
+        yield received
+        return
     earlier = signal.signal(number, lambda *_: received.set())
     try:
         yield received

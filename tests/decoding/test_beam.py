@@ -16,8 +16,10 @@ SOURCES = [[5, 9, 4, 8, 1], [7, 3, 1], [12, 1]]
 
 def search(verifier, sources, rules, beam):
     source = pad_sources(sources, len(sources))
+    cache = verifier.new_cache(verifier.encode(source), source.lengths, 13)
     run = jax.jit(beam_search, static_argnums=5)
-    tokens, lengths, _ = run(verifier, verifier.encode(source), source.lengths, rules, beam, 13)
+    best, _ = run(verifier, cache, pad_sources([], len(sources), 0), rules, beam, 13)
+    tokens, lengths = best.tokens[:, 0], best.lengths[:, 0]
     rows = zip(tokens, lengths, strict=True)
     return [tokens[1 : length + 1].tolist() for tokens, length in rows]
 

@@ -27,6 +27,7 @@ STRICT = Rules(
     forced_last=(tiny.END,),
     suppressed=(5, 9),
     suppressed_first=(3, 6, 8),
+    bad_words=((10,), *((a, a + 3) for a in range(3, 20)), (4, 11, 12), (2, 4), (16, 14, 6, 20)),
     no_repeat_ngram_size=2,
     repetition_penalty=1.3,
 )

@@ -81,7 +81,7 @@ def test_a_drafter_with_no_tree_head_drafts_a_chain_and_can_gain_one(cli, tmp_pa
     assert {name.split(".")[0] for name in after.keys() - before.keys()} == {"tree"}
     jax.tree.map(np.testing.assert_array_equal, before, {name: after[name] for name in before})
     chained = SpecDec.from_pretrained(model, old)
-    assert chained.generate(UNSEEN, tree_size=9) == chained.generate(UNSEEN, block_size=4)
+    assert chained.generate(UNSEEN, tree_size=9) == chained.generate(UNSEEN, block_size=3)
 
 
 def test_a_smaller_k_drafts_the_start_of_the_same_block(t5_folder, trained):
@@ -153,13 +153,21 @@ def test_auto_picks_a_bundled_drafter_for_its_model_and_prefix(t5_folder, copy, 
     monkeypatch.setattr(card, "BUNDLED", Path(copy.parent))
     assert steps(t5_folder, "auto") == steps(t5_folder, copy) != steps(t5_folder, "copy")
     assert steps(t5_folder, "auto", block_size=9) == steps(t5_folder, copy)
-    assert steps(t5_folder, "auto", prefix="w3 ") == steps(t5_folder, "copy", prefix="w3 ")
+    dataclasses.replace(Card.read(copy), prefix="w3 ").write(Path(copy))
+    assert steps(t5_folder, "auto") == steps(t5_folder, "copy")
+    typed_in = SpecDec.from_pretrained(t5_folder).generate(
+        [f"w3 {text}" for text in UNSEEN], batch_size=1, block_size=4
+    )
+    assert [r.steps for r in typed_in] == steps(t5_folder, copy, prefix="w3 ")
     other = tiny.write_t5(copy / "other", seed=1)
     assert steps(other, "auto") == steps(other, "copy")
 
 
 def test_a_drafter_for_another_model_names_both(refused, t5_folder, trained, tmp_path):
-    other = tiny.write_t5(tmp_path / "other", seed=1)
+    tuned = tiny.write_t5(tmp_path / "tuned", seed=1)
+    with pytest.warns(UserWarning, match="The output stays exact"):
+        SpecDec.from_pretrained(tuned, trained)
+    other = tiny.write_t5(tmp_path / "other", seed=1, heads=4)
     (tmp_path / "source").write_text("w3")
     flags = ["--model", other, "--drafter", trained, "--input", tmp_path / "source"]
     message = refused("decode", *flags)

@@ -138,7 +138,10 @@ def test_attention_and_the_cache_write(cpu, causal, reach, slots, length, dim):
     """With 70 slots, the longest block runs off the end."""
     qkv, earlier = normal(3, length, 2, 3, dim), normal(3, slots, 2, 2, dim)
     span = Span(counts(0, 41, 7) * (slots > 0), counts(length, length, length // 2))
-    bias, filled = reach and jnp.array(normal(2, 2 * reach + 1)), (span.start + span.live).clip(1, slots)
+    bias, filled = (
+        reach and jnp.array(normal(2, 2 * reach + 1)),
+        (span.start + span.live).clip(1, slots),
+    )
 
     def attended(kernels):
         kv = kernels.keep(earlier, counts(slots, slots, slots), slots, "float32")

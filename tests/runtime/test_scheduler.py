@@ -141,7 +141,7 @@ def test_with_xla_each_row_has_the_same_shapes_and_k_when_resumed(
 
 def test_a_source_goes_in_its_own_bucket():
     requests = [Request(n, [3] * length) for n, length in enumerate((5, 40, 100, 50, 6))]
-    found = {size: [r.number for r in own] for size, (own, _) in by_bucket(requests).items()}
+    found = {size.source: [r.number for r in own] for size, (own, _) in by_bucket(requests).items()}
     assert list(found.items()) == [(128, [2]), (64, [3, 1]), (32, [4, 0])]
 
 

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import tiny
+from runs import scalars
 
 from specdec_jax import SpecDec
 from specdec_jax.cli.main import main
@@ -93,9 +94,13 @@ def test_data_that_does_not_fit_is_refused(cli, refused, distilling, data, tmp_p
     assert "was distilled with 'w3 '" in refused(*train, data, "--prefix", "w4 ")
     other = tiny.write_t5(tmp_path / "other", seed=1)
     assert "was distilled from" in refused(*train, data, "--model", other)
-    assert cli(*distilling, "--output", tmp_path / "ids", "--kind", "independent")[0] == 0
-    assert "lacks the model's states" in refused(*train, tmp_path / "ids")
-    assert Shard(tmp_path / "ids/00000.safetensors")[0].states.size == 0
+
+
+def test_states_that_are_recomputed_train_as_stored_ones_do(cli, command, trained, tmp_path):
+    assert cli(*command, "--output", tmp_path, "--states", "recomputed", "--steps", 1)[0] == 0
+    assert Shard(tmp_path / "distilled/00000.safetensors")[0].states.size == 0
+    own, stored = (scalars(folder)["train/loss"][1] for folder in (tmp_path, trained))
+    assert own == pytest.approx(stored, rel=1e-3)
 
 
 def test_a_folder_of_other_data_or_files_is_refused(refused, distilling, data, tmp_path):
@@ -124,5 +129,9 @@ def test_a_full_disk_is_foreseen_and_the_folder_stays_free(
     refused, distilling, tmp_path, monkeypatch
 ):
     monkeypatch.setattr(shutil, "disk_usage", lambda path: types.SimpleNamespace(free=1000))
-    assert "distilling needs about" in refused(*distilling, "--output", tmp_path)
+    assert "distilling needs about" in refused(
+        *distilling, "--output", tmp_path, "--states", "stored"
+    )
     assert not any(tmp_path.iterdir())
+    main([*distilling, "--output", str(tmp_path)])  # by default it then keeps the ids alone
+    assert not Manifest.read(Path(tmp_path)).states

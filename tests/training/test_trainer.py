@@ -181,7 +181,7 @@ def test_a_token_that_joins_the_shortlist_does_not_get_the_evicted_ones_bias(t5_
 def test_a_start_of_another_shape_or_model_is_refused(refused, command, trained, tmp_path):
     flags = ["--start-from", trained, "--output", tmp_path / "out"]
     assert "--width is 64, but the drafter" in refused(*command, *flags, "--width", 64)
-    other = tiny.write_t5(tmp_path / "other", seed=1)
+    other = tiny.write_t5(tmp_path / "other", seed=1, heads=4)
     assert "was trained for" in refused(*command, *flags, "--model", other)
     assert not (tmp_path / "out").exists()
 
@@ -190,7 +190,7 @@ def test_minutes_bound_the_training_and_the_report_is_on_held_out_lines(cli, com
     status, out, err = cli(*command, "--output", tmp_path, "--minutes", 0.02)
     assert (status, out) == (0, "")
     assert all(bar in err for bar in ("distilling: 100%", "training: 100%"))
-    assert re.search(r"trained on 5\d\d lines for \d+ steps", err)
+    assert re.search(r"trained on [45]\d\d lines for \d+ steps", err)
     assert re.search(r"\d\.\d\d tokens per step on 29 held-out lines", err)
 
 

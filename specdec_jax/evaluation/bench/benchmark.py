@@ -12,6 +12,7 @@ from specdec_jax.evaluation.bench.system import System
 from specdec_jax.evaluation.bench.timing import Ours, longest_first, machine, take_turns
 from specdec_jax.generator import Generator
 from specdec_jax.options import DecodeOptions
+from specdec_jax.pairing import Paired
 
 # Between turns: the peers' OpenMP threads spin for up to 0.2 s, and would slow the next system.
 _SETTLE_SECONDS = 0.25
@@ -24,7 +25,7 @@ def benchmark(
     loaded = generator.model
     ours: dict[str, System] = {
         "speculative": Ours(generator, options),
-        "greedy": Ours(Generator(loaded, None), options),
+        "greedy": Ours(Generator(loaded, Paired("none", None)), options),
     }
     texts = [texts[index] for index in longest_first(generator, texts, options)]
     with contextlib.ExitStack() as stack:
@@ -37,7 +38,7 @@ def benchmark(
 
     pairs = [("speculative", "greedy"), *((name, peer) for name in ours for peer in others)]
     steps: collections.Counter[int] = collections.Counter()
-    for drafts, count in generator.engine(options).steps.items():
+    for drafts, count in generator.engine(options, texts).steps.items():
         steps[drafts.size] += count
     return Report(
         machine=machine(loaded.verifier.kernels),

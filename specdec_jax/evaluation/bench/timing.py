@@ -23,17 +23,19 @@ _TURNS = 10  # in each pass
 _FEWEST_BATCHES = 4
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass
 class Ours:
     generator: Generator
     options: DecodeOptions
+    _compiling: float = 0.0
 
     def run(self, texts: list[str]) -> Run:
-        engine = self.generator.engine(self.options)
+        engine = self.generator.engine(self.options, texts)
         compiling, looping = engine.compiling, engine.seconds["run"]
         began = time.perf_counter()
         results = list(self.generator.job(self.options, texts).results(texts))
         seconds = time.perf_counter() - began - (engine.compiling - compiling)
+        self._compiling = engine.compiling
         traces = filter(None, map(trace_of, results))
         accepted = [len(step.accepted) for trace in traces for step in trace.steps()]
         return Run(
@@ -50,12 +52,12 @@ class Ours:
         return device["peak_bytes_in_use"] if device else peak_resident_bytes()
 
     def compile_seconds(self) -> float:
-        return self.generator.engine(self.options).compiling
+        return self._compiling
 
 
 def longest_first(generator: Generator, texts: list[str], options: DecodeOptions) -> list[int]:
     """An order that gives every system the same batches of similar lengths."""
-    generator.job(options)  # gives each warning once
+    generator.job(options, first_text=texts[0])  # gives each warning once
     lengths = [len(source.ids) for source in generator.model.encode(texts, options)]
     return np.argsort(np.negative(lengths), kind="stable").tolist()
 

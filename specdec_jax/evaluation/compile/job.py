@@ -80,7 +80,10 @@ class PodJob:
         return self._search(engine, options, loading, Pace(rows, drafts), not options.batch_size)
 
     def distilling(self, run: DrafterConfig, tokens: int) -> Part:
-        engine = self._engine(run.loading, Recorder(recorded_width(run.kind, self._model.width)))
+        engine = self._engine(
+            run.loading,
+            Recorder(recorded_width(run.kind, self._model.width) * (run.states == "stored")),
+        )
         rows = distilling_rows(run.distill_batch_size, engine)
         options = dataclasses.replace(run.decoding, max_source_tokens=max(tokens, 3))
         return self._search(engine, options, run.loading, Pace(rows), not run.distill_batch_size)

@@ -19,11 +19,13 @@ from specdec_jax.models.batch import BatchShape
 from specdec_jax.models.builder import Builder, no_weights
 from specdec_jax.models.config import ModelConfig
 from specdec_jax.models.transformer import EncoderDecoder
+from specdec_jax.runtime.batching import Buckets
 from specdec_jax.runtime.engine import Engine
 from specdec_jax.runtime.scheduler import SENTENCE_SLOTS
 from specdec_jax.runtime.search import Pace, Search
 from specdec_jax.sharding import Layout, bytes_on_a_chip, shaped
 from specdec_jax.training.data.batches import batch_of
+from specdec_jax.training.data.states import with_states
 from specdec_jax.training.update import Updater, trained_by
 from specdec_jax.training.verifier import model as verifier_model
 from specdec_jax.training.verifier.config import VerifierConfig
@@ -79,11 +81,11 @@ def decoding(
 ) -> Programs:
     """Memory is that of the `longest` bucket, and a step is one for sentences."""
     usual, layer = min(longest, SENTENCE_SLOTS), model.decoder.layer
-    search.compile([usual], pace)
+    search.compile([Buckets(usual)], pace)
     *_, loop = engine.programs.values()
     rows, *slots = search.cache_sizes(usual, pace)
     caches = [(rows, layer.heads // engine.layout.model, n, layer.head_dim) for n in slots]
-    kept = engine.weights, search.compile([longest], pace)
+    kept = engine.weights, search.compile([Buckets(longest)], pace)
     return Programs(kept, list(engine.programs.values()), [loop], caches)
 
 
@@ -92,6 +94,7 @@ def training(
 ) -> Programs:
     """One update from a batch whose sources and outputs have this many `tokens`."""
     split, width = Layout(layout.mesh, over_data=config.shard_weights), 0
+    loss: Any
     if isinstance(config, VerifierConfig):
         network = unloaded(
             split,
@@ -107,8 +110,15 @@ def training(
         network = nnx.eval_shape(lambda: untrained_network(build, config, model))
         fixed = unloaded(layout, model, XlaKernels(), "float32", layout.model)
         frequencies = np.full(model.vocab_size, 1 / model.vocab_size, np.float32)
-        loss = functools.partial(part(config.kind, "training").loss, config, frequencies)
-        width = recorded_width(config.kind, model.width)
+        width = recorded_width(config.kind, model.width) * (config.states == "stored")
+
+        def with_data(network: Any, verifier: Any, batch: Any, *rest: Any) -> Any:
+            batch = with_states(verifier, batch) if config.READS_STATES else batch
+            return part(config.kind, "training").loss(
+                config, frequencies, network, verifier, batch, *rest
+            )
+
+        loss = with_data
     updater = Updater(config, split, network, loss, fixed)
     _, trained, frozen = nnx.split(network, trained_by(config), ...)  # type: ignore[misc]
     state = trained, frozen, jax.eval_shape(updater.optimizer.init, trained)

@@ -7,5 +7,5 @@
 
 constexpr Isa Named(const char* name) {
   return {name,         RunProduct, RunRound,  RunIntegerProduct, RunFinish,
-          RunAttention, RunArgmax,  RunBounds, RunFindReaching};
+          RunAttention, RunArgmax,  RunBounds, RunFindReaching,   RunLogTotal};
 }

@@ -10,6 +10,8 @@ extern "C" const char* specdec_isa(int index) {
   return static_cast<size_t>(index) < Supported().size() ? Supported()[index].name : nullptr;
 }
 
+extern "C" void specdec_limit_threads(int count) { most_threads = count; }
+
 // clang-format off
 XLA_FFI_DEFINE_HANDLER_SYMBOL(specdec_linear, Linear, ffi::Ffi::Bind()
     .Ctx<ffi::ThreadPool>().Arg<Floats>().Arg<ffi::AnyBuffer>().Arg<Counts>()
@@ -47,6 +49,8 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(specdec_best, Best, ffi::Ffi::Bind()
     .Attr<int64_t>("columns").Attr<float>("penalty").Attr<int32_t>("isa"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(specdec_argmax, Argmax, ffi::Ffi::Bind()
     .Arg<Floats>().Ret<Counts>().Attr<int32_t>("isa"));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(specdec_log_total, LogTotal, ffi::Ffi::Bind()
+    .Arg<Floats>().Ret<Floats>().Attr<int32_t>("isa"));
 // clang-format on
 
 }  // namespace specdec

@@ -195,6 +195,14 @@ inline ffi::Error Best(ffi::ThreadPool pool, Floats x, ffi::AnyBuffer weights, C
   return ffi::Error::Success();
 }
 
+// scores[..., count] -> the log of the sum of their exponentials, with the same bits in any shape.
+inline ffi::Error LogTotal(Floats scores, ffi::Result<Floats> out, int32_t isa) {
+  const int64_t count = scores.dimensions().back();
+  for (size_t row = 0; row < out->element_count(); ++row)
+    out->typed_data()[row] = Choose(isa).log_total(scores.typed_data() + row * count, count);
+  return ffi::Error::Success();
+}
+
 // scores[..., count] -> [...]
 inline ffi::Error Argmax(Floats scores, ffi::Result<Counts> out, int32_t isa) {
   const int64_t count = scores.dimensions().back();

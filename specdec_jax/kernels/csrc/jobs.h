@@ -116,6 +116,7 @@ struct Isa {
   int32_t (*argmax)(const float* scores, int64_t count);
   void (*bounds)(const Bounds&, float* scores, int64_t count);
   int64_t (*find_reaching)(const float* scores, int64_t start, int64_t count, float least);
+  float (*log_total)(const float* scores, int64_t count);
 };
 
 extern const Isa kPortable, kAvx2, kAvx512, kNeon;

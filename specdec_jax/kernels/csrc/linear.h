@@ -47,7 +47,7 @@ template <typename Task>
 void ForEachPart(ffi::ThreadPool& pool, int64_t count, int64_t panels, Task task) {
   const int64_t blocks = CeilDiv(count, kRowBlock), groups = CeilDiv(panels, kStreams);
   // Several runs of panels for each thread, so that one that starts late still helps.
-  const int64_t runs = std::clamp<int64_t>(4 * pool.num_threads(), 1, groups);
+  const int64_t runs = std::clamp<int64_t>(4 * Threads(pool), 1, groups);
   Team::Run(pool, blocks * runs, [&](int64_t number) {
     const int64_t block = number / runs, run = number % runs, first = count * block / blocks;
     task(first, static_cast<int>(count * (block + 1) / blocks - first),

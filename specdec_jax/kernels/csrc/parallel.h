@@ -13,6 +13,12 @@
 
 namespace specdec {
 
+inline std::atomic<int64_t> most_threads{INT64_MAX};
+
+inline int64_t Threads(xla::ffi::ThreadPool& pool) {
+  return std::min<int64_t>(pool.num_threads(), most_threads);
+}
+
 // A decoder step is dozens of products of tens of microseconds each, and waking a sleeping
 // thread takes about as long as one. So a helper that has finished stays for kLinger, watching
 // for the caller's next batch, before it hands its thread back to the pool.
@@ -34,8 +40,7 @@ class Team : public std::enable_shared_from_this<Team> {
     task_ = &task, count_ = count;
     unfinished_ = count;
     unclaimed_ = count;
-    for (int64_t wanted = std::min(count, pool.num_threads()) - 1 - helpers_; wanted > 0;
-         --wanted) {
+    for (int64_t wanted = std::min(count, Threads(pool)) - 1 - helpers_; wanted > 0; --wanted) {
       ++helpers_;
       pool.Schedule([team = shared_from_this()] { team->Help(); });
     }

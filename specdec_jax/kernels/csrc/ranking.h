@@ -37,3 +37,19 @@ int64_t RunFindReaching(const float* scores, int64_t start, int64_t count, float
   while (start < count && scores[start] < least) ++start;
   return start;
 }
+
+// The log of the sum of e^score.
+float RunLogTotal(const float* scores, int64_t count) {
+  const float best = scores[RunArgmax(scores, count)];
+  double total = 0;
+  for (int64_t start = 0; start < count; start += 16 * kLanes) {
+    float run[16 * kLanes], lanes[kLanes];
+    std::fill(std::copy(scores + start, scores + std::min(count, start + 16 * kLanes), run),
+              std::end(run), -INFINITY);
+    Vec sums = Splat(0);
+    for (int v = 0; v < 16; ++v) sums += Exp(Load(run + v * kLanes) - Splat(best));
+    Store(lanes, sums);
+    for (const float lane : lanes) total += lane;
+  }
+  return best + std::log(total);
+}

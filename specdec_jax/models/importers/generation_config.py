@@ -31,7 +31,6 @@ _TOKEN = (int, 0, 2**24)
 
 # Settings that change transformers' output and not ours, each with the value that turns it off.
 _NOT_APPLIED: dict[str, Any] = {
-    "bad_words_ids": [],
     "constraints": [],
     "diversity_penalty": 0.0,
     "dola_layers": None,
@@ -58,7 +57,7 @@ _NOT_APPLIED: dict[str, Any] = {
 # Settings that we apply, or that leave the output alone. A warning names any other.
 _UNDERSTOOD = re.compile(
     r"(max|min)_(length|new_tokens)|.*_token_id|(begin_)?suppress_tokens|no_repeat_ngram_size"
-    r"|force_bos_token_to_be_generated"
+    r"|force_bos_token_to_be_generated|bad_words_ids"
     r"|repetition_penalty|_.*|transformers_version|.*cache.*|output_.*|return_.*|.*compile.*"
     r"|.*assistant.*|target_lookbehind|low_memory|renormalize_logits|early_stopping|length_penalty"
     r"|num_beams|do_sample|temperature|top_[kp]"
@@ -75,6 +74,7 @@ class GenerationConfig:
     forced_eos_token_id: tuple[int, ...] = ()
     suppress_tokens: tuple[int, ...] = ()
     begin_suppress_tokens: tuple[int, ...] = ()
+    bad_words_ids: tuple[tuple[int, ...], ...] = ()
     pad_token_id: int | None = None
     max_new_tokens: int | None = None
     min_new_tokens: int = 0
@@ -131,8 +131,7 @@ def read_generation_config(checkpoint: Checkpoint) -> GenerationConfig:
         f"the early_stopping of {checkpoint.name} must be true, false or never",
     )
     with explained(f"the bad_words_ids of {checkpoint.name} are not lists of ids"):
-        words = [list(ids("bad_words_ids", word)) for word in config.pop("bad_words_ids", [])]
-    config["bad_words_ids"] = [word for word in words if len(word) > 1]
+        words = [ids("bad_words_ids", word) for word in config.pop("bad_words_ids", [])]
     off_values = {key: None for key in own if not _UNDERSTOOD.fullmatch(key)} | _NOT_APPLIED
     ignored = [
         f"{key}={config[key]}"
@@ -153,6 +152,7 @@ def read_generation_config(checkpoint: Checkpoint) -> GenerationConfig:
     banned = {word[0] for word in words if len(word) == 1} - set(ids("eos_token_id"))
     lists = [field.name for field in dataclasses.fields(GenerationConfig) if field.default == ()]
     config |= {name: ids(name) for name in lists}
+    config["bad_words_ids"] = tuple(word for word in words if len(word) > 1)
     config["suppress_tokens"] += tuple(sorted(banned))
     config["max_new_tokens"] = min(named, MAX_NEW_TOKENS) or None
     config.setdefault("min_new_tokens", max(config.get("min_length", 0) - 1, 0))

@@ -55,19 +55,25 @@ def export_weights(model: EncoderDecoder) -> dict[str, np.ndarray]:
     return weights
 
 
+def description(config: ModelConfig, tokenizer: Tokenizer) -> dict[str, Any]:
+    """The config.json of a model that belongs to no family of transformers."""
+    return {
+        "model_type": FAMILY,
+        "tokenizer_class": tokenizer.kind,
+        "model": dataclasses.asdict(config),
+    }
+
+
 def save_model(
     folder: Path,
-    config: ModelConfig,
-    weights: dict[str, np.ndarray],
+    config: dict[str, Any],
+    tensors: dict[str, np.ndarray],
     tokenizer: Tokenizer,
     generation: dict[str, Any],
-    held_out_loss: float,
 ) -> None:
     """config.json comes last, so a folder that has it is whole."""
-    write_whole(folder / "model.safetensors", safetensors.numpy.save(weights))
+    write_whole(folder / "model.safetensors", safetensors.numpy.save(tensors, {"format": "pt"}))
     for name, path in tokenizer.files.items():
         write_whole(folder / name, path.read_bytes())
     write_whole(folder / "generation_config.json", json.dumps(generation, indent=2).encode())
-    record = {"model_type": FAMILY, "tokenizer_class": tokenizer.kind}
-    figures = {"held_out_loss": held_out_loss, "model": dataclasses.asdict(config)}
-    write_record(folder / "config.json", FORMAT_VERSION, record | figures)
+    write_record(folder / "config.json", FORMAT_VERSION, config)

@@ -1,19 +1,24 @@
 """A folder of shards, by length bucket. Its memory does not grow with the number of lines."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from specdec_jax.data.paths import Path, local_copy
 from specdec_jax.drafters.parts import TextStatistics
 from specdec_jax.errors import require
+from specdec_jax.models.batch import Batch
+from specdec_jax.sharding import whole
+from specdec_jax.training.data.batches import in_order
 from specdec_jax.training.data.shards import Sentence, Shard
 
 # 16, 24, 32, 48, ...: finer than in decoding, because training pays for padding in full.
 _BUCKETS = np.array([size << shift for shift in range(20) for size in (16, 24)])
 _HELD_OUT = -1  # in place of a bucket
 _MOST_HELD_OUT = 256
+_KEPT_SHARE, _SAMPLED_SHARDS = 0.97, 4  # of the lines, which one bucket holds
+_ROWS = 16
 _SAMPLES, _SAMPLED_TOKENS = 256, 64  # the sentences whose states are sampled, and their tokens
 
 
@@ -25,10 +30,20 @@ class Corpus:
         start_token: int,
         seed: int,
         output_ids: np.ndarray | None = None,
+        one_shape: bool = False,
     ):
-        """With two vocabularies, `output_ids` has each source token's id in the output's."""
+        """With two vocabularies, `output_ids` has each source token's id in the output's.
+
+        With `one_shape` there is one bucket to compile for, and the few longest lines are left out.
+        """
         self._paths, self.start_token = [Path(local_copy(path)) for path in paths], start_token
         self.held_out = self._hold_out(np.random.default_rng(seed))
+        self._only: np.ndarray | None = None  # the slots of the one bucket
+        if one_shape:
+            lengths = np.concatenate(
+                [Shard(path).lengths for path in self._paths[:_SAMPLED_SHARDS]]
+            )
+            self._only = np.quantile(lengths, _KEPT_SHARE, axis=0, method="higher")
         held = {sentence.source.tobytes() for sentence in self.held_out}
         self._left_out: list[list[int]] = []  # each shard's rows with a held-out source
         counts = np.zeros((len(paths) + 1, len(_BUCKETS)), int)
@@ -61,12 +76,15 @@ class Corpus:
 
     def _buckets(self, number: int, shard: Shard) -> np.ndarray:
         buckets = np.searchsorted(_BUCKETS, shard.lengths.max(axis=1))
+        if self._only is not None:
+            buckets = np.where((shard.lengths <= self._only).all(axis=1), 0, _HELD_OUT)
         buckets[self._left_out[number]] = _HELD_OUT
         return buckets
 
     def slots(self, bucket: int) -> list[int]:
         """The slots that a source and an output need in this bucket."""
-        return np.minimum(_BUCKETS[bucket], self._longest).tolist()
+        most = _BUCKETS[bucket] if self._only is None else self._only
+        return np.minimum(most, self._longest).tolist()
 
     def read(self, bucket: int, lines: Sequence[int]) -> list[Sentence]:
         """These lines of a bucket, which are numbered from the first shard to the last."""
@@ -78,9 +96,18 @@ class Corpus:
                 found[line] = shard[rows[line - self._before[number, bucket]]]
         return [found[line] for line in lines]
 
-    def statistics(self) -> TextStatistics:
-        shard = Shard(self._paths[0])
+    def statistics(self, with_states: Callable[[Batch], Batch]) -> TextStatistics:
+        shard, memory, states = Shard(self._paths[0]), [], []
         samples = [shard[row] for row in range(min(_SAMPLES, len(shard.lengths)))]
-        memory = np.concatenate([sentence.memory[:_SAMPLED_TOKENS] for sentence in samples])
-        states = np.concatenate([sentence.states[:_SAMPLED_TOKENS] for sentence in samples])
-        return TextStatistics(self._written, self._copied, memory, states)
+        for batch in in_order(samples, _ROWS, samples[0].memory.shape[1], self.start_token):
+            filled, first = with_states(batch), np.arange(_SAMPLED_TOKENS)
+            in_source = np.asarray(first < batch.source.lengths[:, None])[
+                :, : batch.shape.source_slots
+            ]
+            memory.append(whole(filled.memory)[:, :_SAMPLED_TOKENS][in_source])
+            states.append(
+                whole(filled.states)[:, :_SAMPLED_TOKENS][batch.output[:, :_SAMPLED_TOKENS] >= 0]
+            )
+        return TextStatistics(
+            self._written, self._copied, np.concatenate(memory), np.concatenate(states)
+        )

@@ -5,12 +5,12 @@ import dataclasses
 import hashlib
 import itertools
 import json
+import math
 import shutil
+import sys
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from typing import IO, NamedTuple
-
-from tqdm.auto import tqdm
 
 from specdec_jax import hosts
 from specdec_jax.data.paths import Path, is_remote
@@ -22,8 +22,10 @@ from specdec_jax.pretrained import Pretrained, source_limit
 from specdec_jax.sharding import Share
 from specdec_jax.training import records
 from specdec_jax.training.claim import claimed
+from specdec_jax.training.data.sample import Spool, affordable
 from specdec_jax.training.data.shards import Shard, write_shard
 from specdec_jax.training.data.teacher import Teacher
+from specdec_jax.training.progress import progress_bar
 from specdec_jax.training.records import DATA, RUN, Manifest, shard_path
 from specdec_jax.training_options import DistillConfig
 
@@ -49,11 +51,66 @@ class _Survey:
 
 
 def distill(
-    config: DistillConfig, model: Pretrained, texts: Iterable[str], folder: Path
+    config: DistillConfig,
+    model: Pretrained,
+    texts: Iterable[str],
+    folder: Path,
+    deadline: float | None = None,
 ) -> Manifest:
-    """Writes the shards that `folder` lacks."""
-    with claimed(folder, DATA):
-        return _distill(config, model, texts, folder)
+    """Writes the shards that `folder` lacks.
+
+    With a `deadline` by `time.monotonic`, new data is of as large a sample as can be done by then.
+    """
+    options = _options(config, model, folder)
+    # The whole input is checked before hours go into it, and standard input can be read only once.
+    with claimed(folder, DATA), tempfile.TemporaryFile("w+") as file:
+        spool, earlier = Spool(model.fitting(texts, options), file), records.recorded(folder, DATA)
+        stores = earlier.get("states", True) if earlier else _stores_states(config, model)
+        width = recorded_width(config.kind, model.config.width) * stores
+
+        def teacher_for(width: int) -> Teacher:
+            return Teacher(model, options, width, config.distill_batch_size, spool.count)
+
+        size, encode = earlier.get("sample"), model.encoder(options)
+        if deadline and not earlier:
+            size = affordable(teacher_for(width), spool, lambda text: encode(text).ids, deadline)
+        with tempfile.TemporaryFile("w+") as windows:
+            sources = (tuple(source.ids) for source in model.encode(spool.sample(size), options))
+            survey = _survey(sources, folder, model.policy(options).rules, windows)
+            needed = survey.missing_vectors * width * 2
+            if (
+                width
+                and not earlier
+                and config.states == "auto"
+                and hosts.highest(2 * needed > _room(folder))
+            ):
+                width = needed = 0
+            manifest = _manifest(config, options, model, survey, bool(width), size)
+            records.check(config.output, RUN, {"input": survey.digest})
+            records.check(folder, DATA, vars(manifest))
+            require(
+                needed <= _room(folder),
+                f"distilling needs about {needed / 1e9:.1f} GB in {folder}, and "
+                f"{_room(folder) / 1e9:.1f} GB is free; use another disk, or --states recomputed",
+            )
+            hosts.once(lambda: records.write(folder, DATA, vars(manifest)))
+            if size and hosts.is_first():
+                print(
+                    f"the time allows a random {size} of the {spool.count} lines", file=sys.stderr
+                )
+            windows.seek(0)
+            done = survey.lines - survey.missing
+            with progress_bar("distilling", survey.lines, initial=done, unit="line") as bar:
+                listed = (_Window(*json.loads(line)) for line in windows)
+                _write_shards(teacher_for(width), listed, model.layout.share, folder, bar.update)
+        hosts.wait()
+    return manifest
+
+
+def _stores_states(config: DistillConfig, model: Pretrained) -> bool:
+    """An accelerator computes them again faster than a host could read them."""
+    on_cpu = model.layout.mesh.devices.flat[0].platform == "cpu"
+    return config.states == "stored" or (config.states == "auto" and on_cpu)
 
 
 def _options(config: DistillConfig, model: Pretrained, folder: Path) -> DecodeOptions:
@@ -64,43 +121,29 @@ def _options(config: DistillConfig, model: Pretrained, folder: Path) -> DecodeOp
     return dataclasses.replace(config.decoding, max_source_tokens=limit)
 
 
-def _distill(
-    config: DistillConfig, model: Pretrained, texts: Iterable[str], folder: Path
+def _manifest(
+    config: DistillConfig,
+    options: DecodeOptions,
+    model: Pretrained,
+    survey: _Survey,
+    states: bool,
+    sample: int | None,
 ) -> Manifest:
-    options, layout = _options(config, model, folder), model.layout
-    width = recorded_width(config.kind, model.config.width)
-    sources = (tuple(source.ids) for source in model.encode(texts, options))
-    # The whole input is checked before hours go into it, and standard input can be read only once.
-    with tempfile.TemporaryFile("w+") as spool:
-        survey = _survey(sources, folder, model.policy(options).rules, spool)
-        require(
-            survey.lines >= 2, f"training needs at least 2 different lines, and got {survey.lines}"
-        )
-        require(len({*hosts.pooled([survey.digest])}) == 1, "the input differs between the hosts")
-        manifest = Manifest(
-            **{name: getattr(config, name) for name in Manifest.SETTINGS},
-            model=config.model,
-            kind=config.kind,
-            **vars(model.identity),
-            max_source_tokens=source_limit(model.config, options) if options.cuts_sources else None,
-            input=survey.digest,
-            lines=survey.lines,
-            shards=survey.shards,
-        )
-        records.check(config.output, RUN, {"input": survey.digest})
-        records.check(folder, DATA, vars(manifest))
-        _check_room(folder, survey.missing_vectors * width * 2)
-        hosts.once(lambda: records.write(folder, DATA, vars(manifest)))
-
-        teacher = Teacher(model, options, width, config.distill_batch_size, survey.lines)
-        spool.seek(0)
-        done, quiet = survey.lines - survey.missing, not hosts.is_first()
-        bar = tqdm(None, "distilling", survey.lines, initial=done, unit="line", disable=quiet)
-        with bar:
-            windows = (_Window(*json.loads(line)) for line in spool)
-            _write_shards(teacher, windows, layout.share, folder, bar.update)
-    hosts.wait()
-    return manifest
+    lines = survey.lines
+    require(lines >= 2, f"training needs at least 2 different lines, and got {lines}")
+    require(len({*hosts.pooled([survey.digest])}) == 1, "the input differs between the hosts")
+    return Manifest(
+        **{name: getattr(config, name) for name in Manifest.SETTINGS},
+        model=config.model,
+        kind=config.kind,
+        **vars(model.identity),
+        max_source_tokens=source_limit(model.config, options) if options.cuts_sources else None,
+        input=survey.digest,
+        lines=lines,
+        shards=survey.shards,
+        states=states,
+        sample=sample,
+    )
 
 
 def _write_shards(
@@ -169,12 +212,5 @@ def _windows(sources: Iterable[tuple[int, ...]]) -> Iterator[list[tuple[int, ...
         yield list(window)
 
 
-def _check_room(folder: Path, needed: int) -> None:
-    if is_remote(folder):
-        return
-    free = shutil.disk_usage(folder).free
-    require(
-        needed <= free,
-        f"distilling needs about {needed / 1e9:.1f} GB in {folder}, and {free / 1e9:.1f} GB is "
-        "free; use fewer lines or another disk",
-    )
+def _room(folder: Path) -> float:
+    return math.inf if is_remote(folder) else shutil.disk_usage(folder).free

@@ -69,9 +69,14 @@ class Teacher:
         count: int,
     ):
         """For `count` sources. It keeps states if `width` is the model's, and none if it is 0."""
-        engine = Engine(model.verifier, Recorder(width), model.layout)
-        self._pace = Pace(distilling_rows(batch_size, engine, count))
+        self._engine = engine = Engine(model.verifier, Recorder(width), model.layout)
+        self._pace, share = Pace(distilling_rows(batch_size, engine, count)), model.layout.share
+        self.batch, self.shares = self._pace.rows * len(share.shards), share.count
         self._search = search_for(engine, model.policy(options), shrink=not batch_size)
+
+    @property
+    def compiling(self) -> float:
+        return self._engine.compiling
 
     def decode(self, sources: Sources) -> Iterator[tuple[int, Sentence]]:
         """The index and the sentence of each of this host's sources, as they finish."""

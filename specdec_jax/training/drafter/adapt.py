@@ -1,10 +1,12 @@
 """A run's start from an existing drafter."""
 
+import dataclasses
+
 import numpy as np
 from flax import nnx
 
 from specdec_jax.data.paths import Path
-from specdec_jax.drafters.card import Card
+from specdec_jax.drafters.card import Card, bundled_cards
 from specdec_jax.drafters.kinds import part
 from specdec_jax.drafters.parts import TextStatistics
 from specdec_jax.drafters.storage import read_weights
@@ -12,13 +14,29 @@ from specdec_jax.errors import explained, flag, require
 from specdec_jax.kernels.xla import XlaKernels
 from specdec_jax.models.builder import Builder
 from specdec_jax.models.transformer import EncoderDecoder
+from specdec_jax.pairing import check_model, design_of
+from specdec_jax.pretrained import Pretrained
 from specdec_jax.training_options import DrafterConfig
 
 
-def check_start(folder: Path, config: DrafterConfig, fingerprint: str) -> None:
-    """Refuses to start from a drafter of another model or shape."""
+def warm_start(config: DrafterConfig, model: Pretrained) -> DrafterConfig:
+    """The run, starting from a bundled drafter if one fits the model and no shape is asked for.
+
+    That drafter can read the model's states and the source already, whatever the task.
+    """
+    for folder, card in bundled_cards():
+        shape = {name: value for name, value in card.network.items() if hasattr(config, name)}
+        unasked = all(getattr(config, name) == getattr(type(config), name) for name in shape)
+        wanted = card.kind == config.kind and unasked and not config.start_from
+        if wanted and card.design == design_of(model.config, model.tokenizer):
+            return dataclasses.replace(config, start_from=folder, **shape)
+    return config
+
+
+def check_start(folder: Path, config: DrafterConfig, model: Pretrained) -> None:
+    """Refuses to start from a drafter of another shape, or for a model of another."""
     card = Card.read(folder)
-    card.require_model(folder, config.model, fingerprint)
+    check_model(folder, card, model)
     for name, value in ({"kind": card.kind} | card.network).items():
         asked = value if name in config.ADDED and not value else getattr(config, name, value)
         require(

@@ -5,7 +5,7 @@ In exact mode a draft passes if it is the verifier's next token, and that is on 
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -46,9 +46,13 @@ def replay(
     start_token: int,
     width: int,
     tree_size: int = 0,
+    with_states: Callable[[Batch], Batch] = lambda batch: batch,
 ) -> Acceptance:
-    """`width` is that of the states that the drafter reads. A `tree_size` of 0 is a chain."""
-    batches, k = in_order(sentences, _ROWS, width, start_token), drafter.block_size
+    """`width` is that of the states that are stored. A `tree_size` of 0 is a chain."""
+    batches, k = (
+        map(with_states, in_order(sentences, _ROWS, width, start_token)),
+        drafter.block_size,
+    )
     reached = np.sum(
         [np.asarray(_count(drafter, verifier, batch, k, tree_size)) for batch in batches], axis=0
     )
@@ -72,6 +76,7 @@ def _count(drafter: Any, verifier: Verifier, batch: Batch, k: int, tree_size: in
         places = before.cursor[:, None] + jnp.arange(k + 1)
         if tree_size:
             drafts = drafter.draft_tree(verifier, state, before, tree_size)
+            drafts = dataclasses.replace(drafts, depth=min(drafts.depth, k))
             block = Block.tree(tokens[:, :1], drafts, verifier.vocab_size)
         else:
             block = Block.chain(

@@ -2,34 +2,43 @@
 
 import dataclasses
 import functools
+from typing import Any
 
 import jax
 
 from specdec_jax import hosts
 from specdec_jax.data.paths import Path
+from specdec_jax.decoding.policy import Drafts
 from specdec_jax.drafters.card import Card, holds_drafter, locate
-from specdec_jax.drafters.kinds import config_of, part, recorded_width
+from specdec_jax.drafters.copy import CopyDrafter
+from specdec_jax.drafters.kinds import part, recorded_width
 from specdec_jax.errors import flag, require
 from specdec_jax.kernels.xla import XlaKernels
+from specdec_jax.models.batch import Batch
 from specdec_jax.models.builder import Builder, random_weights
+from specdec_jax.pairing import design_of
 from specdec_jax.pretrained import Pretrained
 from specdec_jax.sharding import Layout
 from specdec_jax.training import records
 from specdec_jax.training.checkpoints import has_checkpoint
 from specdec_jax.training.data.corpus import Corpus
 from specdec_jax.training.data.distill import distill
+from specdec_jax.training.data.states import with_states
 from specdec_jax.training.data.stream import Stream
-from specdec_jax.training.drafter.adapt import adapted_network, check_start
+from specdec_jax.training.drafter.adapt import adapted_network, check_start, warm_start
 from specdec_jax.training.drafter.best import BestDrafter
 from specdec_jax.training.records import OWN_DATA, RUN, Manifest
 from specdec_jax.training.trainer import fit
 from specdec_jax.training.update import Updater
 from specdec_jax.training_options import DrafterConfig
 
+_DISTILLING_SHARE = 0.45  # of a run's time
+_SHORT_RUN = 30 * 60  # seconds; such a run cannot afford to compile for each length bucket
 
-def train_drafter(config: DrafterConfig) -> str:
-    """Trains or resumes the run, and gives a summary of it."""
-    folder = config.output
+
+def train_drafter(config: DrafterConfig, started: float) -> str:
+    """Trains or resumes the run, and gives a summary of it. `started` is by `time.monotonic`."""
+    folder, consider_start = config.output, bool(config.start_from)
     resuming = has_checkpoint(folder)
     require(
         resuming or not holds_drafter(folder),
@@ -37,17 +46,25 @@ def train_drafter(config: DrafterConfig) -> str:
         "give --output a new folder, and name this one in --start-from",
     )
     model = Pretrained.load(config.model, config.loading, bulk=True)
+    config = config if resuming else warm_start(config, model)
     verifier, settings = model.verifier, config.settings | vars(model.identity)
     records.check(folder, RUN, settings)
     start = locate(config.start_from) if config.start_from and not resuming else None
     if start:
-        check_start(start, config, model.identity.fingerprint)
+        check_start(start, config, model)
 
-    data, manifest = _data(config, model)
+    data, manifest = _data(config, model, started)
+    width = (
+        recorded_width(manifest.kind, model.config.width) * manifest.states * config.READS_STATES
+    )
+    fill = with_states if config.READS_STATES and not width else lambda verifier, batch: batch
+    one_shape = (config.seconds or _SHORT_RUN) < _SHORT_RUN
+    one_shape = records.recorded(folder, RUN).get("one_shape", one_shape and not resuming)
     start_token = model.policy(config.decoding).rules.start_token
-    output_ids = jax.device_get(verifier.output_ids)
-    corpus = Corpus(manifest.paths(data), verifier.vocab_size, start_token, config.seed, output_ids)
-    training, text = part(config.kind, "training"), corpus.statistics()
+    output_ids, paths = jax.device_get(verifier.output_ids), manifest.paths(data)
+    corpus = Corpus(paths, verifier.vocab_size, start_token, config.seed, output_ids, one_shape)
+    training, filled = part(config.kind, "training"), functools.partial(fill, verifier)
+    text = corpus.statistics(filled)
     if resuming:  # the checkpoint replaces every array
         shape = records.recorded(folder, RUN)["network"]
         build = Builder(random_weights(0), XlaKernels())
@@ -57,29 +74,39 @@ def train_drafter(config: DrafterConfig) -> str:
     else:
         network = training.new_network(config, verifier, text)
     shape = dataclasses.asdict(network.config)
-    record = settings | {"input": manifest.input, "network": shape}
+    record = settings | {"input": manifest.input, "network": shape, "one_shape": one_shape}
     hosts.once(lambda: records.write(folder, RUN, record))
 
+    def loss(network: Any, verifier: Any, batch: Batch, *rest: Any) -> Any:
+        return training.loss(
+            config, text.frequencies, network, verifier, fill(verifier, batch), *rest
+        )
+
     layout = Layout(model.layout.mesh, over_data=config.shard_weights)
-    loss = functools.partial(training.loss, config, text.frequencies)
-    width = recorded_width(config.kind, model.config.width)
-    card = Card(config.kind, config.model, model.identity.fingerprint, config.prefix, shape)
-    kept = BestDrafter(config, card, model, corpus, width)
+    design, fingerprint = design_of(model.config, model.tokenizer), model.identity.fingerprint
+    card = Card(config.kind, config.model, fingerprint, config.prefix, shape, design=design)
+    kept = BestDrafter(config, card, model, corpus, width, filled)
     updater = Updater(config, layout, network, loss, verifier)
     stream = Stream(corpus, config, layout, width)
-    state = fit(config, updater, stream, kept.consider, consider_start=bool(config.start_from))
+    state = fit(config, updater, stream, kept.consider, consider_start, started)
+    copying = kept.measure(CopyDrafter(config.block_size)).tokens_per_step
+    advice = f"decode with --drafter {folder}; the folders inside it are needed only to train on"
+    if kept.best <= 1.05 * copying:
+        advice = "it is no better than `copy`, so use that, or train for longer or on more text"
     return (
         f"trained on {corpus.lines} lines for {state.steps} steps "
-        f"({state.seconds / 60:.1f} min); the best drafter gives {kept.best:.2f} "
-        f"tokens per step on {len(corpus.held_out)} held-out lines at k={config.block_size}\n"
-        f"decode with --drafter {folder}; the folders inside it are needed only to train on"
+        f"({(state.setup + state.seconds) / 60:.1f} min); the best drafter gives {kept.best:.2f} "
+        f"tokens per step on {len(corpus.held_out)} held-out lines at "
+        f"{Drafts(kept.tree_size or config.block_size, bool(kept.tree_size))}, "
+        f"and `copy` gives {copying:.2f}\n{advice}"
     )
 
 
-def _data(config: DrafterConfig, model: Pretrained) -> tuple[Path, Manifest]:
+def _data(config: DrafterConfig, model: Pretrained, started: float) -> tuple[Path, Manifest]:
     if config.distilled is None:
         folder = config.output / OWN_DATA
-        return folder, distill(config, model, filter(None, config.rows), folder)
+        deadline = config.seconds and started + _DISTILLING_SHARE * config.seconds
+        return folder, distill(config, model, filter(None, config.rows), folder, deadline)
     folder, manifest = config.distilled, Manifest.read(config.distilled)
     identity = model.identity
     theirs, ours = manifest.digest or manifest.fingerprint, identity.digest
@@ -87,11 +114,6 @@ def _data(config: DrafterConfig, model: Pretrained) -> tuple[Path, Manifest]:
         theirs in (identity.digest, identity.fingerprint),
         f"the data in {folder} was distilled from {manifest.model} (weights {theirs}), "
         f"not from {config.model} (weights {ours})",
-    )
-    require(
-        config_of(manifest.kind).READS_STATES or not config.READS_STATES,
-        f"the data in {folder} lacks the model's states, which an attached drafter reads; "
-        "distil it with --kind attached",
     )
     for name in Manifest.SETTINGS:
         require(

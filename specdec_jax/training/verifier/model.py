@@ -20,7 +20,9 @@ from specdec_jax.models.config import (
     StackConfig,
     standard_positions,
 )
-from specdec_jax.models.importers import own
+from specdec_jax.models.importers import export, own
+from specdec_jax.models.importers.checkpoint import Checkpoint
+from specdec_jax.models.importers.families import family_of
 from specdec_jax.models.layers import Dropout, keep_all
 from specdec_jax.models.regularization import dropout, smoothed_cross_entropy
 from specdec_jax.models.transformer import EncoderDecoder
@@ -106,7 +108,15 @@ class Fit:
 class BestVerifier:
     """Keeps the candidate with the lowest held-out loss as the run's model."""
 
-    def __init__(self, config: VerifierConfig, conventions: Conventions, corpus: Corpus):
+    def __init__(
+        self,
+        config: VerifierConfig,
+        conventions: Conventions,
+        corpus: Corpus,
+        original: Checkpoint | None,
+    ):
+        """A model that is fine-tuned from an `original` is saved as that one's family is."""
+        self._original = original if original and family_of(original) != own.FAMILY else None
         self._folder, self._conventions, self._corpus = config.output, conventions, corpus
         options = config.decoding
         self._generation = conventions.generation_for(options).overridden(vars(options)).as_json()
@@ -119,6 +129,13 @@ class BestVerifier:
         fit = Fit(float(total / tokens))
         if hosts.highest(fit.loss <= self.best):
             self.best, tokenizer = fit.loss, self._conventions.tokenizer
-            parts = model.config, own.export_weights(model), tokenizer, self._generation, fit.loss
-            hosts.once(lambda: own.save_model(self._folder, *parts))
+            weights, config = own.export_weights(model), own.description(model.config, tokenizer)
+
+            def save() -> None:
+                original, loss = self._original, {"held_out_loss": fit.loss}
+                described = export.config_of(original) if original else config
+                tensors = export.tensors_of(weights, original) if original else weights
+                own.save_model(self._folder, described | loss, tensors, tokenizer, self._generation)
+
+            hosts.once(save)
         return fit

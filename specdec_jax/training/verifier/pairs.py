@@ -16,7 +16,6 @@ from specdec_jax.data.rows import place_of
 from specdec_jax.errors import require
 from specdec_jax.models.importers.checkpoint import Checkpoint
 from specdec_jax.models.importers.families import load_tokenizer
-from specdec_jax.options import TaskOptions
 from specdec_jax.pretrained import Conventions
 from specdec_jax.training.data.shards import Sentence, Shard, write_shard
 from specdec_jax.training.records import Manifest, shard_path
@@ -87,8 +86,7 @@ def learn_vocabulary(config: VerifierConfig, path: Path) -> None:
 def write_shards(config: VerifierConfig, model: Conventions, folder: Path) -> None:
     options, tokenizer = config.decoding, model.tokenizer
     rules, encode = model.policy(options).rules, model.encoder(options)
-    usual = [] if tokenizer.languages else tokenizer.frame(TaskOptions())[0]
-    frame = list(rules.forced_first[:1]) or usual, list(rules.end_tokens[:1])
+    frame = model.target_frame(rules)
     texts, cut, longest = pairs(config), 0, max(rules.max_new_tokens, rules.longest_output)
     for number, part in enumerate(iter(lambda: list(itertools.islice(texts, _SHARD_LINES)), [])):
         if shard_path(folder, number).exists():

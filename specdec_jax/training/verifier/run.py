@@ -5,6 +5,7 @@ import functools
 from specdec_jax import hosts
 from specdec_jax.data.tokenizer import Tokenizer
 from specdec_jax.errors import require
+from specdec_jax.kernels.cpu import limit_threads
 from specdec_jax.kernels.xla import XlaKernels
 from specdec_jax.models.builder import Builder, Fetch
 from specdec_jax.models.importers.checkpoint import Checkpoint
@@ -34,7 +35,7 @@ from specdec_jax.training.verifier.model import (
 _DATA = "pairs"
 
 
-def train_verifier(config: VerifierConfig) -> str:
+def train_verifier(config: VerifierConfig, started: float) -> str:
     """Trains or resumes the run, and gives a summary of it."""
     folder, data = config.output, config.output / _DATA
     require(
@@ -42,6 +43,7 @@ def train_verifier(config: VerifierConfig) -> str:
         f"{folder} holds a finished model with no checkpoints to train on from; "
         "give --output a new folder, and name this one in --model",
     )
+    limit_threads(config.threads)
     layout = Layout(make_mesh(config.mesh), over_data=config.shard_weights)
     digest, shards = pairs.survey(config)
     settings = config.settings | {"input": digest}
@@ -70,10 +72,13 @@ def train_verifier(config: VerifierConfig) -> str:
     hosts.once(prepare)
     corpus = Corpus(paths, model.vocab_size, start_token, config.seed)
     updater = Updater(config, layout, model, functools.partial(loss, config), None)
-    kept = BestVerifier(config, conventions, corpus)
-    state = fit(config, updater, Stream(corpus, config, layout), kept.consider, bool(config.model))
+    kept = BestVerifier(config, conventions, corpus, checkpoint)
+    state = fit(
+        config, updater, Stream(corpus, config, layout), kept.consider, bool(config.model), started
+    )
     return (
-        f"trained on {corpus.lines} pairs for {state.steps} steps ({state.seconds / 60:.1f} min); "
+        f"trained on {corpus.lines} pairs for {state.steps} steps "
+        f"({(state.setup + state.seconds) / 60:.1f} min); "
         f"the best model's loss is {kept.best:.3f} on {len(corpus.held_out)} held-out pairs\n"
         f"decode with --model {folder}; the folders inside it are needed only to train on"
     )

@@ -79,7 +79,7 @@ def _converted(name: str, value: Any, kind: Any) -> Any:
     if type(None) in choices:
         return _converted(name, value, choices[0])
     if origin is tuple:
-        listed = value if isinstance(value, list) else [value]
+        listed = value if isinstance(value, list | tuple) else [value]
         return tuple(_converted(name, each, choices[0]) for each in listed)
     if origin is Literal:
         require(value in choices, f"{flag(name)} must be {' or '.join(choices)}, not {value!r}")

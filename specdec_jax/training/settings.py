@@ -4,12 +4,11 @@ import argparse
 import dataclasses
 from typing import Any
 
-from specdec_jax.cli.arguments import flag_names
-from specdec_jax.cli.config_file import checked, read_yaml
 from specdec_jax.data.paths import path_of
 from specdec_jax.drafters.card import Card, locate
 from specdec_jax.drafters.kinds import KINDS
-from specdec_jax.errors import require
+from specdec_jax.errors import flag_names, require
+from specdec_jax.training.config_file import checked, read_yaml, typed
 from specdec_jax.training.records import RUN, Manifest, recorded
 from specdec_jax.training.verifier.config import VerifierConfig
 from specdec_jax.training_options import TrainConfig
@@ -48,7 +47,7 @@ def inherited(stored: dict[str, Any], flags: list[str]) -> tuple[str, dict[str, 
     if given.get("kind") == "verifier" and "model" in given:
         values |= _FINE_TUNING
     if "start_from" in given and not run:
-        card = Card.read(locate(path_of(str(given["start_from"]))))
+        card = Card.read(locate(str(given["start_from"])))
         values |= {"kind": card.kind, "model": card.model, "prefix": card.prefix, **card.network}
     # A verifier reads distilled data as plain text, and takes no settings from it.
     if "distilled" in given and given.get("kind", run.get("kind")) != "verifier":
@@ -62,6 +61,16 @@ def inherited(stored: dict[str, Any], flags: list[str]) -> tuple[str, dict[str, 
     for name in stored:
         require(name in known, f"the config sets {name}, which --kind {kind} does not have")
     return kind, {name: values[name] for name in known if values.get(name) is not None} | stored
+
+
+def from_keywords(given: dict[str, Any]) -> TrainConfig:
+    """The run that Python's keywords describe. `config` names a YAML file, which they override."""
+    values = {name: value for name, value in given.items() if name != "config"}
+    stored = split_config(["--config", str(given["config"])])[0] if "config" in given else {}
+    kind, values = inherited(without_displaced(stored, list(values)) | values, [])
+    require("output" in values, "give `output`, the folder for the run")
+    require(values.keys() & {"input", "distilled"}, "give `input`: a file, or a list of texts")
+    return CONFIGS[kind](**typed(CONFIGS[kind], values))
 
 
 def without_displaced(values: dict[str, Any], given: list[str]) -> dict[str, Any]:

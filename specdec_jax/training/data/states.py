@@ -1,0 +1,26 @@
+"""The verifier's states for a batch that has only ids. One pass gives them all."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+
+from specdec_jax.kernels.protocol import Span
+from specdec_jax.kernels.xla import unit_rms
+from specdec_jax.models.batch import NOTHING, Batch
+from specdec_jax.models.protocol import Verifier
+
+
+@jax.jit
+def with_states(verifier: Verifier, batch: Batch) -> Batch:
+    """What distilling would have stored. A batch that has states stays as it is."""
+    if batch.shape.width:
+        return batch
+    memory, start = verifier.encode(batch.source), batch.shape.start_token
+    tokens = jnp.pad(batch.output[:, :-1].clip(0), ((0, 0), (1, 0)), constant_values=start)
+    span = Span.leading((batch.output != NOTHING).sum(axis=1, dtype=jnp.int32))
+    scored, _ = verifier.score(verifier.new_cache(memory, batch.source.lengths, 0), tokens, span)
+    places = (batch.cursor - 1).clip(0)[:, :, None]
+    states = jnp.take_along_axis(scored.states, places, axis=1, mode="clip")
+    shape = dataclasses.replace(batch.shape, width=memory.shape[2])
+    return dataclasses.replace(batch, memory=unit_rms(memory), states=states, shape=shape)

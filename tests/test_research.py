@@ -1,0 +1,103 @@
+"""Training and evaluating from Python, with the user's own drafter or acceptance rule."""
+
+import dataclasses
+import inspect
+import re
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import tiny
+
+import specdec_jax
+from specdec_jax import SpecDec, SpecDecError, keywords
+from specdec_jax.drafters.card import Card
+from specdec_jax.drafters.copy import CopyDrafter
+from specdec_jax.evaluation.study.options import StudyOptions
+from specdec_jax.options import DecodeOptions, HostOptions, ScoreOptions
+from specdec_jax.training.data import sample
+from specdec_jax.training.records import Manifest
+from specdec_jax.training.settings import CONFIGS
+
+TEXTS = tiny.sentences(12)
+
+
+@pytest.mark.parametrize(
+    ("function", "listed", "options"),
+    [
+        (SpecDec.generate, keywords.GenerateKeywords, [DecodeOptions]),
+        (SpecDec.score, keywords.ScoreKeywords, [ScoreOptions]),
+        (specdec_jax.evaluate, keywords.EvaluateKeywords, [StudyOptions]),
+        (specdec_jax.train, keywords.TrainKeywords, CONFIGS.values()),
+    ],
+)
+def test_the_typed_keywords_are_the_flags(function, listed, options):
+    flags = {field.name for each in options for field in dataclasses.fields(each)}
+    assert listed.__annotations__.keys() - {"config"} == flags - vars(HostOptions()).keys()
+    assert inspect.signature(function).parameters.keys() >= listed.__annotations__.keys()
+
+
+def test_a_timed_run_takes_a_fair_sample_and_resumes(t5_folder, tmp_path, monkeypatch, capsys):
+    """By the sampler's clock, a pilot of 8 lines takes one second and 60 are left."""
+    clock = iter([0, 1, time.monotonic() - 59.8])
+    monkeypatch.setattr(sample, "time", type("Clock", (), {"monotonic": lambda: next(clock)}))
+    monkeypatch.setattr(sample.Teacher, "compiling", 0)
+    texts = [f"{first} {text}" for first in ("w3", "w4") for text in tiny.sentences(1000)]
+    shape = {
+        "width": 32,
+        "heads": 2,
+        "mlp_dim": 64,
+        "block_size": 2,
+        "tree_depth": 0,
+        "optimizer": "adam",
+    }
+    flags = {
+        "model": t5_folder,
+        "input": texts,
+        "output": tmp_path,
+        "distill_batch_size": 2,
+        **shape,
+    }
+    assert specdec_jax.train(minutes=0.01, **flags) == tmp_path
+    manifest, log = (
+        Manifest.read(specdec_jax.data.paths.Path(tmp_path / "distilled")),
+        capsys.readouterr().err,
+    )
+    assert 400 < manifest.sample < 600 and f"a random {manifest.sample} of the 2000 lines" in log
+    assert re.search(r"`copy` gives \d", log) and "\r" not in log
+    (shard,) = (tmp_path / "distilled").glob("*.safetensors")
+    firsts = [ids[0] for ids in specdec_jax.training.data.shards.Shard(shard).sources()]
+    assert 0.4 < firsts.count(3) / len(firsts) < 0.6
+    specdec_jax.train(minutes=0.02, **flags)
+    assert Card.read(tmp_path).tokens_per_step >= 1
+
+
+def test_the_docs_acceptance_rule_is_used_and_measured(t5_folder):
+    page = (Path(__file__).parents[1] / "docs/new-drafter.md").read_text()
+    code = re.findall(r"```python\n(.*?)```", page, re.S)[1].partition("\nmodel = ")[0]
+    exec(code, names := {"__name__": __name__})
+    model = SpecDec.from_pretrained(t5_folder, CopyDrafter(3), acceptance=names["Likely"](0.01))
+    rows = specdec_jax.evaluate(model, TEXTS, beta=1, num_beams=1, keep_outputs=True)
+    assert [(row["method"]["name"], row["scores"]) for row in rows] == [
+        ("greedy", {}),
+        ("exact", {}),
+        ("own", {}),
+    ]
+    greedy, exact, own = rows
+    assert own["outputs"] == [result.text for result in model.generate(TEXTS, batch_size=1)]
+    assert exact["outputs"] == greedy["outputs"] != own["outputs"]
+    assert own["tokens_per_step"] > exact["tokens_per_step"]
+    with pytest.raises(SpecDecError, match="does not go with"):
+        model.generate(TEXTS, temperature=1)
+
+
+def test_threads_may_share_one_model(t5_folder, trained):
+    model = SpecDec.from_pretrained(t5_folder, trained)
+    jobs = [(tiny.sentences(20, seed), {"batch_size": 1 + seed % 2 * 7}) for seed in range(12)]
+
+    def ids(job):
+        return [result.ids for result in model.generate(job[0], **job[1])]
+
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(ids, jobs)) == list(map(ids, jobs))
