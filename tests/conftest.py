@@ -30,7 +30,7 @@ def pytest_configure(config):
 
     The reference tests run real models, compiled as a user's are.
     """
-    if "not reference" in config.option.markexpr:
+    if config.option.markexpr != "reference":
         flags = ["--xla_backend_optimization_level=0", "--xla_llvm_disable_expensive_passes=true"]
         if jax.__version_info__ < (0, 11):  # XLA stops at a flag that it no longer has
             flags.append("--xla_cpu_use_fusion_emitters=false")

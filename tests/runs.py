@@ -31,4 +31,4 @@ def last_checkpoint(folder):
         names = reader.metadata(path).item_metadata.tree
         plain = {name: ocp.RestoreArgs(restore_type=np.ndarray) for name in names}
         arrays = reader.restore(path, restore_args=plain)
-    return {name: array for name, array in arrays.items() if name != "seconds"}
+    return {name: array for name, array in arrays.items() if name not in ("seconds", "setup")}

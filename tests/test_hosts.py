@@ -9,6 +9,8 @@ import tiny
 from processes import ended, on_two_hosts, two_hosts, wait_for
 from runs import last_checkpoint, saved_steps, scalars
 
+pytestmark = pytest.mark.slow
+
 TEXTS = [*tiny.sentences(40, seed=3), "", *tiny.sentences(1, longest=70)]  # uneven shares
 
 

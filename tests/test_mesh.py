@@ -117,6 +117,7 @@ def test_a_mesh_that_cannot_work(eight, model, source_file, mesh, message):
     assert message in eight(command, "decode", *flags)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mesh", MESHES)
 def test_training_has_the_single_devices_loss(eight, training, single, tmp_path, mesh):
     flags = ["--mesh", mesh, *["--shard-weights"] * (mesh == MESHES[1])]
@@ -127,6 +128,7 @@ def test_training_has_the_single_devices_loss(eight, training, single, tmp_path,
     )
 
 
+@pytest.mark.slow
 def test_a_run_resumes_on_another_mesh(eight, training, single, tmp_path):
     moved, stayed = (shutil.copytree(single, tmp_path / name) for name in ("moved", "stayed"))
     flags = ["--mesh", MESHES[1], "--shard-weights"]
@@ -137,6 +139,7 @@ def test_a_run_resumes_on_another_mesh(eight, training, single, tmp_path):
     assert scalars(moved)["train/loss"] == pytest.approx(scalars(stayed)["train/loss"], rel=1e-3)
 
 
+@pytest.mark.slow
 def test_a_verifier_trains_on_a_mesh_as_on_one_device(eight, model, source_file, tmp_path):
     flags = ["train", "--kind", "verifier", "--model", model, "--steps", 3, "--batch-size", 13]
     flags += ["--input", source_file, "--target", source_file, "--evaluations", 1]
@@ -168,6 +171,7 @@ def pod_job(folder, mesh):
         return loop, job.training(run, 16, for_each_shard=True).compile(), for_tpu
 
 
+@pytest.mark.slow
 def test_a_pod_job_lowers_for_tpu_and_its_data_parallel_rows_never_talk(eight, model):
     loop, update, for_tpu = eight(pod_job, model, MESHES[0])
     assert loop.contents.collectives == []

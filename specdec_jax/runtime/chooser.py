@@ -14,7 +14,7 @@ from specdec_jax.runtime.device import Device
 
 _BLOCK_SIZES, _TREE_SIZES = (0, 1, 3, 5, 7, 15), (3, 7, 15, 31, 63)
 _PASS_RATE = 0.75  # assumed of each draft of a chain
-_FEWEST_ROWS = 4  # that a drafter is judged by
+_FEWEST_ROWS, _FEWEST_STEPS = 4, 32  # that a drafter is judged by
 _REMEMBERED_TRIALS, _RESTING_TRIALS = 4, 100  # these two are in multiples of a trial's rows
 
 
@@ -95,7 +95,7 @@ class _Judge(Chooser):
 
     def _verdict(self, tallies: Iterable[Tally]) -> Drafts:
         tokens, steps, offered = map(sum, zip(*tallies, strict=True))
-        pays = tokens >= steps * self._cost(offered / max(steps, 1))
+        pays = steps < _FEWEST_STEPS or tokens >= steps * self._cost(offered / max(steps, 1))
         return self.drafts if pays else Drafts()
 
 

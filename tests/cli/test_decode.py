@@ -9,6 +9,7 @@ import tiny
 
 from specdec_jax import SpecDec
 from specdec_jax.data.tokenizer import Tokenizer
+from specdec_jax.result import as_record
 
 ROOT = Path(__file__).parents[2]
 TEXTS = ["w3 w4 w5", "", "w9 w8 w7 w6"]
@@ -48,7 +49,11 @@ def test_json_lines_in_and_out(cli, t5_folder, results, tmp_path):
     flags = ["--input", source, "--field", "en", "--output", output, "--format", "jsonl"]
     status, out, err = cli("decode", "--model", t5_folder, *flags)
     assert (status, out) == (0, "")
-    assert [json.loads(line) for line in output.open()] == [vars(result) for result in results]
+    records = [
+        as_record(result) | {"en": text} for result, text in zip(results, TEXTS, strict=True)
+    ]
+    assert [json.loads(line) for line in output.open()] == records
+    assert list(records[0]) == ["text", "ids", "steps", "finish_reason", "truncated", "en"]
     assert "3 rows" in err
     assert "tokens per step" in err
 

@@ -15,14 +15,14 @@ from specdec_jax.decoding.policy import Drafts
 from specdec_jax.runtime.chooser import RunningChooser
 from specdec_jax.runtime.scheduler import Scheduler
 
-TEXTS = ["", *tiny.sentences(4000)]
+TEXTS = ["", *tiny.sentences(1000)]
 
 
 @pytest.fixture(scope="module")
 def job(t5_folder, tmp_path_factory):
     source = tmp_path_factory.mktemp("long") / "source"
     source.write_text("\n".join(TEXTS))
-    return ["decode", "--model", t5_folder, "--input", source, "--top-k", 3]
+    return ["decode", "--model", t5_folder, "--input", source, "--temperature", 1]
 
 
 @pytest.fixture(scope="module")

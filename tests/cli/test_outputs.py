@@ -24,7 +24,7 @@ def job(t5_folder, tmp_path, monkeypatch):
 
 @pytest.fixture
 def unfinished(cli, job, monkeypatch):
-    real, rows = decode._row, iter(range(99))
+    real, rows = decode.Formatter.row, iter(range(99))
 
     def row(*args):
         if next(rows) == 20:
@@ -32,7 +32,7 @@ def unfinished(cli, job, monkeypatch):
         return real(*args)
 
     with monkeypatch.context() as patch:
-        patch.setattr(decode, "_row", row)
+        patch.setattr(decode.Formatter, "row", row)
         assert cli(*job)[0] == 130
     return Path("out").read_bytes()
 

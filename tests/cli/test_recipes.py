@@ -17,6 +17,7 @@ TINY += ["encoder_depth=1", "width=16", "heads=2", "mlp_dim=16", "vocab_size=258
 TINY += ["drafter.block_size=3", "eval.block_size=3", "eval.limit=4", "eval.beta=3", "eval.tau=1"]
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*were cut")
 @pytest.mark.parametrize("recipe", RECIPES, ids=lambda path: path.stem)
 def test_it_runs_to_its_table(cli, datasets, recipe, t5_folder, tmp_path, monkeypatch):

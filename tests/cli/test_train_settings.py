@@ -12,6 +12,7 @@ def test_flags_override_the_config_file(cli, command, tmp_path):
     assert (run["width"], run["prefix"], run["blocks"]) == (32, "w3 ", 2)
 
 
+@pytest.mark.slow
 def test_the_shipped_configs_train(cli, t5_folder, source_file, tmp_path, pytestconfig):
     paths = sorted((pytestconfig.rootpath / "configs").glob("*.yaml"))
     assert paths

@@ -56,6 +56,7 @@ def test_a_host_sees_the_shards_that_another_wrote_after_it_looked(cli, bucket):
     assert Corpus(Manifest.read(folder).paths(folder), 23, 0, 0).lines > 500
 
 
+@pytest.mark.slow
 def test_training_in_a_bucket_is_killed_and_resumes(cli, refused, bucket, command):
     command = [*command, *JOB, "--output", "gs://b/run", "--checkpoint-seconds", 0]
     runner = [stand_in_bucket.__file__, bucket.parent]

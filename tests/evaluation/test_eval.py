@@ -71,6 +71,6 @@ def test_rouge_and_no_drafter(cli, evaluation):
 def test_mistakes(refused, evaluation, monkeypatch):
     assert "--beta must be" in refused(*evaluation, "--beta", 3, 0)
     assert "drafts at most 4" in refused(*evaluation, "--block-size", 9)
-    assert "give --reference" in refused(*evaluation[:-2])
+    assert "needs references" in refused(*evaluation[:-2], "--plots", "plots")
     monkeypatch.setitem(sys.modules, "sacrebleu", None)
     assert "[eval]" in refused(*evaluation)

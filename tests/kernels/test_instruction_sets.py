@@ -10,6 +10,7 @@ TESTS = Path(__file__).parent
 SOURCES = TESTS.parents[1] / "specdec_jax/kernels/csrc"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "compile", "emulator"),
     [

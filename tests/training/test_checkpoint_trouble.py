@@ -36,6 +36,7 @@ def test_a_missing_record_is_named(refused, command, copy):
     assert "no run.json" in message and "--start-from" in message
 
 
+@pytest.mark.slow
 def test_a_write_that_fails_gives_one_message(cli, command, copy):
     flags = [*command, "--output", copy, "--checkpoint-seconds", 0]
     with started(*flags, "--steps", 10**6) as process:

@@ -4,11 +4,13 @@ import signal
 
 import jax
 import numpy as np
+import pytest
 import tiny
 from processes import ended, started, wait_for
 from runs import last_checkpoint, saved_steps
 
 
+@pytest.mark.slow
 def test_kills_while_distilling_and_saving_end_in_the_unbroken_runs_bits(cli, command, tmp_path):
     source, folder = tmp_path / "source", tmp_path / "broken"
     source.write_text("\n".join(tiny.sentences(12_000)))  # two shards

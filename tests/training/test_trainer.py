@@ -38,10 +38,11 @@ def test_tensorboard_gets_the_loss_and_the_held_out_figures(trained):
 
 
 def test_the_best_drafter_is_the_one_kept(cli, command, tmp_path, monkeypatch):
-    speeds, seen = iter([2.0, 3.0, 2.5]), []
+    speeds, seen = iter([2.0, 3.0, 2.5, 2.9]), []
     monkeypatch.setattr(best, "replay", lambda *_: Acceptance(next(speeds), []))
     monkeypatch.setattr(best, "build_drafter", lambda card, weights, _: seen.append(weights))
-    assert "gives 3.00 tokens per step" in cli(*command, "--output", tmp_path, "--steps", 3)[2]
+    err = cli(*command, "--output", tmp_path, "--steps", 3)[2]
+    assert "gives 3.00 tokens per step" in err and "gives 2.90\nit is no better than `copy`" in err
     jax.tree.map(np.testing.assert_array_equal, read_weights(tmp_path), seen[1])
     assert (seen[1]["masks"] != seen[2]["masks"]).any()
 
@@ -122,7 +123,8 @@ def test_accumulated_batches_train_as_one_large_batch(cli, command, tmp_path, mo
 
     for name, step in {"1": real, "2": in_halves}.items():
         monkeypatch.setattr(Updater, "step", step)
-        assert cli(*command, "--output", tmp_path / name, "--steps", 4, "--batch-size", 8)[0] == 0
+        flags = ["--steps", 4, "--batch-size", 8, "--tree-depth", 0]  # each batch draws its blocks
+        assert cli(*command, "--output", tmp_path / name, *flags)[0] == 0
     one, two = (scalars(tmp_path / name)["train/loss"] for name in "12")
     assert two == pytest.approx(one, rel=1e-4)
 

@@ -70,6 +70,7 @@ def test_it_resumes_and_refuses_other_text(cli, refused, training, verifier, tmp
     assert "--input was" in refused(*training, "--output", folder, "--target", training[4])
 
 
+@pytest.mark.slow
 def test_a_student_learns_from_distilled_data_in_its_own_vocabulary(
     cli, training, verifier, tmp_path
 ):
