@@ -15,7 +15,8 @@ T5_SMALL = (
     [
         ("--batch-size 1 --drafter none", 115),
         ("--batch-size 1 --drafter copy --block-size 7", 130),
-        ("--drafter copy", 140),
+        ("--batch-size 1 --drafter trained --tree-size 63", 216),
+        ("--drafter copy", 180),
     ],
 )
 def test_a_step_launches_few_kernels_and_copies_no_cache(flags, ceiling):

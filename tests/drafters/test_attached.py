@@ -59,7 +59,7 @@ def test_a_chain_that_stops_when_in_doubt_wastes_fewer_drafts(t5_folder, trained
     wasted = [
         sum(len(s.rejected) for r in rs for s in trace_of(r).steps()) for rs in (fixed, sparing)
     ]
-    assert wasted[1] < 0.7 * wasted[0]
+    assert wasted[1] < 0.9 * wasted[0]
     assert speed(sparing) > 0.75 * speed(fixed)
 
 

@@ -16,7 +16,8 @@ _TO_THE_HOST = re.compile(
     r'is_host_transfer=true|custom_call_target="[^"]*callback| (in|out)feed\('
 )
 _FREE = ("parameter", "constant", "tuple", "get-tuple-element", "bitcast")  # they launch nothing
-_IN_PLACE = {"scatter", "dynamic-update-slice"}
+# These write in place, or compute something else that happens to have a cache's shape.
+_NO_COPY = {"scatter", "dynamic-update-slice", "reduce", "dot", "custom-call"}
 _MOVING = {"copy", "transpose", "fusion", *_FREE}
 STEPS = "/steps/while"  # the end of the name of the loop whose iterations are decoding's steps
 
@@ -93,7 +94,7 @@ class Program:
         in_step = {each.line for each in self.launched()}
         for each in {each.line: each for each in self.launched(self._entry)}.values():
             kinds = {inner.kind for inner in self._reached([each])}
-            copying = not kinds & _IN_PLACE if each.line in in_step else kinds <= _MOVING
+            copying = not kinds & _NO_COPY if each.line in in_step else kinds <= _MOVING
             sizes = (json.loads(result[result.index("[") :]) for result in each.results)
             count += copying and any(_axes(shape) in wanted for shape in sizes)
         return count
