@@ -85,7 +85,7 @@ class Program:
             elif each.kind not in _FREE and not each.kind.endswith("-done"):
                 yield each
 
-    def copies(self, shapes: Iterable[Sequence[int]]) -> int:
+    def copies(self, shapes: Iterable[Sequence[int]], dtype: str = "") -> int:
         """The kernels that write a whole new array of such a shape, with its axes in any order.
 
         It counts all those of a step, and elsewhere those that only move the array about.
@@ -95,7 +95,8 @@ class Program:
         for each in {each.line: each for each in self.launched(self._entry)}.values():
             kinds = {inner.kind for inner in self._reached([each])}
             copying = not kinds & _NO_COPY if each.line in in_step else kinds <= _MOVING
-            sizes = (json.loads(result[result.index("[") :]) for result in each.results)
+            results = (result for result in each.results if result.startswith(dtype))
+            sizes = (json.loads(result[result.index("[") :]) for result in results)
             count += copying and any(_axes(shape) in wanted for shape in sizes)
         return count
 

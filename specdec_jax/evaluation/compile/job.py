@@ -129,7 +129,7 @@ class PodJob:
         return self._part(
             f"batch {rows * self.layout.data}, {how}, {loading.quantize or loading.dtype}, "
             f"{tokens} source and {policy.rules.cap(tokens)} new tokens",
-            lambda: programs.decoding(engine, search, model, bucket(tokens), pace),
+            lambda: programs.decoding(engine, search, model, bucket(tokens), pace, loading.dtype),
         )
 
     def _part(self, description: str, compile: Callable[[], programs.Programs]) -> Part:

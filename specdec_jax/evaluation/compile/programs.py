@@ -30,12 +30,15 @@ from specdec_jax.training.update import Updater, trained_by
 from specdec_jax.training.verifier import model as verifier_model
 from specdec_jax.training.verifier.config import VerifierConfig
 
+_HLO_TYPES = {"float32": "f32", "bfloat16": "bf16"}
+
 
 class Programs(NamedTuple):
     kept: Any  # the arrays that live from one program to the next
     all: list[Any]
     repeated: list[Any]  # those of one step, or of one update
     caches: Iterable[tuple[int, ...]] = ()  # the shapes of the keys and values, on a chip
+    cache_type: str = ""  # as HLO writes it
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,7 +70,7 @@ def measured(compile: Callable[[], Programs], limit: int, on_gpu: bool) -> Compi
         memory_bytes=memory,
         flops=None if on_gpu else sum(each.cost_analysis()["flops"] for each in programs.repeated),
         launches=sum(len(list(text.launched())) for text in texts),
-        cache_copies=sum(text.copies(programs.caches) for text in texts),
+        cache_copies=sum(text.copies(programs.caches, programs.cache_type) for text in texts),
         contents=hlo.Contents(
             [collective for each in parts for collective in each.collectives],
             [name for each in parts for name in each.loops],
@@ -77,7 +80,7 @@ def measured(compile: Callable[[], Programs], limit: int, on_gpu: bool) -> Compi
 
 
 def decoding(
-    engine: Engine, search: Search, model: ModelConfig, longest: int, pace: Pace
+    engine: Engine, search: Search, model: ModelConfig, longest: int, pace: Pace, dtype: str
 ) -> Programs:
     """Memory is that of the `longest` bucket, and a step is one for sentences."""
     usual, layer = min(longest, SENTENCE_SLOTS), model.decoder.layer
@@ -86,7 +89,7 @@ def decoding(
     rows, *slots = search.cache_sizes(usual, pace)
     caches = [(rows, layer.heads // engine.layout.model, n, layer.head_dim) for n in slots]
     kept = engine.weights, search.compile([Buckets(longest)], pace)
-    return Programs(kept, list(engine.programs.values()), [loop], caches)
+    return Programs(kept, list(engine.programs.values()), [loop], caches, _HLO_TYPES[dtype])
 
 
 def training(
@@ -127,7 +130,10 @@ def training(
     cursor = np.zeros((-(-frame.sentences // layout.data), config.blocks_for(tokens[1])))
     batch = layout.spread_shapes(batch_of([], cursor, frame))
     inputs = fixed, batch, np.zeros(2, np.uint32), (0, 0), 0.0
-    gradients: Any = updater.gradients.lower(trained, frozen, *inputs).compile()
+    # With no card to tune on, XLA can pick a Triton tiling that a product does not fit.
+    on_gpu = layout.mesh.devices.flat[0].platform == "gpu"
+    options = {"xla_gpu_enable_triton_gemm": False} if on_gpu else None
+    gradients: Any = updater.gradients.lower(trained, frozen, *inputs).compile(options)
     totals = shaped(gradients.out_info, gradients.output_shardings)
     apply: Any = updater.apply.lower(trained, moments, totals, 0.0).compile()
     held = [state, fixed, batch, *[totals] * min(config.accumulate, 2)]
