@@ -132,7 +132,7 @@ def training(
     inputs = fixed, batch, np.zeros(2, np.uint32), (0, 0), 0.0
     # With no card to tune on, XLA can pick a Triton tiling that a product does not fit.
     on_gpu = layout.mesh.devices.flat[0].platform == "gpu"
-    options = {"xla_gpu_enable_triton_gemm": False} if on_gpu else None
+    options: Any = {"xla_gpu_enable_triton_gemm": False} if on_gpu else None
     gradients: Any = updater.gradients.lower(trained, frozen, *inputs).compile(options)
     totals = shaped(gradients.out_info, gradients.output_shardings)
     apply: Any = updater.apply.lower(trained, moments, totals, 0.0).compile()
