@@ -14,6 +14,7 @@ step() {
 
 costs() {
   step bfloat16 --dtype bfloat16 --block-size 3 7 --batch-size 1 64
+  step trees --dtype bfloat16 --tree-size 15 31 63 --batch-size 1 8
   step float32 --block-size 7 --batch-size 1
   step int8 --dtype bfloat16 --quantize int8 --block-size 7 --batch-size 1
 }

@@ -29,7 +29,7 @@ class Arguments(Decoding):
     repeats: int = 3
     """Timed passes over the sources. The spread is their lowest and highest figure."""
     peers: bool = False
-    """Also time transformers and CTranslate2, in float32 or --quantize. Needs the `peers` extra."""
+    """Also time transformers, and CTranslate2 in our type and in int8. Needs the `peers` extra."""
     json: Path | None = None
     """Save every measurement to this file."""
 
@@ -72,19 +72,20 @@ def _table(report: "Report", args: Arguments) -> str:
         f"{report.sources} sources, median (lowest-highest) of {args.repeats} passes; "
         f"the weights take {report.weight_bytes / 1e6:.0f} MB",
         "",
-        f"{'':14}{'tokens/s':>9}{'tokens/step':>13}{'same as greedy':>16}"
-        f"{'peak MB':>9}{'compile s':>11}",
+        f"{'':17}{'tokens/s':>9}{'tokens/step':>13}{'same as greedy':>16}"
+        f"{'peak MB':>9}{'compile s':>11}{'inter x intra':>15}",
     ]
     for name, system in report.systems.items():
         compiling = "-" if system.compile_seconds is None else f"{system.compile_seconds:.1f}"
         lines.append(
-            f"{name:14}{system.tokens_per_second.median:9.1f}{system.tokens_per_step:13.2f}"
+            f"{name:17}{system.tokens_per_second.median:9.1f}{system.tokens_per_step:13.2f}"
             f"{system.identical:16.1%}{system.peak_bytes / 1e6:9.0f}{compiling:>11}"
+            f"{' x '.join(map(str, system.threads or '-')):>15}"
         )
-    lines += ["", f"{'speed-up':30}{'end to end':>22}{'decoder only':>22}"]
+    lines += ["", f"{'speed-up':34}{'end to end':>22}{'decoder only':>22}"]
     for ratio in report.ratios:
         lines.append(
-            f"{f'{ratio.system} over {ratio.baseline}':30}"
+            f"{f'{ratio.system} over {ratio.baseline}':34}"
             f"{_ratio(ratio.end_to_end):>22}{_ratio(ratio.decoder_only):>22}"
         )
     return "\n".join(lines)

@@ -21,6 +21,7 @@ from specdec_jax.data.job_record import JobRecord
 from specdec_jax.data.lock import lock_file
 from specdec_jax.data.output import open_output
 from specdec_jax.data.paths import Path, has_content, same_file
+from specdec_jax.data.rows import survey
 from specdec_jax.destinations import check_destination, check_trace
 from specdec_jax.errors import require
 from specdec_jax.options import DecodeOptions, HostOptions
@@ -83,7 +84,7 @@ def main(argv: list[str]) -> None:
 def run(args: Arguments, summarize: bool = True) -> None:
     # A file is checked whole before the output is touched. A pipe can be read only once.
     sources = args.sources
-    total, checksum = sources.survey() if sources.repeatable else (None, 0)
+    total, checksum = survey(sources) if sources.repeatable else (None, 0)
     writes = join_hosts(args)
 
     from specdec_jax import hosts

@@ -1,7 +1,6 @@
 """Give the model's log-probability of each source's target, for filtering and reranking."""
 
 import dataclasses
-import zlib
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -53,12 +52,6 @@ class _Pairs:
     @property
     def repeatable(self) -> bool:
         return self.sources.repeatable and self.targets.repeatable
-
-    def survey(self) -> tuple[int, int]:
-        count = checksum = 0
-        for row in self:
-            count, checksum = count + 1, zlib.crc32(f"{row}\n{row.target}\n".encode(), checksum)
-        return count, checksum
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

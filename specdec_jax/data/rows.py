@@ -9,7 +9,7 @@ import sys
 import unicodedata
 import warnings
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import IO, Any
 
 from specdec_jax.data import datasets, tables
@@ -84,13 +84,6 @@ class Rows:
     def is_table(self) -> bool:
         return self.path is not None and self.path.suffix.lower() in tables.DELIMITERS
 
-    def survey(self) -> tuple[int, int]:
-        """Reads and checks every row. Gives their number and a checksum."""
-        count = checksum = 0
-        for row in self:
-            count, checksum = count + 1, zlib.crc32(f"{row}\n".encode(), checksum)
-        return count, checksum
-
     def with_pauses(self) -> Iterator[str | None]:
         """The rows, and None wherever the next has not been typed or piped yet."""
         if self.path and datasets.is_dataset(self.path):
@@ -163,6 +156,15 @@ class Rows:
         require(isinstance(value, str), f"{where}: the field {field!r} is not text")
         check_text(value, where)
         return value.strip()
+
+
+def survey(rows: Iterable[Any]) -> tuple[int, int]:
+    """Reads and checks every `Row`. Gives their number and a checksum."""
+    count = checksum = 0
+    for row in rows:
+        text = f"{row}\n" if row.target is None else f"{row}\n{row.target}\n"
+        count, checksum = count + 1, zlib.crc32(text.encode(), checksum)
+    return count, checksum
 
 
 def _fields(record: Mapping[str, Any]) -> Iterator[str]:

@@ -63,18 +63,12 @@ class Checkpoints:
                 with checkpoints._writing():
                     manager.close()
 
-    @contextlib.contextmanager
-    def _writing(self) -> Iterator[None]:
+    def _writing(self) -> contextlib.AbstractContextManager[None]:
         """A save goes on in the background, so its error comes out of a later call."""
-        try:
-            with explained(
-                f"cannot write a checkpoint in {self._manager.directory}; the same command resumes "
-                "from the one before. The cause"
-            ):
-                yield
-        except SpecDecError:
-            sys.unraisablehook = functools.partial(_unless_late, sys.unraisablehook)
-            raise
+        return explained(
+            f"cannot write a checkpoint in {self._manager.directory}; the same command resumes "
+            "from the one before. The cause"
+        )
 
     def save(self, state: RunState) -> None:
         """Returns once the arrays have left the devices, and writes them meanwhile."""
@@ -149,14 +143,17 @@ def _no_tracebacks() -> Iterator[None]:
         if not type(event.thread).__module__.startswith("orbax"):
             hook(event)
 
+    unraisable = sys.unraisablehook
     threading.excepthook = unless_orbax
+    sys.unraisablehook = functools.partial(_unless_late, unraisable)
     for logger in loggers:
         logger.setLevel(logging.CRITICAL)
     try:
         yield
     finally:
         threading.excepthook = hook
-    # After a failure the loggers stay quiet, since its other writes report theirs later.
+    # After a failure the rest stay quiet, since the save's other writes report theirs later.
+    sys.unraisablehook = unraisable
     for logger, level in zip(loggers, levels, strict=True):
         logger.setLevel(level)
 

@@ -53,7 +53,8 @@ class Monitor:
         self._board.add_scalar("train/loss", loss, steps)
         self._board.add_scalar("train/learning_rate", rate, steps)
         self._bar.set_postfix_str(f"step {steps}, loss {loss:.2f}", refresh=False)
-        self._bar.update(spent - self._bar.n)
+        if steps > 1:  # the first update is all compiling, and would foretell years
+            self._bar.update(spent - self._bar.n)
 
     def measured(self, steps: int, name: str, figures: Measurement) -> None:
         for tag, value in figures.scalars().items():

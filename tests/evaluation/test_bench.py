@@ -38,7 +38,7 @@ def test_reports_what_was_decoded(cli, command, t5_folder, tmp_path):
 
 def test_ratios_pair_the_passes():
     class Idle:
-        peak_bytes = compile_seconds = int
+        peak_bytes, compile_seconds, threads = int, int, None
 
     slow = [[Run([[1, 2], [3]], 3, seconds, 4.0)] for seconds in (6.0, 12.0, 8.0)]
     fast = [[Run([[1, 2], [4]], 2, seconds, 1.0)] for seconds in (3.0, 4.0, 8.0)]

@@ -53,7 +53,7 @@ bool IntegersMatch(int rows, int depth, int columns) {
   auto x = Normal(rows * depth), out = Normal(rows * columns);
   std::vector<int8_t> w, bytes(rows * words * 4);
   for (float value : Normal(panels * words * kPanel * 4))
-    w.push_back(std::clamp(value * 90, -127.f, 127.f));
+    w.push_back(std::clamp(value * 200, -127.f, 127.f));  // many extremes, to provoke an overflow
   std::vector<Rounded> rounded;
   std::vector<int64_t> all;
   for (int r = 0; r < rows; ++r)

@@ -66,9 +66,9 @@ def test_the_install_built_the_kernels():
 )
 def test_linear(cpu, dtype, length, depth, columns):
     x, weights = normal(3, length, depth), normal(columns, depth)
-    if dtype == "int8":  # whole inputs with 127 in each row are rounded to themselves
-        x, weights = ((a * 60).clip(-127, 127).round() for a in (x, weights))
-        x[:, :, 0] = -127
+    if dtype == "int8":  # whole inputs whose largest pair sums to 127 are rounded to themselves
+        x, weights = (x * 30).clip(-63, 63).round(), (weights * 60).clip(-127, 127).round()
+        x[:, :, :2] = (-127, 0)[:depth]
     weights, live = weights.astype(jnp.dtype(dtype)), counts(length, 0, (length + 1) // 2)
     together = linear(cpu, x, weights, live)
     seen = x.astype(weights.dtype) if (cpu.isa, dtype) == (ROUNDING, "bfloat16") else x
@@ -79,6 +79,7 @@ def test_linear(cpu, dtype, length, depth, columns):
 @pytest.mark.parametrize("dtype", ["float32", "int8"])
 def test_what_follows_a_product(cpu, dtype):
     x, weights, live = normal(2, 40, 70), (normal(37, 70) * 30).astype(dtype), counts(40, 3)
+    x[:, :, :2] = 9, 0  # so that both round it by the same step
     parts = {"scale": normal(37) / 100, "bias": normal(37)}
     results = (
         k.linear(x, dense(k, weights, **parts), live, True, x[:, :, :37]) for k in (cpu, XLA)

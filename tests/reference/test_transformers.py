@@ -188,6 +188,7 @@ def test_bench_gives_the_peers_the_same_job(cli, tmp_path):
     assert status == 0
     assert "speculative over ctranslate2" in out
     systems = json.loads(report.read_text())["systems"]
+    assert systems.pop("ctranslate2-int8")["threads"][1] >= 1
     assert {name: figures["identical"] for name, figures in systems.items()} == dict.fromkeys(
         ["speculative", "greedy", "ctranslate2", "transformers"], 1.0
     )

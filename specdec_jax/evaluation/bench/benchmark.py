@@ -9,7 +9,13 @@ import jax
 from specdec_jax.evaluation.bench.peers import PeerJob, start_peers
 from specdec_jax.evaluation.bench.report import Report, figures, ratio
 from specdec_jax.evaluation.bench.system import System
-from specdec_jax.evaluation.bench.timing import Ours, longest_first, machine, take_turns
+from specdec_jax.evaluation.bench.timing import (
+    Ours,
+    longest_first,
+    machine,
+    middle_turn,
+    take_turns,
+)
 from specdec_jax.generator import Generator
 from specdec_jax.options import DecodeOptions
 from specdec_jax.pairing import Paired
@@ -30,10 +36,12 @@ def benchmark(
     texts = [texts[index] for index in longest_first(generator, texts, options)]
     with contextlib.ExitStack() as stack:
         stack.enter_context(warnings.catch_warnings(action="ignore"))
-        job = peers and PeerJob.of(loaded, options, peers)
-        others = stack.enter_context(start_peers(job)) if job else {}
+        others, batch = dict[str, System](), options.batch_size or 1
+        if peers:
+            job, sample = PeerJob.of(loaded, options), middle_turn(texts, batch)
+            others = stack.enter_context(start_peers(job, peers == "int8", sample))
         systems, pause = ours | others, _SETTLE_SECONDS if peers else 0
-        runs = take_turns(systems, texts, options.batch_size or 1, repeats, pause)
+        runs = take_turns(systems, texts, batch, repeats, pause)
         results = {name: figures(systems[name], runs[name], runs["greedy"][0]) for name in systems}
 
     pairs = [("speculative", "greedy"), *((name, peer) for name in ours for peer in others)]

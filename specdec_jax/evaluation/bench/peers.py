@@ -27,7 +27,9 @@ from specdec_jax.options import DecodeOptions
 if TYPE_CHECKING:
     from specdec_jax.pretrained import Pretrained
 
-Decode = Callable[[list[list[int]]], list[list[int]]]  # source ids -> output ids
+Batch = list[list[int]]
+Decode = Callable[[list[Batch]], Batch]  # batches of source ids -> all their output ids
+Threads = tuple[int, int]  # CTranslate2's `inter_threads` and `intra_threads`
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,13 +43,12 @@ class PeerJob:
     batch_size: int
     rules: dict[str, Any]  # the fields of Rules
     caps: list[int]  # by the source's length
-    compute_type: str  # CTranslate2's
 
-    def cap(self, sources: list[list[int]]) -> int:
+    def cap(self, sources: Batch) -> int:
         return self.caps[max(map(len, sources))]
 
     @classmethod
-    def of(cls, model: "Pretrained", options: DecodeOptions, compute_type: str) -> "PeerJob":
+    def of(cls, model: "Pretrained", options: DecodeOptions) -> "PeerJob":
         from specdec_jax.models.importers.checkpoint import Checkpoint
         from specdec_jax.models.importers.repository import Repository
         from specdec_jax.pretrained import source_limit
@@ -68,19 +69,27 @@ class PeerJob:
             batch_size=options.batch_size or 1,
             rules=vars(rules),
             caps=list(map(rules.cap, range(limit + 1))),
-            compute_type=compute_type,
         )
 
 
 @contextlib.contextmanager
-def start_peers(job: PeerJob) -> Iterator[dict[str, System]]:
-    with tempfile.TemporaryDirectory() as folder, _process() as first, _process() as second:
-        with explained(f"CTranslate2 cannot load {job.model}"), _process() as converter:
-            converter.submit(_convert, job, folder).result()
-            first.submit(_load, _ctranslate2, job, folder).result()
+def start_peers(job: PeerJob, int8: bool, sample: list[str]) -> Iterator[dict[str, System]]:
+    """CTranslate2 runs in our type and in int8, each with its best threads for the `sample`."""
+    types = {"ctranslate2": "int8" if int8 else "float32"}
+    types |= {} if int8 else {"ctranslate2-int8": "int8"}
+    with contextlib.ExitStack() as stack:
+        folder, peers = stack.enter_context(tempfile.TemporaryDirectory()), dict[str, System]()
+        # Converting and trying threads have a process apart, or they would count as its memory.
+        with explained(f"CTranslate2 cannot load {job.model}"), _process() as helper:
+            helper.submit(_convert, job, folder).result()
+            for name, dtype in types.items():
+                threads = helper.submit(_best_threads, job, folder, dtype, sample).result()
+                peers[name] = peer = _Peer(stack.enter_context(_process()), threads)
+                peer.process.submit(_load, _ctranslate2, job, folder, dtype, threads).result()
         with explained(f"transformers cannot load {job.model}"):
-            second.submit(_load, _transformers, job).result()
-        yield {"ctranslate2": _Peer(first), "transformers": _Peer(second)}
+            peers["transformers"] = peer = _Peer(stack.enter_context(_process()))
+            peer.process.submit(_load, _transformers, job).result()
+        yield peers
 
 
 def random_step_seconds(config: dict[str, Any], source: int, steps: int, repeats: int) -> float:
@@ -96,6 +105,7 @@ def _process() -> concurrent.futures.Executor:
 @dataclasses.dataclass(frozen=True)
 class _Peer:
     process: concurrent.futures.Executor
+    threads: Threads | None = None
 
     def run(self, texts: list[str]) -> Run:
         with explained("a peer failed"):
@@ -113,18 +123,18 @@ class _Peer:
 _loaded: tuple[PeerJob, Decode]
 
 
-def _load(peer: Callable[..., Decode], job: PeerJob, *args: str) -> None:
+def _load(peer: Callable[..., Decode], job: PeerJob, *args: Any) -> None:
     global _loaded
     _loaded = job, peer(job, *args)
 
 
 def _run(texts: list[str]) -> Run:
     job, decode = _loaded
-    began, outputs = time.perf_counter(), []
+    began, size = time.perf_counter(), job.batch_size
     encode = functools.partial(job.tokenizer.encode, limit=job.source_limit, frame=job.frame)
     sources = [encode(job.prefix + text).ids for text in texts]
-    for first in range(0, len(sources), job.batch_size):
-        outputs += [_until_end(row, job) for row in decode(sources[first : first + job.batch_size])]
+    batches = [sources[first : first + size] for first in range(0, len(sources), size)]
+    outputs = [_until_end(row, job) for row in decode(batches)]
     for row in outputs:
         job.tokenizer.decode(row)
     return Run(outputs, sum(map(len, outputs)), time.perf_counter() - began, None)
@@ -146,12 +156,28 @@ def _convert(job: PeerJob, folder: str) -> None:
     converter.convert(folder, force=True)
 
 
-def _ctranslate2(job: PeerJob, folder: str) -> Decode:
+def _best_threads(job: PeerJob, folder: str, dtype: str, sample: list[str]) -> Threads:
+    """It tries all the cores and half of them, since two may be threads of one physical core.
+
+    Each of `inter_threads` decodes a batch of its own. Batch 1 means one source at a time.
+    """
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    totals = {cores or 1, max((cores or 1) // 2, 1)}
+    batches = -(-len(sample) // job.batch_size) if job.batch_size > 1 else 1
+
+    def seconds(threads: Threads) -> float:
+        _load(_ctranslate2, job, folder, dtype, threads)
+        return min(_run(sample).seconds for _ in range(2))
+
+    inters = [2**power for power in range(batches.bit_length())]
+    return min(((n, total // n) for total in totals for n in inters if n <= total), key=seconds)
+
+
+def _ctranslate2(job: PeerJob, folder: str, dtype: str, threads: Threads) -> Decode:
     import ctranslate2
 
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     translator = ctranslate2.Translator(
-        folder, "auto", compute_type=job.compute_type, intra_threads=cores
+        folder, "auto", compute_type=dtype, inter_threads=threads[0], intra_threads=threads[1]
     )
     pieces = json.loads(Path(folder, "shared_vocabulary.json").read_bytes())
     ids = {piece: index for index, piece in enumerate(pieces)}
@@ -165,9 +191,9 @@ def _ctranslate2(job: PeerJob, folder: str) -> Decode:
     # It has dropped opus-mt's last token, <pad>, so that token needs no ban.
     banned = [[pieces[token]] for token in rules["suppressed"] if token < len(pieces)]
 
-    def decode(sources: list[list[int]]) -> list[list[int]]:
+    def submit(sources: Batch) -> list[Any]:
         cap = job.cap(sources) - len(last)
-        results = translator.translate_batch(
+        return translator.translate_batch(
             [[pieces[token] for token in source] for source in sources],
             target_prefix=[first] * len(sources) if first else None,
             beam_size=1,
@@ -178,8 +204,12 @@ def _ctranslate2(job: PeerJob, folder: str) -> Decode:
             repetition_penalty=rules["repetition_penalty"],
             suppress_sequences=banned or None,
             return_end_token=True,
+            asynchronous=True,
         )
-        return [[ids[piece] for piece in result.hypotheses[0]] + last for result in results]
+
+    def decode(batches: list[Batch]) -> Batch:
+        awaited = [row for batch in batches for row in submit(batch)]
+        return [[ids[piece] for piece in row.result().hypotheses[0]] + last for row in awaited]
 
     return decode
 
@@ -196,14 +226,14 @@ def _transformers(job: PeerJob) -> Decode:
     settings["forced_bos_token_id"] = next(iter(job.rules["forced_first"]), None)
 
     @torch.inference_mode()
-    def decode(sources: list[list[int]]) -> list[list[int]]:
+    def decode(sources: Batch) -> Batch:
         rows = [torch.tensor(source, device=device) for source in sources]
         ids = torch.nn.utils.rnn.pad_sequence(rows, True, padding_value=-1)
         mask, cap = (ids >= 0).long(), job.cap(sources)
         outputs = model.generate(ids.clamp(0), attention_mask=mask, max_new_tokens=cap, **settings)
         return outputs[:, 1:].tolist()
 
-    return decode
+    return lambda batches: [row for batch in batches for row in decode(batch)]
 
 
 def _random_step_seconds(config: dict[str, Any], source: int, steps: int, repeats: int) -> float:

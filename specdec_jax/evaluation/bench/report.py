@@ -29,6 +29,7 @@ class Figures:
     identical: float  # the share of outputs with our greedy's ids
     peak_bytes: int
     compile_seconds: float | None
+    threads: tuple[int, int] | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,6 +67,7 @@ def figures(system: System, passes: list[list[Run]], greedy: list[Run]) -> Figur
         identical=statistics.fmean(a == b for a, b in zip(ids, expected, strict=True)),
         peak_bytes=system.peak_bytes(),
         compile_seconds=system.compile_seconds(),
+        threads=system.threads,
     )
 
 

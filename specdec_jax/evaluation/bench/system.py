@@ -20,6 +20,10 @@ class Run:
 
 
 class System(Protocol):
+    @property
+    def threads(self) -> tuple[int, int] | None:
+        """CTranslate2's `inter_threads` and `intra_threads`."""
+
     def run(self, texts: list[str]) -> Run: ...
 
     def peak_bytes(self) -> int: ...

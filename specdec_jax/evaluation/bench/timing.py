@@ -28,6 +28,7 @@ class Ours:
     generator: Generator
     options: DecodeOptions
     _compiling: float = 0.0
+    threads = None
 
     def run(self, texts: list[str]) -> Run:
         engine = self.generator.engine(self.options, texts)
@@ -68,9 +69,7 @@ def take_turns(
     """Each system's runs, by pass. The order of the systems rotates."""
     for system in tqdm(systems.values(), "warming up", leave=False, disable=None):
         system.run(texts[:batch_size])
-    fewest = _FEWEST_BATCHES if batch_size > 1 else 1
-    size = batch_size * max(fewest, len(texts) // (batch_size * _TURNS))
-    turns = [texts[first : first + size] for first in range(0, len(texts), size)]
+    turns = _turns(texts, batch_size)
     runs: dict[Name, list[list[Run]]] = {name: [[] for _ in range(repeats)] for name in systems}
     names = list(systems)
     for index in tqdm(range(repeats * len(turns)), "timing", leave=False, disable=None):
@@ -80,6 +79,17 @@ def take_turns(
             time.sleep(pause)
             runs[name][repeat].append(systems[name].run(turns[turn]))
     return runs
+
+
+def _turns(texts: list[str], batch_size: int) -> list[list[str]]:
+    fewest = _FEWEST_BATCHES if batch_size > 1 else 1
+    size = batch_size * max(fewest, len(texts) // (batch_size * _TURNS))
+    return [texts[first : first + size] for first in range(0, len(texts), size)]
+
+
+def middle_turn(texts: list[str], batch_size: int) -> list[str]:
+    turns = _turns(texts, batch_size)
+    return turns[(len(turns) - 1) // 2]
 
 
 def machine(kernels: Kernels) -> dict[str, str | int | None]:

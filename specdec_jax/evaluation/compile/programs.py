@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from specdec_jax.drafters.kinds import part, recorded_width
+from specdec_jax.drafters.kinds import recorded_width
 from specdec_jax.errors import first_line
 from specdec_jax.evaluation.compile import hlo
 from specdec_jax.evaluation.untrained import untrained_network
@@ -25,7 +25,7 @@ from specdec_jax.runtime.scheduler import SENTENCE_SLOTS
 from specdec_jax.runtime.search import Pace, Search
 from specdec_jax.sharding import Layout, bytes_on_a_chip, shaped
 from specdec_jax.training.data.batches import batch_of
-from specdec_jax.training.data.states import with_states
+from specdec_jax.training.drafter.run import loss_of
 from specdec_jax.training.update import Updater, trained_by
 from specdec_jax.training.verifier import model as verifier_model
 from specdec_jax.training.verifier.config import VerifierConfig
@@ -114,14 +114,7 @@ def training(
         fixed = unloaded(layout, model, XlaKernels(), "float32", layout.model)
         frequencies = np.full(model.vocab_size, 1 / model.vocab_size, np.float32)
         width = recorded_width(config.kind, model.width) * (config.states == "stored")
-
-        def with_data(network: Any, verifier: Any, batch: Any, *rest: Any) -> Any:
-            batch = with_states(verifier, batch) if config.READS_STATES else batch
-            return part(config.kind, "training").loss(
-                config, frequencies, network, verifier, batch, *rest
-            )
-
-        loss = with_data
+        loss = loss_of(config, frequencies)
     updater = Updater(config, split, network, loss, fixed)
     _, trained, frozen = nnx.split(network, trained_by(config), ...)  # type: ignore[misc]
     state = trained, frozen, jax.eval_shape(updater.optimizer.init, trained)

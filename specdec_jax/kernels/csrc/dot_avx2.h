@@ -1,11 +1,11 @@
 // What integers.h needs, in AVX2. AVX-512 without VNNI has nothing better.
 typedef int32_t Words __attribute__((vector_size(32)));
-constexpr int kIntegerRows = 4, kWeightOffset = 0;
+constexpr int kIntegerRows = 5, kWeightOffset = 128;
 
-// The instruction wants one side unsigned, and saturates if that is over 128. So the weights'
-// signs move to the inputs.
+// The first instruction wants one side unsigned, and flipping a byte's top bit adds 128 to it.
+// It sums pairs of products in 16 bits, for which RunRound leaves room.
 inline Words Dot(Words sums, Words x, Words w) {
-  const __m256i pairs =
-      _mm256_maddubs_epi16(_mm256_abs_epi8((__m256i)w), _mm256_sign_epi8((__m256i)x, (__m256i)w));
+  const Words raised = w ^ static_cast<int32_t>(0x80808080);
+  const __m256i pairs = _mm256_maddubs_epi16((__m256i)raised, (__m256i)x);
   return sums + (Words)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
 }

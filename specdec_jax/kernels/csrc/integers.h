@@ -7,14 +7,18 @@
 constexpr int kWordLanes = sizeof(Words) / sizeof(int32_t);
 constexpr int kPanelWords = kPanel / kWordLanes;
 
-// Rounds a row to whole multiples of a step, of which its largest value is 127.
+// Rounds a row to whole multiples of a step. No value, and no sum of the two in a pair, is over 127
+// steps. So the two products of a pair, with weights of up to 255, fit 16 bits together.
 Rounded RunRound(const float* __restrict x, int64_t depth, int8_t* __restrict bytes) {
-  int32_t largest = 0, total = 0;  // as bits, whose order is that of positive floats
-  for (int64_t k = 0; k < depth; ++k) {
+  const auto size = [](float value) {  // as bits, whose order is that of positive floats
     int32_t bits;
-    std::memcpy(&bits, x + k, sizeof bits);
-    largest = std::max(largest, bits & 0x7fffffff);
-  }
+    std::memcpy(&bits, &value, sizeof bits);
+    return bits & 0x7fffffff;
+  };
+  int32_t largest = 0, total = 0;
+  for (int64_t k = 0; k < depth; ++k) largest = std::max(largest, size(x[k]));
+  for (int64_t k = 0; k < depth / 2; ++k)
+    largest = std::max(largest, size(x[2 * k] + x[2 * k + 1]));
   float step;
   std::memcpy(&step, &largest, sizeof step);
   step = std::max(step, 1e-30f) / 127;

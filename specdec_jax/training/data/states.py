@@ -13,9 +13,7 @@ from specdec_jax.models.protocol import Verifier
 
 @jax.jit
 def with_states(verifier: Verifier, batch: Batch) -> Batch:
-    """What distilling would have stored. A batch that has states stays as it is."""
-    if batch.shape.width:
-        return batch
+    """What distilling would have stored."""
     memory, start = verifier.encode(batch.source), batch.shape.start_token
     tokens = jnp.pad(batch.output[:, :-1].clip(0), ((0, 0), (1, 0)), constant_values=start)
     span = Span.leading((batch.output != NOTHING).sum(axis=1, dtype=jnp.int32))

@@ -5,6 +5,7 @@ import functools
 from typing import Any
 
 import jax
+import numpy as np
 
 from specdec_jax import hosts
 from specdec_jax.data.paths import Path
@@ -29,7 +30,7 @@ from specdec_jax.training.drafter.adapt import adapted_network, check_start, war
 from specdec_jax.training.drafter.best import BestDrafter
 from specdec_jax.training.records import OWN_DATA, RUN, Manifest
 from specdec_jax.training.trainer import fit
-from specdec_jax.training.update import Updater
+from specdec_jax.training.update import Loss, Updater
 from specdec_jax.training_options import DrafterConfig
 
 _DISTILLING_SHARE = 0.45  # of a run's time
@@ -57,13 +58,12 @@ def train_drafter(config: DrafterConfig, started: float) -> str:
     width = (
         recorded_width(manifest.kind, model.config.width) * manifest.states * config.READS_STATES
     )
-    fill = with_states if config.READS_STATES and not width else lambda verifier, batch: batch
     one_shape = (config.seconds or _SHORT_RUN) < _SHORT_RUN
     one_shape = records.recorded(folder, RUN).get("one_shape", one_shape and not resuming)
     start_token = model.policy(config.decoding).rules.start_token
     output_ids, paths = jax.device_get(verifier.output_ids), manifest.paths(data)
     corpus = Corpus(paths, verifier.vocab_size, start_token, config.seed, output_ids, one_shape)
-    training, filled = part(config.kind, "training"), functools.partial(fill, verifier)
+    training, filled = part(config.kind, "training"), functools.partial(_filled, config, verifier)
     text = corpus.statistics(filled)
     if resuming:  # the checkpoint replaces every array
         shape = records.recorded(folder, RUN)["network"]
@@ -77,16 +77,11 @@ def train_drafter(config: DrafterConfig, started: float) -> str:
     record = settings | {"input": manifest.input, "network": shape, "one_shape": one_shape}
     hosts.once(lambda: records.write(folder, RUN, record))
 
-    def loss(network: Any, verifier: Any, batch: Batch, *rest: Any) -> Any:
-        return training.loss(
-            config, text.frequencies, network, verifier, fill(verifier, batch), *rest
-        )
-
     layout = Layout(model.layout.mesh, over_data=config.shard_weights)
     design, fingerprint = design_of(model.config, model.tokenizer), model.identity.fingerprint
     card = Card(config.kind, config.model, fingerprint, config.prefix, shape, design=design)
     kept = BestDrafter(config, card, model, corpus, width, filled)
-    updater = Updater(config, layout, network, loss, verifier)
+    updater = Updater(config, layout, network, loss_of(config, text.frequencies), verifier)
     stream = Stream(corpus, config, layout, width)
     state = fit(config, updater, stream, kept.consider, consider_start, started)
     copying = kept.measure(CopyDrafter(config.block_size)).tokens_per_step
@@ -100,6 +95,19 @@ def train_drafter(config: DrafterConfig, started: float) -> str:
         f"{Drafts(kept.tree_size or config.block_size, bool(kept.tree_size))}, "
         f"and `copy` gives {copying:.2f}\n{advice}"
     )
+
+
+def loss_of(config: DrafterConfig, frequencies: np.ndarray) -> Loss:
+    def loss(network: Any, verifier: Any, batch: Batch, *rest: Any) -> Any:
+        own, batch = part(config.kind, "training").loss, _filled(config, verifier, batch)
+        return own(config, frequencies, network, verifier, batch, *rest)
+
+    return loss
+
+
+def _filled(config: DrafterConfig, verifier: Any, batch: Batch) -> Batch:
+    """With the verifier's states, if the drafter reads them and they are not stored."""
+    return with_states(verifier, batch) if config.READS_STATES and not batch.shape.width else batch
 
 
 def _data(config: DrafterConfig, model: Pretrained, started: float) -> tuple[Path, Manifest]:
