@@ -15,7 +15,7 @@ T5_SMALL = (
     [
         ("--batch-size 1 --drafter none", 115),
         ("--batch-size 1 --drafter copy --block-size 7", 130),
-        ("--batch-size 1 --drafter trained --tree-size 63", 216),
+        ("--batch-size 1 --drafter trained --tree-size 63", 240),
         ("--drafter copy", 180),
     ],
 )

@@ -16,7 +16,7 @@ from specdec_jax.decoding.policy import Drafts, Policy
 from specdec_jax.decoding.rules import Rules
 from specdec_jax.decoding.sampling import Sampling
 from specdec_jax.decoding.spec_verification import Relaxation
-from specdec_jax.drafters.lattice import best_tree
+from specdec_jax.drafters import lattice
 
 DEPTH = 4
 
@@ -118,15 +118,40 @@ def test_relaxed_mode_keeps_the_path_that_scores_best_and_not_the_longest(second
     assert decode(ScriptedVerifier(jnp.array(logits)), trees, [[3]], policy)[0].ids == expected
 
 
+def spelled(tree):
+    paths = [()]
+    for token, parent in zip(tree.tokens[0].tolist(), tree.parents[0].tolist(), strict=True):
+        paths.append((*paths[parent], token) if token >= 0 else None)
+    return list(filter(None, paths))
+
+
+@pytest.mark.parametrize("size", [5, 60])
+def test_an_extended_tree_holds_the_likeliest_paths_that_stray_once(size):
+    random = np.random.default_rng(size)
+    given = [(), (1,), (2,), (1, 0), (7,), (2, 2), (1, 0, 1), (7, 1)]  # 7 is nobody's successor
+    paths = np.array([[(*path, *[-1] * (4 - len(path))) for path in [*given, ()]]])
+    successors = random.permuted(np.tile(np.arange(3), (1, 9, 1)), axis=2)
+    chances = np.log(random.dirichlet(np.ones(4), (1, 9))[..., 1:], dtype="f4")
+    found = {(): 0}
+    for node, stem in enumerate(given):
+        for token, chance in zip(successors[0, node].tolist(), chances[0, node], strict=True):
+            found |= {(*stem, token): found[stem] + chance} if stem in found else {}
+    tree = jax.jit(lattice.extended, static_argnums=3)(paths, successors, chances, size)
+    assert spelled(tree) == sorted(found, key=found.get, reverse=True)[1 : size + 1]
+
+
+def test_an_accelerator_ranks_as_a_cpu_does():
+    values = np.random.default_rng(0).choice([-np.inf, -1, 0, 0.5, 3], (4, 50))
+    np.testing.assert_array_equal(lattice.highest_by_pairs(values, 45), lattice.highest(values, 45))
+
+
 @pytest.mark.parametrize(("depth", "count", "size"), [(3, 4, 10), (4, 3, 31), (2, 2, 9)])
 def test_the_tree_from_a_lattice_holds_its_likeliest_paths(depth, count, size):
     random = np.random.default_rng(size)
     chances = np.log(random.dirichlet(np.ones(count + 1), (1, depth, count))[..., 1:], dtype="f4")
     tokens = np.arange(depth * count).reshape(1, depth, count)
-    tree = jax.jit(best_tree, static_argnums=2)(tokens, chances, size)
-    paths = [()]
-    for token, parent in zip(tree.tokens[0].tolist(), tree.parents[0].tolist(), strict=True):
-        paths.append((*paths[parent], token % count) if token >= 0 else None)
+    tree = jax.jit(lambda: lattice.tree_of(lattice.likeliest_paths(tokens, chances, size)))()
+    paths = [tuple(token % count for token in path) for path in spelled(tree)]
 
     def chance(path):
         return sum(
@@ -135,4 +160,4 @@ def test_the_tree_from_a_lattice_holds_its_likeliest_paths(depth, count, size):
         )
 
     every = [p for n in range(depth) for p in itertools.product(range(count), repeat=n + 1)]
-    assert list(filter(None, paths)) == sorted(every, key=chance, reverse=True)[:size]
+    assert paths == sorted(every, key=chance, reverse=True)[:size]

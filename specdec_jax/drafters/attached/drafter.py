@@ -8,13 +8,13 @@ import jax.numpy as jnp
 from jax import Array
 
 from specdec_jax.drafters.attached.network import RECENT, AttachedNetwork, Reading, guesses
-from specdec_jax.drafters.lattice import CANDIDATES, best_tree
+from specdec_jax.drafters.attached.scorer import Scorer
+from specdec_jax.drafters.attached.tree import draft_tree
 from specdec_jax.drafters.parts import share_of_a_step
 from specdec_jax.drafters.protocol import NO_GUESS, Progress, Tree
 from specdec_jax.kernels.cpu import CpuKernels
-from specdec_jax.kernels.protocol import Dense
+from specdec_jax.kernels.protocol import Dense, Span
 from specdec_jax.models.protocol import Source
-from specdec_jax.models.sublayers import all_live
 from specdec_jax.models.transformer import EncoderDecoder
 
 
@@ -74,17 +74,20 @@ class AttachedDrafter:
     ) -> Array:
         network, reading, rows = self.network, state.reading, len(progress.cursor)
         recent, earlier, hidden = self._fill(verifier, state, progress, k)
+        scorer = Scorer(network, self.output_layer, reading)
 
         def pick(chain: _Chain) -> _Chain:
             live = (chain.chance > 0).astype(jnp.int32)
             previous = network.embed(verifier, chain.recent[:, :, -1])
             pair = jnp.concatenate([chain.earlier, previous], axis=-1)[:, None]
             own = hidden[:, :, chain.place, None]
-            x, caches = network.head(reading, own, pair, chain.caches, chain.place, live)
-            scores = self._scores(x, reading, guesses(reading, chain.recent), live)
-            token, chance = self._tokens(reading, network.kernels.argmax(scores)), chain.chance
+            x, caches = network.head(
+                reading, own, pair, chain.caches, Span(jnp.full(rows, chain.place), live)
+            )
+            scores = scorer.scores(x, guesses(reading, chain.recent), live)
+            token, chance = scorer.tokens(network.kernels.argmax(scores)), chain.chance
             if least:
-                same = self._every_token(reading)[:, None] == token[:, :, None]
+                same = scorer.every_token[:, None] == token[:, :, None]
                 chance *= jnp.where(same, jax.nn.softmax(scores), 0).sum(axis=(1, 2))
                 chance = jnp.where(chance >= least, chance, 0)
             drafts = chain.drafts.at[:, chain.place].set(
@@ -105,32 +108,14 @@ class AttachedDrafter:
 
     @property
     def draft_tree(self) -> Any:
-        return self._draft_tree if self.network.tree and self.block_size > 1 else None
+        return self._draft_tree if self.network.tree and self.block_size > 2 else None
 
     def _draft_tree(
         self, verifier: EncoderDecoder, state: AttachedState, progress: Progress, size: int
     ) -> Tree:
-        network, reading, k = self.network, state.reading, self.block_size
-        assert network.tree
-        recent, _, hidden = self._fill(verifier, state, progress, k)
-        places = network.tree.places(hidden, reading.for_tree)
-        alone = self._scores(places[1][:, 0], reading, guesses(reading, recent, k))
-        rows, count = len(alone), min(CANDIDATES, alone.shape[2])
-        tokens = self._tokens(reading, jax.lax.top_k(alone, count)[1])  # [B, k, C]
-
-        before = tokens[:, :-1].reshape(rows, -1).clip(0)
-        embedded = network.embed(verifier, before).reshape(rows, 1, k - 1, count, -1)
-        x = network.tree.links(places, embedded, reading.for_tree)
-        linked = self._scores(x, reading, guesses(reading, before[:, :, None]))
-        scores = jnp.concatenate([alone[:, :1].repeat(count, axis=1), linked], axis=1)
-
-        # A token may be on the shortlist and in the source too. Its first candidate gets all of
-        # its chance, and its other candidates none.
-        repeated = jnp.tril(tokens[..., None] == tokens[:, :, None], -1).any(-1)
-        wanted = jnp.where(repeated, -2, tokens)[:, :, None]
-        same = self._every_token(reading)[:, None, :, None] == wanted
-        chances = jax.nn.softmax(scores).reshape(rows, k, count, -1) @ same.astype(jnp.float32)
-        return best_tree(tokens, jnp.log(chances), size)
+        recent, _, hidden = self._fill(verifier, state, progress, self.block_size)
+        scorer = Scorer(self.network, self.output_layer, state.reading)
+        return draft_tree(scorer, verifier, recent, hidden, size)
 
     def _fill(
         self, verifier: EncoderDecoder, state: AttachedState, progress: Progress, k: int
@@ -144,25 +129,6 @@ class AttachedDrafter:
             recent[:, None],
             earlier,
             self.network.fill(state.reading, state.states, last, cursor, k),
-        )
-
-    def _scores(
-        self, x: Array, reading: Reading, matched: Array, live: Array | None = None
-    ) -> Array:
-        """`[B, T, shortlist + S]`."""
-        network = self.network
-        listed = network.kernels.linear(x, self.output_layer, all_live(x) if live is None else live)
-        return jnp.concatenate([listed, network.source_scores(x, reading, matched)], axis=-1)
-
-    def _every_token(self, reading: Reading) -> Array:
-        """The token of each score."""
-        listed = jnp.tile(self.network.shortlist[...], (len(reading.tokens), 1))
-        return jnp.concatenate([listed, reading.tokens], axis=1)
-
-    def _tokens(self, reading: Reading, choices: Array) -> Array:
-        flat = choices.reshape(len(choices), -1)
-        return jnp.take_along_axis(self._every_token(reading), flat, 1, mode="clip").reshape(
-            choices.shape
         )
 
     def observe(

@@ -4,7 +4,7 @@ It has no encoder. Narrow layers run once over k mask positions, which start fro
 hidden states at the last settled token and attend to the verifier's encoder output. A small head
 then picks the tokens in turn, each knowing those before it, so that they agree. It picks from a
 shortlist of frequent tokens or from the source, where it is told which places `copy` would guess.
-For a tree, the head in tree_head.py takes that one's place, and picks nothing in turn.
+For a tree it picks nothing in turn; tree.py says how.
 Embeddings and output rows are the verifier's own, frozen, behind learned projections.
 
 Shapes: B sentences, A blocks in each (1 when decoding), k positions in a block.
@@ -23,6 +23,7 @@ from jax.typing import DTypeLike
 from specdec_jax.drafters.attached.tree_head import TreeHead
 from specdec_jax.drafters.copy import copyable, match_lengths
 from specdec_jax.drafters.parts import waves
+from specdec_jax.kernels.products import multiply
 from specdec_jax.kernels.protocol import Dense, Span
 from specdec_jax.kernels.xla import unit_rms
 from specdec_jax.models.builder import Builder, dense_of
@@ -60,7 +61,7 @@ class Reading:
     """All that the network takes from a batch's sources."""
 
     tokens: Array  # [B, S], padded with NO_GUESS
-    vectors: Array  # [B, S, width]
+    keys: Array | None  # [B, S + RECENT, width]: for copying each place, and for each bonus
     for_layers: Context
     for_head: Context
 
@@ -125,7 +126,17 @@ class AttachedNetwork(nnx.Module):
                 verifier.embedding.rows(tokens.clip(0), source.lengths), source.lengths
             )
         contexts = (Context.of(s, x, source.lengths) for s in (self.layers, self.head_layers))
-        return Reading(tokens, x, *contexts)
+        return Reading(tokens, self._keys(x), *contexts)
+
+    def _keys(self, source: Array) -> Array | None:
+        """The pointer's matrix meets the source once here, and so not in every step."""
+        if not self.pointer:
+            return None
+        width = self.config.width
+        matrix = self.pointer.rows(jnp.arange(width + RECENT))
+        bonuses = jnp.broadcast_to(matrix[width:], (len(source), RECENT, width))
+        keys = jnp.concatenate([source @ matrix[:width] * width**-0.5, bonuses], axis=1)
+        return keys.astype(self.kernels.kv_dtype(self.pointer.weight.dtype))
 
     def embed(self, verifier: EncoderDecoder, tokens: Array) -> Array:
         return self.embedding(verifier.embedding.rows(tokens))
@@ -147,7 +158,7 @@ class AttachedNetwork(nnx.Module):
         width = self.config.width
         anchor = jnp.where(cursor[:, :, None] > 0, self.states(states), 0) + last
         x = (anchor + 0.5 * waves(cursor, width))[:, :, None] + self.masks[:k] * width**0.5
-        y = _through(self.layers, x, reading.for_layers, None, 0)[0].reshape(len(x), -1, width)
+        y = _through(self.layers, x, reading.for_layers)[0].reshape(len(x), -1, width)
         return self.norm(y, all_live(y)).reshape(x.shape)
 
     def head(
@@ -156,20 +167,19 @@ class AttachedNetwork(nnx.Module):
         hidden: Array,
         pairs: Array,
         caches: tuple[Any, ...] | None = None,
-        start: Array | int = 0,
-        live: Array | None = None,
+        span: Span | None = None,
     ) -> tuple[Array, tuple[Any, ...]]:
-        """Turns `hidden[B, A, T, width]`, from place `start` on, into the vectors to score.
+        """Turns `hidden[B, A, T, width]` into the vectors to score.
 
         `pairs[B, A, T, 2 * width]` embeds the two tokens before each place. Training knows them
-        all, and passes whole blocks. Decoding passes one place at a time, with the caches, and
-        says which rows are `live`.
+        all, and passes whole blocks. Decoding gives a `span`, for a whole tree or, with the
+        caches, for one place of a chain.
         """
         pairs = pairs.reshape(len(pairs), -1, pairs.shape[-1])
-        counts = all_live(pairs) if live is None else live
+        counts = all_live(pairs) if span is None else span.live
         x = self.head_input(pairs, counts, onto=hidden.reshape(*pairs.shape[:2], -1))
         x, caches = _through(
-            self.head_layers, x.reshape(hidden.shape), reading.for_head, caches, start, live
+            self.head_layers, x.reshape(hidden.shape), reading.for_head, caches, span
         )
         x = x.reshape(len(x), -1, x.shape[-1])
         if self.head_mlp:
@@ -178,10 +188,11 @@ class AttachedNetwork(nnx.Module):
 
     def source_scores(self, x: Array, reading: Reading, matched: Array) -> Array:
         """`[B, T, S]`: scores for copying each place, given the lengths from `guesses`."""
-        if not self.pointer:
+        if reading.keys is None:
             return jnp.full(matched.shape, NEVER)
-        query, bonuses = jnp.split(self.pointer(x, all_live(x)), [self.config.width], axis=-1)
-        scores = jnp.einsum("btd,bsd->bts", query, reading.vectors) * self.config.width**-0.5
+        scores, bonuses = jnp.split(
+            multiply("btd,bsd->bts", x, reading.keys), [matched.shape[2]], axis=2
+        )
         scores += sum((matched == n + 1) * bonuses[..., n, None] for n in range(RECENT))
         return jnp.where(reading.tokens[:, None] >= 0, scores + _COPY_PRIOR, NEVER)
 
@@ -201,14 +212,13 @@ def _through(
     layers: nnx.List,
     x: Array,
     context: Context,
-    caches: tuple[Any, ...] | None,
-    start: Array | int,
-    live: Array | None = None,
+    caches: tuple[Any, ...] | None = None,
+    span: Span | None = None,
 ) -> tuple[Array, tuple[Any, ...]]:
     """Runs `x[B, A, T, width]` through layers. A position sees earlier ones of its own block."""
     blocks = x.reshape(-1, *x.shape[2:])
-    span = Span(jnp.full(len(blocks), start, jnp.int32), all_live(blocks) if live is None else live)
-    outputs, caches = run_decoder(layers, blocks, View(span), caches, context)
+    view = View(Span.leading(all_live(blocks)) if span is None else span)
+    outputs, caches = run_decoder(layers, blocks, view, caches, context)
     return outputs[-1].reshape(x.shape), caches
 
 

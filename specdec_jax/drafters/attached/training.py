@@ -33,17 +33,8 @@ _BLOCKS_FOR_A_TREE = 4  # beside the chain's head, the tree's learns from one bl
 
 
 def shape_of(config: AttachedConfig, model: ModelConfig, shortlist: int) -> AttachedShape:
-    chosen: tuple[str, ...] = (
-        "block_size",
-        "width",
-        "depth",
-        "head_depth",
-        "heads",
-        "mlp_dim",
-        "copying",
-    )
-    chosen += ("tree_depth",)
-    settings = {name: getattr(config, name) for name in chosen}
+    sizes = "block_size", "width", "depth", "head_depth", "tree_depth", "heads", "mlp_dim"
+    settings = {name: getattr(config, name) for name in (*sizes, "copying")}
     return AttachedShape(verifier_width=model.width, shortlist=shortlist, **settings)
 
 
@@ -109,7 +100,7 @@ def loss(
         total = jnp.logaddexp(jax.nn.logsumexp(listed, axis=-1), jax.nn.logsumexp(copied, axis=-1))
         possible = (right > NEVER / 2).reshape(targets.shape)
         # No draft gets past the end of the output, or past a token that it cannot offer.
-        weights = jnp.cumprod(possible, axis=2) * _DECAY ** jnp.arange(first, k)
+        weights = jnp.cumprod(possible, axis=2) * _DECAY ** (first + jnp.arange(targets.shape[2]))
         return jnp.stack([(weights * (total - right).reshape(weights.shape)).sum(), weights.sum()])
 
     sums = jnp.zeros(2)
@@ -117,14 +108,16 @@ def loss(
         pairs = jnp.concatenate([embedded[:, :, :-1], embedded[:, :, 1:]], axis=-1)
         matched = guesses(reading, recent.reshape(size, -1, RECENT))
         sums += summed(network.head(reading, hidden, pairs)[0], matched, targets)
-    if network.tree and k > 1:
+    if network.tree and k > 2:
         if config.trains != "tree":
             own = jnp.arange(0, blocks, _BLOCKS_FOR_A_TREE) + jax.random.randint(key, (), 0, blocks)
             parts = hidden, embedded, recent, targets
             hidden, embedded, recent, targets = (part[:, own % blocks] for part in parts)
+        # The chain's head adds the last token of a path, so the tree's has one place fewer.
+        hidden, embedded, targets = (part[:, :, :-1] for part in (hidden, embedded, targets))
         filled = network.tree.places(hidden, reading.for_tree)
         x = filled[1].reshape(size, -1, hidden.shape[-1])
-        sums += summed(x, guesses(reading, recent[:, :, 0], k), targets)
+        sums += summed(x, guesses(reading, recent[:, :, 0], k - 1), targets)
         x = network.tree.links(filled, embedded[:, :, 2:, None], reading.for_tree)
         sums += summed(
             x, guesses(reading, targets[:, :, :-1].reshape(size, -1, 1)), targets[:, :, 1:], 1

@@ -1,4 +1,4 @@
-"""The attached drafter's head for trees. It takes two passes, however deep the tree is.
+"""The attached drafter's head that proposes a tree's paths, in two passes.
 
 The first finds each place's likely tokens, knowing none of the drafts. The second takes every one
 of those candidates at once, and gives the chances of the token that would follow it.

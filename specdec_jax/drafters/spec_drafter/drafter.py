@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from specdec_jax.drafters.lattice import CANDIDATES, best_tree
+from specdec_jax.drafters.lattice import CANDIDATES, likeliest_paths, tree_of
 from specdec_jax.drafters.parts import share_of_a_step
 from specdec_jax.drafters.protocol import Progress, Tree
 from specdec_jax.drafters.spec_drafter.network import MASK, Prefix, SpecDrafterNetwork
@@ -43,7 +43,8 @@ class SpecDrafter:
         logits = self._logits(state, progress, min(size, self.block_size))
         count = min(CANDIDATES, logits.shape[2])
         chances, best = jax.lax.top_k(jax.nn.log_softmax(logits), count)
-        return best_tree(self.network.shortlist[best], chances[:, :, None].repeat(count, 2), size)
+        tokens, chances = self.network.shortlist[best], chances[:, :, None].repeat(count, 2)
+        return tree_of(likeliest_paths(tokens, chances, size))
 
     def _logits(self, state: Prefix, progress: Progress, k: int) -> Array:
         # Masks see each other, so it fills as many as it was trained with, whatever k is.
