@@ -27,7 +27,7 @@ inline Vec Load(const Float16* from) {
 }
 // As VNNI's instruction does: unsigned bytes by signed ones.
 typedef int32_t Words __attribute__((vector_size(64)));
-constexpr int kIntegerRows = 12, kWeightOffset = 128;
+constexpr int kIntegerRows = 6, kWeightOffset = 128;
 inline Words Dot(Words sums, Words x, Words w) {
   const Words raised = w ^ static_cast<int32_t>(0x80808080);
   for (int n = 0; n < 32; n += 8) sums += (raised >> n & 255) * (x << 24 - n >> 24);

@@ -6,6 +6,9 @@
 
 constexpr int kWordLanes = sizeof(Words) / sizeof(int32_t);
 constexpr int kPanelWords = kPanel / kWordLanes;
+constexpr int kLine = kPanel * 4;  // the bytes of one word of each of a panel's columns
+// Where one vector holds a panel, a tile takes several, so that it loads less than it multiplies.
+constexpr int kIntegerPanels = kPanelWords == 1 ? kStreams : 1;
 
 // Rounds a row to whole multiples of a step. No value, and no sum of the two in a pair, is over 127
 // steps. So the two products of a pair, with weights of up to 255, fit 16 bits together.
@@ -33,55 +36,64 @@ Rounded RunRound(const float* __restrict x, int64_t depth, int8_t* __restrict by
   return {step, total};
 }
 
+// Rows `first` onward, by the kIntegerPanels panels from `panel`. As it goes it fetches memory from
+// `ahead`, `ahead_step` bytes for each line of weights that it reads.
 template <int kRows = kIntegerRows>
 __attribute__((always_inline)) inline void IntegerTile(const IntegerProduct& p, int first, int rows,
-                                                       int64_t panel, int64_t ahead) {
+                                                       int64_t panel, const int8_t* ahead,
+                                                       int64_t ahead_step) {
   if constexpr (kRows > 1) {
-    if (rows < kRows) return IntegerTile<kRows - 1>(p, first, rows, panel, ahead);
+    if (rows < kRows) return IntegerTile<kRows - 1>(p, first, rows, panel, ahead, ahead_step);
   }
-  const int8_t* w = p.weights + panel * p.words * kPanel * 4;
-  const int8_t* x = p.x + first * p.words * 4;
-  Words sums[kRows][kPanelWords] = {};
-  for (int64_t k = 0; k < p.words; ++k, w += kPanel * 4) {
-    __builtin_prefetch(w + ahead);
-    Words weights[kPanelWords];
+  constexpr int kVecs = kIntegerPanels * kPanelWords;
+  const int8_t *x = p.x + first * p.words * 4, *w[kIntegerPanels];
+  for (int s = 0; s < kIntegerPanels; ++s)
+    w[s] = p.weights + std::min(panel + s, p.end_panel - 1) * p.words * kLine;
+  Words sums[kRows][kVecs] = {};
+  for (int64_t k = 0; k < p.words; ++k) {
+    Words weights[kVecs];
 #pragma GCC unroll 4
-    for (int v = 0; v < kPanelWords; ++v)
-      std::memcpy(&weights[v], w + v * sizeof(Words), sizeof(Words));
+    for (int v = 0; v < kVecs; ++v) {
+      if (v % kPanelWords == 0) __builtin_prefetch(ahead, 0, 2), ahead += ahead_step;
+      std::memcpy(&weights[v], w[v / kPanelWords] + k * kLine + v % kPanelWords * sizeof(Words),
+                  sizeof(Words));
+    }
 #pragma GCC unroll 16
     for (int r = 0; r < kRows; ++r) {
       int32_t word;
       std::memcpy(&word, x + (r * p.words + k) * 4, sizeof word);
 #pragma GCC unroll 4
-      for (int v = 0; v < kPanelWords; ++v)
-        sums[r][v] = Dot(sums[r][v], word + Words{}, weights[v]);
+      for (int v = 0; v < kVecs; ++v) sums[r][v] = Dot(sums[r][v], word + Words{}, weights[v]);
     }
   }
   typedef float Floats __attribute__((vector_size(sizeof(Words))));
-  const int64_t column = panel * kPanel, width = std::min<int64_t>(kPanel, p.columns - column);
+  Floats results[kRows][kVecs];
 #pragma GCC unroll 16
   for (int r = 0; r < kRows; ++r) {
     const Rounded row = p.rounded[first + r];
-    Floats result[kPanelWords];
 #pragma GCC unroll 4
-    for (int v = 0; v < kPanelWords; ++v)
-      result[v] =
+    for (int v = 0; v < kVecs; ++v)
+      results[r][v] =
           __builtin_convertvector(sums[r][v] - kWeightOffset * row.total, Floats) * row.step;
+  }
+  const int64_t column = panel * kPanel, left = std::min(p.columns, p.end_panel * kPanel) - column;
+  for (int r = 0; r < kRows; ++r) {
     float* out = p.out + p.rows[first + r] * p.columns + column;
-    if (width == kPanel)  // a constant size compiles to vector moves
-      std::memcpy(out, result, sizeof result);
+    if (left >= kIntegerPanels * kPanel)  // a constant size compiles to vector moves
+      std::memcpy(out, results[r], sizeof results[r]);
     else
-      std::memcpy(out, result, width * sizeof(float));
+      std::memcpy(out, results[r], left * sizeof(float));
   }
 }
 
+// All row tiles pass over some panels, and each fetches its share of the next ones.
 void RunIntegerProduct(const IntegerProduct& p) {
   const int tiles = (p.row_count + kIntegerRows - 1) / kIntegerRows;
-  // The first tile of a panel finds it in the cache, because the last tile before it fetched it.
-  const int64_t ahead = tiles > 1 ? p.words * kPanel * 4 : 2048;
-  for (int64_t panel = p.first_panel; panel < p.end_panel; ++panel)
+  const int64_t step = (kLine + tiles - 1) / tiles, lines = kIntegerPanels * p.words;
+  for (int64_t panel = p.first_panel; panel < p.end_panel; panel += kIntegerPanels)
     for (int i = 0; i < tiles; ++i) {
       const int first = p.row_count * i / tiles, end = p.row_count * (i + 1) / tiles;
-      IntegerTile(p, first, end - first, panel, i + 1 == tiles ? ahead : 0);
+      const int8_t* next = p.weights + (panel + kIntegerPanels) * p.words * kLine;
+      IntegerTile(p, first, end - first, panel, next + i * step * lines, step);
     }
 }

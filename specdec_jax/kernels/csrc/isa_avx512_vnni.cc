@@ -14,7 +14,7 @@ namespace specdec {
 namespace {
 
 typedef int32_t Words __attribute__((vector_size(64)));
-constexpr int kIntegerRows = 12, kWeightOffset = 128;
+constexpr int kIntegerRows = 6, kWeightOffset = 128;
 
 // Its first operand is unsigned. Flipping a byte's top bit adds 128 to it.
 inline Words Dot(Words sums, Words x, Words w) {
