@@ -53,7 +53,10 @@ class Assistant:
     def draft_likely(
         self, verifier: Any, state: AssistantState, progress: Progress, k: int, least: float
     ) -> tuple[Array, AssistantState]:
-        """In each turn a row reads what it has not read yet, and drafts if that was all."""
+        """In each turn a row reads what it has not read yet, and drafts if that was all.
+
+        The draft that makes a chain unlikely is still offered, since most of its cost is paid.
+        """
         cursor = progress.cursor[:, None]
 
         def turn(chain: _Chain) -> _Chain:
@@ -77,7 +80,6 @@ class Assistant:
                     drafting, chance * jax.nn.softmax(logits).max(axis=(1, 2)), chance
                 )
                 chance = jnp.where(chance >= least, chance, 0)
-            drafting &= chance > 0
             here = drafting[:, None] & (jnp.arange(k) == chain.length[:, None])
             drafts = jnp.where(here, self.model.kernels.argmax(logits), chain.drafts)
             state = AssistantState(cache, read + live)
