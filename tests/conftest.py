@@ -22,6 +22,7 @@ import tiny  # noqa: E402
 from filelock import FileLock  # noqa: E402
 
 from specdec_jax.cli.main import main  # noqa: E402
+from specdec_jax.cli.process import collect_garbage_seldom  # noqa: E402
 from specdec_jax.runtime.engine import keep_compiled_code  # noqa: E402
 
 
@@ -36,6 +37,7 @@ def pytest_configure(config):
             flags.append("--xla_cpu_use_fusion_emitters=false")
         os.environ.setdefault("XLA_FLAGS", " ".join(flags))
     keep_compiled_code()
+    collect_garbage_seldom()
 
 
 @pytest.fixture(scope="session")

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from specdec_jax import __version__
+from specdec_jax.cli.process import collect_garbage_seldom, return_freed_memory
 from specdec_jax.cli.signals import Terminated, stoppable
 from specdec_jax.errors import SpecDecError, first_line, if_out_of_memory
 
@@ -36,6 +37,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     for name, summary in _COMMANDS.items():
         commands.add_parser(name, help=summary)
     name = parser.parse_args(["--version"] if "--version" in argv[:2] else argv[:1]).command
+    collect_garbage_seldom()
+    if name not in ("train", "recipe"):  # each update would have to get its memory anew
+        return_freed_memory()
     try:
         with stoppable(), warnings.catch_warnings(), if_out_of_memory("use smaller sizes"):
             warnings.showwarning = _show_warning
