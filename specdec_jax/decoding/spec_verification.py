@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from specdec_jax.decoding.block import Block
+from specdec_jax.decoding.block import Block, along
 from specdec_jax.decoding.rules import among
 
 # In relaxed mode, a path is worth its log-probability and this much for each of its tokens.
@@ -85,10 +85,9 @@ def choose_path(
         eligible, worth = passing >= 0, passing
     else:
         last = _best_end(block, passing == depths, ended | (depths == room[:, None]), scores)
-        eligible, worth = (
-            jnp.take_along_axis(sees, last[:, None, None], 2, mode="clip")[:, :, 0],
-            0 * passing,
-        )
+        eligible = jnp.take_along_axis(sees, last[:, None, None], 2, mode="clip")[:, :, 0]
+        passing = jnp.minimum(passing, along(depths, last[:, None]))
+        worth = 0 * passing
     rank = jnp.where(eligible & (block.tokens >= 0), worth * len(nodes) + depths, -1)
     leaf = jnp.argmax(rank, axis=1)[:, None]
     on_path = jnp.take_along_axis(sees, leaf[:, :, None], axis=1, mode="clip")
@@ -98,18 +97,20 @@ def choose_path(
 
 
 def _best_end(block: Block, reached: Array, final: Array, scores: Array) -> Array:
-    """`[B]`: of the nodes at which a passing path stops, the one whose path is worth most.
+    """`[B]`: the node at which the passing path that is worth most stops.
 
     The verifier's own next token counts too, unless the path is `final`. So a path that leads it
-    into doubt loses, as in beam search.
+    into doubt loses, as in beam search. A path goes on wherever that token is among the drafts.
     """
     assert block.sees is not None and block.parents is not None
     nodes, totals = jnp.arange(reached.shape[1]), jax.nn.logsumexp(scores, axis=2)
     own = score_of(block.of_parents(scores), block.tokens[:, 1:]) - block.of_parents(totals)
     gains = jnp.pad(own + TOKEN_REWARD, ((0, 0), (1, 0)))
     worth = jnp.where(block.sees & reached[:, None], gains[:, None], 0).sum(axis=2)
-    worth += jnp.where(final, 0, scores.max(axis=2) - totals + TOKEN_REWARD)
-    goes_on = (reached[:, None] & (nodes > 0) & (block.parents[:, None] == nodes[:, None])).any(2)
+    best = scores.max(axis=2) - totals
+    worth += jnp.where(final, 0, best + TOKEN_REWARD)
+    agreed = reached & jnp.pad(own >= block.of_parents(best), ((0, 0), (1, 0)))
+    goes_on = (agreed[:, None] & (block.parents[:, None] == nodes[:, None])).any(axis=2)
     return jnp.argmax(jnp.where(reached & ~goes_on, worth, -jnp.inf), axis=1)
 
 

@@ -106,13 +106,14 @@ def test_in_relaxed_mode_every_token_of_a_trees_output_passes_the_rule():
     assert departures > 0
 
 
+@pytest.mark.parametrize("lone", [3, 7])
 @pytest.mark.parametrize(("second", "expected"), [(4.9, [4, 5, 6]), (2.5, [3, 5, 6])])
-def test_relaxed_mode_keeps_the_path_that_scores_best_and_not_the_longest(second, expected):
-    """One branch is the best first token alone. The other is the second best, and goes on."""
+def test_relaxed_mode_keeps_the_path_that_scores_best_and_not_the_longest(lone, second, expected):
+    """One branch is the best first token alone, or a wrong one. The second best goes on."""
     logits = np.full((128, 10), -9, np.float32)
     logits[0, [3, 4]], logits[1, 5], logits[2:, 6] = (5, second), 5, 5
     tokens, parents = np.full((1, SLOTS + 1, 3), -1), np.tile([0, 0, 2], (1, SLOTS + 1, 1))
-    tokens[0, 0] = 3, 4, 5
+    tokens[0, 0] = lone, 4, 5
     trees = ScriptedTrees(jnp.array(tokens), jnp.array(parents), DEPTH)
     policy = Policy(Rules(3), Relaxation(2, 3.0), Drafts(3, True))
     assert decode(ScriptedVerifier(jnp.array(logits)), trees, [[3]], policy)[0].ids == expected
