@@ -27,6 +27,13 @@ def test_auto_takes_it_and_the_output_is_greedys(loading):
     assert tokens_per_step > 2.8
 
 
+def test_its_tree_settles_more_than_its_chain_and_reaches_past_its_block():
+    ids, of_a_chain = decode("auto")
+    within, past = (decode("auto", block_size=depth, tree_size=63) for depth in (7, None))
+    assert ids == within[0] == past[0]
+    assert 1.15 * of_a_chain < within[1] < past[1]
+
+
 def test_auto_copies_for_another_task():
     french = "translate English to French: "
     assert decode("auto", prefix=french) == decode("copy", prefix=french)

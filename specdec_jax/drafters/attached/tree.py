@@ -21,6 +21,8 @@ _PROPOSALS_FOR_A_DRAFT, _SUCCESSORS = 4, 8
 # A GPU finds the 16 best scores in one kernel, and sorts for more. So the scores are dealt into
 # groups, and each group gives a place that many candidates.
 _GROUPS = 4
+# Where the text is easy, the heads guess well past the block, from the state of its last place.
+_PAST_THE_BLOCK = 2
 
 
 def draft_tree(
@@ -28,6 +30,7 @@ def draft_tree(
 ) -> Tree:
     """From the `recent[B, 1, RECENT]` tokens, and the block's `hidden[B, 1, k, width]` states."""
     count = _PROPOSALS_FOR_A_DRAFT * (size + 1) - 1
+    hidden = jnp.concatenate([hidden, *[hidden[:, :, -1:]] * _PAST_THE_BLOCK], axis=2)
     paths = _proposals(scorer, verifier, recent, hidden[:, :, :-1], count)
     paths = jnp.pad(paths, ((0, 0), (1, 0), (0, 1)), constant_values=NO_GUESS)
     return lattice.extended(paths, *_successors(scorer, verifier, recent, hidden, paths), size)

@@ -49,15 +49,14 @@ def replay(
     with_states: Callable[[Batch], Batch] = lambda batch: batch,
 ) -> Acceptance:
     """`width` is that of the states that are stored. A `tree_size` of 0 is a chain."""
-    batches, k = (
-        map(with_states, in_order(sentences, _ROWS, width, start_token)),
-        drafter.block_size,
-    )
+    batches = map(with_states, in_order(sentences, _ROWS, width, start_token))
+    k = tree_size or drafter.block_size
     reached = np.sum(
         [np.asarray(_count(drafter, verifier, batch, k, tree_size)) for batch in batches], axis=0
     )
     steps, tokens = int(reached[0]), sum(len(sentence.output) for sentence in sentences)
-    return Acceptance(tokens / steps, (reached[1:] / steps).tolist())
+    deepest = max(drafter.block_size, np.count_nonzero(reached[1:]))
+    return Acceptance(tokens / steps, (reached[1:][:deepest] / steps).tolist())
 
 
 @functools.partial(jax.jit, static_argnames=("k", "tree_size"))
@@ -76,7 +75,6 @@ def _count(drafter: Any, verifier: Verifier, batch: Batch, k: int, tree_size: in
         places = before.cursor[:, None] + jnp.arange(k + 1)
         if tree_size:
             drafts = drafter.draft_tree(verifier, state, before, tree_size)
-            drafts = dataclasses.replace(drafts, depth=min(drafts.depth, k))
             block = Block.tree(tokens[:, :1], drafts, verifier.vocab_size)
         else:
             block = Block.chain(
