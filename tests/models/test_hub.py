@@ -83,6 +83,12 @@ def test_a_run_remembers_its_revision(cli, hub, source_file, tmp_path):
     assert Card.read(tmp_path / "run").fingerprint == identity(hub[0]["v2"]).fingerprint
 
 
+def test_a_warm_cache_needs_one_request(hub):
+    first, asked = identity("tests/tiny"), hub[1]
+    asked.clear()
+    assert (identity("tests/tiny"), asked) == (first, [("main", "config.json")])
+
+
 def test_offline_mode_needs_only_a_warm_cache(hub, monkeypatch):
     online, asked = identity("tests/tiny"), hub[1]
     asked.clear()

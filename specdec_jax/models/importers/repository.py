@@ -1,5 +1,7 @@
 """The files of a model, from a folder or from the Hugging Face hub."""
 
+import re
+
 import huggingface_hub
 from huggingface_hub import errors
 
@@ -25,7 +27,8 @@ class Repository:
             path = self._folder / filename
             return path if path.exists() else None
         if filename not in self._found:
-            self._found[filename] = found = self._download(filename)
+            found = None if self._known_absent(filename) else self._download(filename)
+            self._found[filename] = found
             # The hub's cache names the folder by its commit. Asking for that commit keeps the files
             # of one model together, and needs no request for those that are cached.
             if found and "/" not in filename:
@@ -45,6 +48,13 @@ class Repository:
                 f"the cache has no {what} of {self.name}, and HF_HUB_OFFLINE is set"
             )
         return SpecDecError(f"{self.name} is not a folder, and on the hub it has no {what}")
+
+    def _known_absent(self, filename: str) -> bool:
+        """A branch may gain a file, but a commit never does."""
+        if not re.fullmatch("[0-9a-f]{40}", self.revision or ""):
+            return False
+        known = huggingface_hub.try_to_load_from_cache(self.id, filename, revision=self.revision)
+        return known is not None and not isinstance(known, str)
 
     def _download(self, filename: str) -> Path | None:
         try:
