@@ -90,6 +90,7 @@ def saved(rows, **dialect):
     ("name", "start", "dialect"),
     [
         ("in.csv", "", {"lineterminator": "\n"}),
+        ("in.csv", "", {"lineterminator": "\r", "quoting": csv.QUOTE_ALL}),
         ("in.CSV", "\ufeff", {"delimiter": ";", "quoting": csv.QUOTE_ALL}),
         ("in.csv", "sep=|\r\n", {"delimiter": "|"}),
         ("in.tsv", "", {"delimiter": "\t"}),

@@ -52,12 +52,12 @@ def read(
 
     def texts() -> Iterator[str]:
         nonlocal where
-        yield f"{first}\n"
+        yield from _at_returns(first)
         for line, where in lines:
-            yield f"{decode_utf8(line, where)}\n"
+            yield from _at_returns(decode_utf8(line, where))
 
     try:
-        delimiter = _delimiter(first, choices, field)
+        delimiter = _delimiter(first.partition("\r")[0], choices, field)
         rows = csv.reader(texts(), delimiter=delimiter, strict=True)
         header = next(rows)
         names = [name.strip() for name in header]
@@ -80,6 +80,11 @@ def read(
             f"{where} is not a valid row ({error}); a cell that holds a quote or a line break must "
             "be in quotes, with its own quotes doubled"
         ) from error
+
+
+def _at_returns(line: str) -> Iterator[str]:
+    """Excel for Mac ends each row with a carriage return alone."""
+    return io.StringIO(f"{line}\n", newline="")
 
 
 def _delimiter(header: str, choices: str, field: str | None) -> str:
