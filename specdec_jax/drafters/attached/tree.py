@@ -21,7 +21,7 @@ _PROPOSALS_FOR_A_DRAFT, _SUCCESSORS = 4, 8
 # A GPU finds the 16 best scores in one kernel, and sorts for more. So the scores are dealt into
 # groups, and each group gives a place that many candidates.
 _GROUPS = 4
-# Where the text is easy, the heads guess well past the block, from the state of its last place.
+# Where the text is easy, the heads can guess places past the block, from its last one's state.
 _PAST_THE_BLOCK = 2
 
 
