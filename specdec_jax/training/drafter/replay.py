@@ -50,19 +50,18 @@ def replay(
 ) -> Acceptance:
     """`width` is that of the states that are stored. A `tree_size` of 0 is a chain."""
     batches = map(with_states, in_order(sentences, _ROWS, width, start_token))
-    k = tree_size or drafter.block_size
     reached = np.sum(
-        [np.asarray(_count(drafter, verifier, batch, k, tree_size)) for batch in batches], axis=0
+        [np.asarray(_count(drafter, verifier, batch, tree_size)) for batch in batches], axis=0
     )
     steps, tokens = int(reached[0]), sum(len(sentence.output) for sentence in sentences)
     deepest = max(drafter.block_size, np.count_nonzero(reached[1:]))
     return Acceptance(tokens / steps, (reached[1:][:deepest] / steps).tolist())
 
 
-@functools.partial(jax.jit, static_argnames=("k", "tree_size"))
-def _count(drafter: Any, verifier: Verifier, batch: Batch, k: int, tree_size: int) -> Array:
+@functools.partial(jax.jit, static_argnames="tree_size")
+def _count(drafter: Any, verifier: Verifier, batch: Batch, tree_size: int) -> Array:
     """The steps in which at least 0, 1, ... k drafts passed."""
-    output = jnp.asarray(batch.output)
+    k, output = tree_size or drafter.block_size, jnp.asarray(batch.output)
     lengths = (output != NOTHING).sum(axis=1, dtype=jnp.int32)
     tokens = jnp.pad(output, ((0, 0), (1, 0)), constant_values=batch.shape.start_token)
 
