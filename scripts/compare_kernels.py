@@ -11,7 +11,7 @@ from jax import Array
 from specdec_jax.errors import first_line
 from specdec_jax.evaluation.bench.step_cost import step_costs
 from specdec_jax.kernels import XlaKernels, xla_attention
-from specdec_jax.options import LoadOptions
+from specdec_jax.options.decoding import LoadOptions
 
 
 def by_cudnn(queries: Array, keys: Array, values: Array, offsets: Array) -> Array:

@@ -9,28 +9,33 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, Literal, Unpack
+from typing import Any, Literal
 
 from jax.sharding import Mesh
 
-from specdec_jax.data.paths import is_remote
-from specdec_jax.data.rows import Row, trimmed
-from specdec_jax.decoding.spec_verification import Rule
 from specdec_jax.drafters.protocol import Drafter, Tree
 from specdec_jax.errors import require
-from specdec_jax.generator import Generator
-from specdec_jax.job import warn_of_capped
-from specdec_jax.keywords import (
-    EvaluateKeywords,
-    GenerateKeywords,
-    ScoreKeywords,
-    TrainKeywords,
-    spelt_out,
-)
-from specdec_jax.options import DecodeOptions, LoadOptions, suggestion
+from specdec_jax.evaluation.study.options import StudyOptions
+from specdec_jax.files.paths import is_remote
+from specdec_jax.files.rows import Row, trimmed
+from specdec_jax.functional.acceptance import Rule
+from specdec_jax.options.checks import option_types, require_known, takes_options
+from specdec_jax.options.decoding import DecodeOptions, HostOptions, LoadOptions, ScoreOptions
 from specdec_jax.result import Result
+from specdec_jax.runtime.generator import Generator
+from specdec_jax.runtime.job import warn_of_capped
+from specdec_jax.training import settings
 
 __all__ = ["Result", "SpecDec", "Tree", "evaluate", "train"]
+
+_DECODE_OPTIONS, _SCORE_OPTIONS = option_types(DecodeOptions), option_types(ScoreOptions)
+_STUDY_OPTIONS = option_types(StudyOptions)
+_TRAIN_OPTIONS = {"config": str} | {
+    name: kind
+    for config in settings.CONFIGS.values()
+    for name, kind in option_types(config).items()
+    if name not in option_types(HostOptions)
+}
 
 
 class SpecDec:
@@ -74,17 +79,15 @@ class SpecDec:
         chosen = "none" if drafter is None else drafter
         return cls(Generator.load(os.fspath(model), chosen, options, given, acceptance))
 
-    @spelt_out
-    def generate(
-        self, texts: str | Iterable[str], **options: Unpack[GenerateKeywords]
-    ) -> list[Result]:
+    @takes_options(_DECODE_OPTIONS)
+    def generate(self, texts: str | Iterable[str], **options: Any) -> list[Result]:
         """One result for each text, in order.
 
         The options are the flags of `specdec decode`. `target_prefix` may also be a list, with one
         for each text. The lines of a file are read as the command reads them, without the spaces at
         their ends.
         """
-        given, rows = _checked(options, GenerateKeywords), _rows(texts, "texts")
+        given, rows = _checked(options, _DECODE_OPTIONS), _rows(texts, "texts")
         if isinstance(given.get("target_prefix"), list | tuple):
             prefixes = [prefix or "" for prefix in given.pop("target_prefix")]
             rows = _with_targets(rows, prefixes, "target_prefix")
@@ -93,37 +96,37 @@ class SpecDec:
         warn_of_capped(sum(r.finish_reason == "length" for r in results), len(results), chosen)
         return results
 
-    @spelt_out
-    def stream(self, text: str, **options: Unpack[GenerateKeywords]) -> Iterator[str]:
+    @takes_options(_DECODE_OPTIONS)
+    def stream(self, text: str, **options: Any) -> Iterator[str]:
         """The output for one text, in pieces as blocks are accepted. Joined, they are its text."""
         require(isinstance(text, str), f"stream takes one text, not {type(text).__name__}")
-        chosen = DecodeOptions(**_checked(options, GenerateKeywords))
+        chosen = DecodeOptions(**_checked(options, _DECODE_OPTIONS))
         return self._generator.stream(_row(text, "the text"), chosen)
 
-    @spelt_out
+    @takes_options(_SCORE_OPTIONS)
     def score(
         self,
         sources: str | Iterable[str],
         targets: str | Iterable[str],
-        **options: Unpack[ScoreKeywords],
+        **options: Any,
     ) -> list[Result]:
         """A result for each target, with the `logprobs` of its ids and their sum, `score`."""
         rows = _with_targets(_rows(sources, "sources"), targets, "targets")
-        chosen = DecodeOptions(**_checked(options, ScoreKeywords))
+        chosen = DecodeOptions(**_checked(options, _SCORE_OPTIONS))
         return list(self._generator.scoring(chosen, rows).results(rows))
 
 
-@spelt_out
-def train(**flags: Unpack[TrainKeywords]) -> Any:
+@takes_options(_TRAIN_OPTIONS)
+def train(**flags: Any) -> Any:
     """Does what `specdec train` does, and gives the output folder's path.
 
     `input` may also be a list of texts, and so may a verifier's `target`.
     """
     started = time.monotonic()
-    from specdec_jax.training import settings, start
+    from specdec_jax.training import start
 
     given = {
-        name: value for name, value in _checked(flags, TrainKeywords).items() if value is not None
+        name: value for name, value in _checked(flags, _TRAIN_OPTIONS).items() if value is not None
     }
     with tempfile.TemporaryDirectory() as folder:
         for name, field in (("input", "field"), ("target", "target_field")):
@@ -136,27 +139,24 @@ def train(**flags: Unpack[TrainKeywords]) -> Any:
     return config.output if is_remote(config.output) else pathlib.Path(config.output)
 
 
-@spelt_out
+@takes_options(_STUDY_OPTIONS)
 def evaluate(
     model: SpecDec,
     sources: Iterable[str],
     references: Iterable[str] | None = None,
-    **flags: Unpack[EvaluateKeywords],
+    **flags: Any,
 ) -> list[dict[str, Any]]:
     """Does what `specdec eval` does, with any drafter, and gives the rows of its table.
 
     Without references it measures speed and acceptance alone.
     """
-    from specdec_jax.destinations import check_plots, check_report
-    from specdec_jax.evaluation.study.options import StudyOptions
     from specdec_jax.evaluation.study.table import run_study, save_study
+    from specdec_jax.files.destinations import check_plots, check_report
     from specdec_jax.training.config_file import typed
 
     require(isinstance(model, SpecDec), "evaluate takes a model from SpecDec.from_pretrained")
     given = {
-        name: value
-        for name, value in _checked(flags, EvaluateKeywords).items()
-        if value is not None
+        name: value for name, value in _checked(flags, _STUDY_OPTIONS).items() if value is not None
     }
     sweep, rows = StudyOptions(**typed(StudyOptions, given)), _rows(sources, "sources")
     sweep.require_libraries(scored=references is not None)
@@ -186,8 +186,6 @@ def _with_targets(rows: list[Row], targets: str | Iterable[str], name: str) -> l
     return [Row.of(row, row.place, target=target) for row, target in zip(rows, own, strict=True)]
 
 
-def _checked(given: Mapping[str, Any], keywords: type) -> dict[str, Any]:
-    known = list(keywords.__annotations__)
-    for name in given:
-        require(name in known, f"there is no option {name!r}; {suggestion(name, known)}")
+def _checked(given: Mapping[str, Any], known: Iterable[str]) -> dict[str, Any]:
+    require_known(given, known)
     return dict(given)

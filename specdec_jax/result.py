@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any, Literal
 
-from specdec_jax.trace import Trace, as_html
+from specdec_jax.text.trace import Trace, as_html
 
 
 class _Traced:

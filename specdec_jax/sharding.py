@@ -14,7 +14,7 @@ from jax.experimental import mesh_utils, multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from specdec_jax.errors import require
-from specdec_jax.options import mesh_sizes
+from specdec_jax.options.decoding import mesh_sizes
 
 Axes = tuple[str | None, ...]
 

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from specdec_jax.decoding import loop
-from specdec_jax.decoding.prefill import Arrivals, StateShape, prefill
 from specdec_jax.drafters.protocol import Tree
+from specdec_jax.functional import loop
+from specdec_jax.functional.prefill import Arrivals, StateShape, prefill
 from specdec_jax.kernels import choose_kernels
 from specdec_jax.models.protocol import Scored
 from specdec_jax.runtime.batching import pad_sources

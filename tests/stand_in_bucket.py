@@ -12,7 +12,7 @@ from fsspec.implementations.local import LocalFileSystem
 from orbax.checkpoint._src.path import gcs_utils
 
 from specdec_jax.cli.main import main
-from specdec_jax.data import lock
+from specdec_jax.files import lock
 
 
 class Bucket(LocalFileSystem):

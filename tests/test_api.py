@@ -11,8 +11,8 @@ import tiny
 from flax import nnx
 
 from specdec_jax import Result, SpecDec, SpecDecError
-from specdec_jax.decoding import loop, refill
-from specdec_jax.options import DecodeOptions
+from specdec_jax.functional import loop, refill
+from specdec_jax.options.decoding import DecodeOptions
 
 TEXTS = tiny.sentences(11)
 
@@ -33,7 +33,7 @@ def ids(results):
 
 def test_greedy_is_the_plain_loop(model, greedy):
     loaded = model._generator.model
-    sources = [loaded.tokenizer.encode(text, 99).ids for text in TEXTS]
+    sources = [loaded.tokenizer.encode_source(text, 99).ids for text in TEXTS]
     assert ids(greedy) == [
         oracle.greedy(loaded.verifier, s, loaded.policy(DecodeOptions()).rules) for s in sources
     ]

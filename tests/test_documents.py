@@ -8,8 +8,8 @@ import pytest
 
 from specdec_jax import Result, SpecDec
 from specdec_jax.cli.formats import Formatter
-from specdec_jax.data.sentences import joined, sentences_of
-from specdec_jax.data.tables import TableRow
+from specdec_jax.files.tables import TableRow
+from specdec_jax.text.sentences import joined, sentences_of
 
 ROWS = [
     ["id", "source", "note"],

@@ -22,7 +22,7 @@ from specdec_jax.drafters.card import Card
 from specdec_jax.evaluation.compile.job import PodJob
 from specdec_jax.evaluation.compile.topology import Topology
 from specdec_jax.evaluation.untrained import default_config
-from specdec_jax.options import DecodeOptions, LoadOptions
+from specdec_jax.options.decoding import DecodeOptions, LoadOptions
 
 MESHES = ["data=8,model=1", "data=4,model=2", "data=2,model=4"]
 TEXTS = ["", *tiny.sentences(45, seed=5), *tiny.sentences(2, longest=60)]

@@ -11,11 +11,11 @@ import pytest
 import tiny
 
 import specdec_jax
-from specdec_jax import SpecDec, SpecDecError, keywords
+from specdec_jax import SpecDec, SpecDecError
 from specdec_jax.drafters.card import Card
 from specdec_jax.drafters.copy import CopyDrafter
 from specdec_jax.evaluation.study.options import StudyOptions
-from specdec_jax.options import DecodeOptions, HostOptions, ScoreOptions
+from specdec_jax.options.decoding import DecodeOptions, HostOptions, ScoreOptions
 from specdec_jax.training.data import sample
 from specdec_jax.training.records import Manifest
 from specdec_jax.training.settings import CONFIGS
@@ -24,18 +24,17 @@ TEXTS = tiny.sentences(12)
 
 
 @pytest.mark.parametrize(
-    ("function", "listed", "options"),
+    ("function", "options"),
     [
-        (SpecDec.generate, keywords.GenerateKeywords, [DecodeOptions]),
-        (SpecDec.score, keywords.ScoreKeywords, [ScoreOptions]),
-        (specdec_jax.evaluate, keywords.EvaluateKeywords, [StudyOptions]),
-        (specdec_jax.train, keywords.TrainKeywords, CONFIGS.values()),
+        (SpecDec.generate, [DecodeOptions]),
+        (SpecDec.score, [ScoreOptions]),
+        (specdec_jax.evaluate, [StudyOptions]),
+        (specdec_jax.train, CONFIGS.values()),
     ],
 )
-def test_the_typed_keywords_are_the_flags(function, listed, options):
+def test_the_keywords_are_the_flags(function, options):
     flags = {field.name for each in options for field in dataclasses.fields(each)}
-    assert listed.__annotations__.keys() - {"config"} == flags - vars(HostOptions()).keys()
-    assert inspect.signature(function).parameters.keys() >= listed.__annotations__.keys()
+    assert inspect.signature(function).parameters.keys() >= flags - vars(HostOptions()).keys()
 
 
 def test_a_timed_run_takes_a_fair_sample_and_resumes(t5_folder, tmp_path, monkeypatch, capsys):
@@ -61,7 +60,7 @@ def test_a_timed_run_takes_a_fair_sample_and_resumes(t5_folder, tmp_path, monkey
     }
     assert specdec_jax.train(minutes=0.01, **flags) == tmp_path
     manifest, log = (
-        Manifest.read(specdec_jax.data.paths.Path(tmp_path / "distilled")),
+        Manifest.read(specdec_jax.files.paths.Path(tmp_path / "distilled")),
         capsys.readouterr().err,
     )
     assert 400 < manifest.sample < 600 and f"a random {manifest.sample} of the 2000 lines" in log

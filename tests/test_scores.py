@@ -7,7 +7,7 @@ import pytest
 import tiny
 
 from specdec_jax import SpecDec, SpecDecError
-from specdec_jax.options import DecodeOptions
+from specdec_jax.options.decoding import DecodeOptions
 
 TEXTS = tiny.sentences(6)
 
@@ -19,7 +19,7 @@ def model(t5_folder, trained):
 
 def plainly(model, function, text, *args, **named):
     loaded = model._generator.model
-    return function(loaded.verifier, loaded.tokenizer.encode(text, 99).ids, *args, **named)
+    return function(loaded.verifier, loaded.tokenizer.encode_source(text, 99).ids, *args, **named)
 
 
 def assert_scored(model, text, result):

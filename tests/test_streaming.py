@@ -25,7 +25,7 @@ def test_the_first_piece_does_not_wait_for_the_last(t5_folder):
 
 def test_a_piece_never_holds_half_a_character(tmp_path):
     tokenizer = tiny.byte_tokenizer(tmp_path)
-    ids = tokenizer.encode("Grüße 世界 🙂!", 99).ids
+    ids = tokenizer.encode_source("Grüße 世界 🙂!", 99).ids
     pieces = list(tokenizer.pieces_of(ids[:n] for n in range(len(ids) + 1)))
     assert pieces == list("Grüße 世界 🙂!")
 

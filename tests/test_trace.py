@@ -8,7 +8,7 @@ import tiny
 
 from specdec_jax import SpecDec
 from specdec_jax.result import trace_of
-from specdec_jax.trace import Step, Trace, as_html
+from specdec_jax.text.trace import Step, Trace, as_html
 
 HOSTILE = '</p><script>alert("x")</script> & <img src=x>'
 
@@ -65,7 +65,7 @@ def test_the_page_stands_alone_and_counts_what_was_decoded(cli, t5_folder, train
 
 def test_outputs_and_drafts_are_escaped_too(tmp_path):
     tokenizer = tiny.byte_tokenizer(tmp_path)
-    ids = tokenizer.encode(HOSTILE, 99).ids
+    ids = tokenizer.encode_source(HOSTILE, 99).ids
     trace = Trace("", ids, [len(ids)], [ids[:-1] + ids], tokenizer)
     page = Page(as_html(trace))
     assert "script" not in page.tags

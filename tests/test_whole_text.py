@@ -7,8 +7,9 @@ import pytest
 import tiny
 from processes import started
 
-from specdec_jax import Result, SpecDec, SpecDecError, pretrained
-from specdec_jax.data.unknown import GAP, fill_gaps
+from specdec_jax import Result, SpecDec, SpecDecError
+from specdec_jax.runtime import pretrained
+from specdec_jax.text.unknown import GAP, fill_gaps
 from specdec_jax.training.data.shards import Shard
 
 

@@ -10,7 +10,6 @@ import sentencepiece
 import torch_files
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
-from specdec_jax.data.tokenizer import Tokenizer as OurTokenizer
 from specdec_jax.kernels import choose_kernels
 from specdec_jax.models.builder import Builder, random_weights
 from specdec_jax.models.config import (
@@ -21,6 +20,7 @@ from specdec_jax.models.config import (
     StackConfig,
 )
 from specdec_jax.models.transformer import EncoderDecoder
+from specdec_jax.text.tokenizer import Tokenizer as OurTokenizer
 
 END = 1
 VOCAB = 23

@@ -6,14 +6,15 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import tyro
 
-from specdec_jax.data.paths import Path, matching, path_of
-from specdec_jax.data.rows import Rows
 from specdec_jax.errors import flag, flag_names, require
-from specdec_jax.options import OUR_NAMES, DecodeOptions, HostOptions, LoadOptions
+from specdec_jax.files.paths import Path, matching, path_of
+from specdec_jax.files.rows import Rows
+from specdec_jax.options.checks import OUR_NAMES
+from specdec_jax.options.decoding import DecodeOptions, HostOptions, LoadOptions
 from specdec_jax.training.config_file import typed
 
 if TYPE_CHECKING:
-    from specdec_jax.generator import Generator
+    from specdec_jax.runtime.generator import Generator
 
 Arguments = TypeVar("Arguments")
 _MODEL_FILE = re.compile(
@@ -63,8 +64,8 @@ def parse(
 
 def join_hosts(options: HostOptions) -> bool:
     """Joins the other hosts, if any. Says whether this is the one that writes and reports."""
-    from specdec_jax import hosts
     from specdec_jax.kernels.cpu import limit_threads
+    from specdec_jax.runtime import hosts
 
     limit_threads(getattr(options, "threads", None))  # before JAX first runs
     if options.distributed:
@@ -94,13 +95,11 @@ class Inputs(LoadOptions):
         return [path for path in files if _MODEL_FILE.fullmatch(path.name)]
 
     def load(self) -> "Generator":
-        from specdec_jax.generator import Generator
+        from specdec_jax.runtime.generator import Generator
 
         return Generator.load(self.model, self.drafter, self)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Decoding(DecodeOptions, Inputs):
-    def __post_init__(self) -> None:
-        DecodeOptions.__post_init__(self)
-        LoadOptions.__post_init__(self)
+    """The flags of a command that decodes an input."""

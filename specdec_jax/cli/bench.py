@@ -5,16 +5,17 @@
 
 import dataclasses
 import itertools
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated
 
 from specdec_jax.cli import bench_shape
 from specdec_jax.cli.arguments import Decoding, parse
-from specdec_jax.data.paths import Path
-from specdec_jax.data.rows import is_blank
-from specdec_jax.data.stored import write_record
-from specdec_jax.destinations import check_report
 from specdec_jax.errors import flag_names, require, require_extra
-from specdec_jax.options import MAX_COUNT, check_range
+from specdec_jax.files.destinations import check_report
+from specdec_jax.files.examples import is_blank
+from specdec_jax.files.paths import Path
+from specdec_jax.files.stored import write_record
+from specdec_jax.options.checks import Range
+from specdec_jax.options.decoding import MAX_COUNT
 
 if TYPE_CHECKING:
     from specdec_jax.evaluation.bench.report import Report, Spread
@@ -24,9 +25,9 @@ if TYPE_CHECKING:
 class Arguments(Decoding):
     batch_size: int = 1
     """Sources decoded together."""
-    limit: int | None = None
+    limit: Annotated[int | None, Range(1, MAX_COUNT)] = None
     """Use only the first this many sources."""
-    repeats: int = 3
+    repeats: Annotated[int, Range(1, 1000)] = 3
     """Timed passes over the sources. The spread is their lowest and highest figure."""
     peers: bool = False
     """Also time transformers, and CTranslate2 in our type and in int8. Needs the `peers` extra."""
@@ -35,8 +36,6 @@ class Arguments(Decoding):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_range(self, "limit", 1, MAX_COUNT)
-        check_range(self, "repeats", 1, 1000)
         check_report(self.json, self.input)
         require(self.num_beams == 1, "`specdec eval` times beam search; this command does not")
         plain = not (self.samples or self.split or self.target_prefix or self.bad_words)

@@ -1,19 +1,20 @@
 """Time one step of the loop for a model's shape with random weights: a cost, not a speed-up."""
 
 import dataclasses
+from typing import Annotated
 
 from specdec_jax.cli.arguments import parse
-from specdec_jax.data.paths import Path, at_revision
-from specdec_jax.data.stored import write_record
-from specdec_jax.destinations import check_report
 from specdec_jax.drafters.kinds import config_of
-from specdec_jax.errors import flag, require, require_extra
-from specdec_jax.options import (
-    MAX_BATCH_SIZE,
+from specdec_jax.errors import require, require_extra
+from specdec_jax.files.destinations import check_report
+from specdec_jax.files.paths import Path, at_revision
+from specdec_jax.files.stored import write_record
+from specdec_jax.options.checks import Range
+from specdec_jax.options.decoding import (
+    BATCH_SIZES,
     MAX_BLOCK_SIZE,
     MAX_SOURCE_TOKENS,
     LoadOptions,
-    check_range,
 )
 
 
@@ -23,15 +24,15 @@ class Arguments(LoadOptions):
     """t5-small, t5-base, t5-11b, bart-large, transformer-base, or a checkpoint for its config."""
     kind: str = "attached"
     """The kind of drafter, in its default shape: attached or independent."""
-    block_size: tuple[int, ...] = (1, 3, 5, 7)
+    block_size: Annotated[tuple[int, ...], Range(1, MAX_BLOCK_SIZE)] = (1, 3, 5, 7)
     """Each k to time."""
-    tree_size: tuple[int, ...] = ()
+    tree_size: Annotated[tuple[int, ...], Range(1, MAX_BLOCK_SIZE)] = ()
     """Each size of tree to time, in the place of chains."""
-    batch_size: tuple[int, ...] = (1, 8)
+    batch_size: Annotated[tuple[int, ...], BATCH_SIZES] = (1, 8)
     """Each batch size to time."""
-    source_tokens: int = 32
+    source_tokens: Annotated[int, Range(1, MAX_SOURCE_TOKENS)] = 32
     """The length of each source."""
-    repeats: int = 5
+    repeats: Annotated[int, Range(1, 1000)] = 5
     """Timed passes, of which the median is given."""
     peers: bool = False
     """Also time transformers' greedy step at batch 1. Needs the `peers` extra."""
@@ -40,17 +41,10 @@ class Arguments(LoadOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_range(self, "source_tokens", 1, MAX_SOURCE_TOKENS)
-        check_range(self, "repeats", 1, 1000)
         check_report(self.json)
         config_of(self.kind)
-        drafts = "tree_size" if self.tree_size else "block_size"
-        for name, most in {"batch_size": MAX_BATCH_SIZE, drafts: MAX_BLOCK_SIZE}.items():
-            sizes = getattr(self, name)
-            require(
-                sizes and all(1 <= size <= most for size in sizes),
-                f"{flag(name)} takes numbers from 1 to {most}",
-            )
+        require(self.batch_size, "--batch-size needs a number")
+        require(self.block_size or self.tree_size, "--block-size needs a number")
         object.__setattr__(self, "shape", at_revision(self.shape, self.revision))
 
 
@@ -65,12 +59,14 @@ def main(argv: list[str]) -> None:
     from specdec_jax.kernels import choose_kernels
     from specdec_jax.kernels.cpu import limit_threads
     from specdec_jax.models.importers.shapes import ConfigOnly
-    from specdec_jax.options import mesh_sizes
-    from specdec_jax.runtime.engine import keep_compiled_code
+    from specdec_jax.options.decoding import mesh_sizes
+    from specdec_jax.runtime.compilation_cache import keep_compiled_code
 
     limit_threads(args.threads)
     keep_compiled_code()
-    kernels = choose_kernels(args.dtype, split=mesh_sizes(args.mesh).get("model", 1) > 1)
+    kernels = choose_kernels(
+        args.dtype, args.kernels, split=mesh_sizes(args.mesh).get("model", 1) > 1
+    )
     sizes = args.batch_size, args.tree_size or args.block_size
     costs = step_costs(
         args.shape,

@@ -3,18 +3,19 @@
 import dataclasses
 import os
 import sys
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from specdec_jax.cli import train
 from specdec_jax.cli.arguments import parse
 from specdec_jax.cli.recipe_file import is_recipe, read_recipe
-from specdec_jax.data.paths import Path
-from specdec_jax.data.stored import write_record
-from specdec_jax.destinations import check_report
 from specdec_jax.drafters.card import Card, locate
 from specdec_jax.errors import require, require_extra
 from specdec_jax.evaluation.compile.topology import Topology
-from specdec_jax.options import MAX_NEW_TOKENS, DecodeOptions, LoadOptions, check_range
+from specdec_jax.files.destinations import check_report
+from specdec_jax.files.paths import Path
+from specdec_jax.files.stored import write_record
+from specdec_jax.options.checks import Range
+from specdec_jax.options.decoding import MAX_NEW_TOKENS, DecodeOptions, LoadOptions
 
 if TYPE_CHECKING:
     from specdec_jax.evaluation.compile.job import PodJob
@@ -44,15 +45,13 @@ class Arguments(DecodeOptions, LoadOptions):
     """What decoding drafts with: `trained` for the run's own shape, or what `decode` takes."""
     only: Literal["decoding", "distilling", "training"] | None = None
     """Leave the others out."""
-    training_tokens: int = 128
+    training_tokens: Annotated[int, Range(2, MAX_NEW_TOKENS)] = 128
     """The length of the sources and outputs when distilling and training."""
     json: Path | None = None
     """Save the report to this file."""
 
     def __post_init__(self) -> None:
-        DecodeOptions.__post_init__(self)
-        LoadOptions.__post_init__(self)
-        check_range(self, "training_tokens", 2, MAX_NEW_TOKENS)
+        super().__post_init__()
         check_report(self.json, self.config)
         require(self.model or self.config, "give --model, or a --config")
 

@@ -17,20 +17,20 @@ from specdec_jax.cli import resume
 from specdec_jax.cli.arguments import Decoding, join_hosts, parse
 from specdec_jax.cli.formats import Formatter
 from specdec_jax.cli.summary import Summary
-from specdec_jax.data.job_record import JobRecord
-from specdec_jax.data.lock import lock_file
-from specdec_jax.data.output import open_output
-from specdec_jax.data.paths import Path, has_content, same_file
-from specdec_jax.data.rows import survey
-from specdec_jax.destinations import check_destination, check_trace
 from specdec_jax.errors import require
-from specdec_jax.options import DecodeOptions, HostOptions
+from specdec_jax.files.destinations import check_destination, check_trace
+from specdec_jax.files.job_record import JobRecord
+from specdec_jax.files.lock import lock_file
+from specdec_jax.files.output import open_output
+from specdec_jax.files.paths import Path, has_content, same_file
+from specdec_jax.files.rows import survey
+from specdec_jax.options.decoding import DecodeOptions, HostOptions
 from specdec_jax.result import Result, trace_of
-from specdec_jax.trace import open_page
+from specdec_jax.text.trace import open_page
 
 if TYPE_CHECKING:
-    from specdec_jax.generator import Generator
-    from specdec_jax.job import DecodeJob
+    from specdec_jax.runtime.generator import Generator
+    from specdec_jax.runtime.job import DecodeJob
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -47,8 +47,7 @@ class Arguments(HostOptions, Decoding):
     """Write an HTML page that shows each step's drafts, accepted and rejected."""
 
     def __post_init__(self) -> None:
-        HostOptions.__post_init__(self)
-        Decoding.__post_init__(self)
+        super().__post_init__()
         require(self.output or not self.resume, "--resume needs --output")
         require(self.output or not self.overwrite, "--overwrite needs --output")
         require(not (self.resume and self.overwrite), "give --resume or --overwrite, not both")
@@ -87,7 +86,7 @@ def run(args: Arguments, summarize: bool = True) -> None:
     total, checksum = survey(sources) if sources.repeatable else (None, 0)
     writes = join_hosts(args)
 
-    from specdec_jax import hosts
+    from specdec_jax.runtime import hosts
 
     require(len({*hosts.pooled([checksum])}) == 1, f"{args.rows} differs between the hosts")
     with contextlib.ExitStack() as stack:
@@ -173,7 +172,7 @@ def _not_done(
     has_tail: bool,
 ) -> Iterator[str | None]:
     """The texts after the `done` rows, once those have proved to be this job's."""
-    from specdec_jax.decoding.sampling import row_seed
+    from specdec_jax.functional.sampling import row_seed
 
     def too_few(passed: int) -> str:
         return (

@@ -6,8 +6,8 @@ from typing import Any
 
 from specdec_jax.cli.arguments import join_hosts, parse
 from specdec_jax.drafters.kinds import config_of
+from specdec_jax.options.training import DistillConfig
 from specdec_jax.training import settings
-from specdec_jax.training_options import DistillConfig
 
 
 def main(argv: list[str], **given: Any) -> None:
@@ -22,7 +22,7 @@ def main(argv: list[str], **given: Any) -> None:
     for unused in config.unused():
         warnings.warn(unused, stacklevel=1)
 
-    from specdec_jax.pretrained import Pretrained
+    from specdec_jax.runtime.pretrained import Pretrained
     from specdec_jax.training.data.distill import distill
 
     model = Pretrained.load(config.model, config.loading, bulk=True)

@@ -4,14 +4,13 @@ import dataclasses
 from typing import TYPE_CHECKING, Any
 
 from specdec_jax.cli.arguments import Inputs, join_hosts, parse
-from specdec_jax.data.paths import Path
-from specdec_jax.data.rows import Rows, pairs
-from specdec_jax.destinations import check_plots, check_report
 from specdec_jax.errors import require
 from specdec_jax.evaluation.study.options import StudyOptions
-from specdec_jax.options import (
+from specdec_jax.files.destinations import check_plots, check_report
+from specdec_jax.files.paths import Path
+from specdec_jax.files.rows import Rows, pairs
+from specdec_jax.options.decoding import (
     HostOptions,
-    LoadOptions,
 )
 
 if TYPE_CHECKING:
@@ -26,8 +25,7 @@ class Arguments(HostOptions, StudyOptions, Inputs):
     """Take that output under this key of --reference, or of --input if there is no --reference."""
 
     def __post_init__(self) -> None:
-        for parent in (HostOptions, StudyOptions, LoadOptions):
-            parent.__post_init__(self)
+        super().__post_init__()
         require(
             self.reference or self.input or not self.reference_field,
             "--reference-field needs a --reference or an --input file",

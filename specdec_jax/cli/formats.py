@@ -5,7 +5,7 @@ import json
 import warnings
 from typing import Any
 
-from specdec_jax.data.tables import TableRow
+from specdec_jax.files.tables import TableRow
 from specdec_jax.result import Result, as_record
 
 

@@ -10,9 +10,9 @@ import sys
 from specdec_jax.cli import distill, eval, train
 from specdec_jax.cli.arguments import join_hosts, parse
 from specdec_jax.cli.recipe_file import read_recipe
-from specdec_jax.data.lock import lock_folder
-from specdec_jax.data.paths import Path, prepare_for_writing
-from specdec_jax.options import HostOptions
+from specdec_jax.files.lock import lock_folder
+from specdec_jax.files.paths import Path, prepare_for_writing
+from specdec_jax.options.decoding import HostOptions
 from specdec_jax.training.records import DATA, RUN, require_ours
 
 _COMMANDS = {"distill": distill, "redistill": distill, "eval": eval}  # the other stages train

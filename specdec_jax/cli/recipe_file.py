@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 
 from specdec_jax.cli import eval
 from specdec_jax.cli.arguments import parse
-from specdec_jax.data.paths import Path
 from specdec_jax.drafters.kinds import config_of
 from specdec_jax.errors import require
+from specdec_jax.files.paths import Path
+from specdec_jax.options.training import DistillConfig
 from specdec_jax.training.config_file import checked, parse_yaml, read_yaml
 from specdec_jax.training.settings import names, without_displaced
 from specdec_jax.training.verifier.config import VerifierConfig
-from specdec_jax.training_options import DistillConfig
 
 SECTIONS = ("verifier", "distill", "student", "drafter", "eval")
 _TEST_SET = ("input", "field", "batch_size")  # eval's are of the test set, so are not shared

@@ -5,11 +5,11 @@ import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from specdec_jax.data.job_record import JobRecord, checksum_of
-from specdec_jax.data.output import stored_rows
-from specdec_jax.data.paths import Path, has_content
-from specdec_jax.data.stored import differences
 from specdec_jax.errors import SpecDecError, require
+from specdec_jax.files.job_record import JobRecord, checksum_of
+from specdec_jax.files.output import stored_rows
+from specdec_jax.files.paths import Path, has_content
+from specdec_jax.files.stored import differences
 
 _SAMPLES = 8  # kept rows that are decoded again
 # Rows count as the same when this alike, since a near tie may fall otherwise on an accelerator.

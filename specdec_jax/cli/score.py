@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING, Any
 
 from specdec_jax.cli import decode
 from specdec_jax.cli.arguments import parse
-from specdec_jax.data.paths import Path
-from specdec_jax.data.rows import Row, Rows, pairs
 from specdec_jax.errors import require
-from specdec_jax.options import HostOptions, LoadOptions, ScoreOptions
+from specdec_jax.files.paths import Path
+from specdec_jax.files.rows import Row, Rows, pairs
+from specdec_jax.options.decoding import HostOptions, LoadOptions, ScoreOptions
 
 if TYPE_CHECKING:
-    from specdec_jax.generator import Generator
-    from specdec_jax.job import DecodeJob
+    from specdec_jax.runtime.generator import Generator
+    from specdec_jax.runtime.job import DecodeJob
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

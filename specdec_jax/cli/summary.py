@@ -3,12 +3,12 @@
 import collections
 from typing import TYPE_CHECKING, Any
 
-from specdec_jax.data.sentences import sentences_of
 from specdec_jax.result import Result
+from specdec_jax.text.sentences import sentences_of
 
 if TYPE_CHECKING:
-    from specdec_jax.job import DecodeJob
-    from specdec_jax.pretrained import Pretrained
+    from specdec_jax.runtime.job import DecodeJob
+    from specdec_jax.runtime.pretrained import Pretrained
 
 _LOOKED_AT = 1000  # the first rows, for whether they hold several sentences
 _LITTLE_GAIN = 1.15  # tokens per step

@@ -5,8 +5,8 @@ import time
 from typing import Any
 
 from specdec_jax.cli.arguments import join_hosts, parse
+from specdec_jax.options.training import TrainConfig
 from specdec_jax.training import settings
-from specdec_jax.training_options import TrainConfig
 
 
 def read_config(argv: list[str], **given: Any) -> TrainConfig:

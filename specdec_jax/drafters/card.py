@@ -5,10 +5,10 @@ import os
 import re
 from typing import Any
 
-from specdec_jax.data.paths import Path, matching, path_of
-from specdec_jax.data.stored import read_record, write_record
 from specdec_jax.drafters.kinds import KINDS
 from specdec_jax.errors import explained, require
+from specdec_jax.files.paths import Path, matching, path_of
+from specdec_jax.files.stored import read_record, write_record
 
 FORMAT_VERSION = 3
 _OLDEST_VERSION = 2  # its attached drafters have no tree head

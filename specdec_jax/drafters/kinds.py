@@ -16,7 +16,7 @@ from typing import Literal
 from specdec_jax.drafters.attached.config import AttachedConfig
 from specdec_jax.drafters.spec_drafter.config import SpecDrafterConfig
 from specdec_jax.errors import require
-from specdec_jax.training_options import DrafterConfig
+from specdec_jax.options.training import DrafterConfig
 
 KINDS: dict[str, type[DrafterConfig]] = {
     "attached": AttachedConfig,

@@ -5,11 +5,11 @@ import numpy as np
 import safetensors.numpy
 from flax import nnx
 
-from specdec_jax.data.paths import Path, local_copy, write_whole
 from specdec_jax.drafters.card import WEIGHTS, Card
 from specdec_jax.drafters.kinds import part
 from specdec_jax.drafters.protocol import Drafter
 from specdec_jax.errors import explained
+from specdec_jax.files.paths import Path, local_copy, write_whole
 from specdec_jax.models.builder import Builder, given_weights, named_weights
 from specdec_jax.models.transformer import EncoderDecoder
 from specdec_jax.sharding import whole

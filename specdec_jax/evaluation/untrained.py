@@ -3,13 +3,13 @@
 import dataclasses
 from typing import Any
 
-from specdec_jax.data.paths import Path
 from specdec_jax.drafters.kinds import config_of, part
 from specdec_jax.drafters.protocol import Drafter
+from specdec_jax.files.paths import Path
 from specdec_jax.models.builder import Builder
 from specdec_jax.models.config import ModelConfig
 from specdec_jax.models.transformer import EncoderDecoder
-from specdec_jax.training_options import DrafterConfig
+from specdec_jax.options.training import DrafterConfig
 
 
 def default_config(kind: str, **changes: Any) -> Any:

@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from specdec_jax.decoding.beam import Hypotheses, beam_search
-from specdec_jax.decoding.policy import Policy
-from specdec_jax.decoding.prefill import Arrivals
-from specdec_jax.decoding.target import read_target
 from specdec_jax.drafters.protocol import Progress, is_watching
+from specdec_jax.functional.beam import Hypotheses, beam_search
+from specdec_jax.functional.policies import Policy
+from specdec_jax.functional.prefill import Arrivals
+from specdec_jax.functional.target import read_target
 from specdec_jax.kernels.protocol import Span
 from specdec_jax.models.transformer import EncoderDecoder
 from specdec_jax.runtime.batching import Buckets, Request, arrivals_of, by_bucket, output_slots

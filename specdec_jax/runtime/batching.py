@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from specdec_jax import hosts
-from specdec_jax.decoding.prefill import Arrivals
-from specdec_jax.decoding.rules import Rules
 from specdec_jax.errors import SpecDecError
+from specdec_jax.functional.prefill import Arrivals
+from specdec_jax.functional.rules import Rules
 from specdec_jax.models.protocol import Source
+from specdec_jax.runtime import hosts
 
 Sources = Sequence[Sequence[int]]
 

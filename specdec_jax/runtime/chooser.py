@@ -7,9 +7,9 @@ import math
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from specdec_jax.decoding.policy import Drafts
 from specdec_jax.drafters.protocol import Drafter, checked_block_size, drafts_trees, within_limit
-from specdec_jax.options import DecodeOptions
+from specdec_jax.functional.policies import Drafts
+from specdec_jax.options.decoding import DecodeOptions
 from specdec_jax.runtime.device import Device
 
 _BLOCK_SIZES, _TREE_SIZES = (0, 1, 3, 5, 7, 15), (3, 7, 15, 31, 63)

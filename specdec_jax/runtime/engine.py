@@ -9,11 +9,9 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.experimental.compilation_cache import compilation_cache
 from jax.sharding import PartitionSpec
 
-from specdec_jax.data.paths import cache_folder
-from specdec_jax.decoding.policy import Drafts
+from specdec_jax.functional.policies import Drafts
 from specdec_jax.kernels.protocol import KV_AXES
 from specdec_jax.models.protocol import Verifier
 from specdec_jax.models.transformer import Cache
@@ -23,14 +21,6 @@ from specdec_jax.sharding import Layout, bytes_on_a_chip, shaped
 
 # Programs that span devices must reach them all in the same order, whichever thread calls.
 _DISPATCHING = threading.Lock()
-
-
-def keep_compiled_code() -> None:
-    """Turns on JAX's cache of compiled programs, unless the user has set it up already."""
-    if jax.config.values["jax_compilation_cache_dir"] is None:
-        compilation_cache.set_cache_dir(str(cache_folder() / "compiled"))
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.0)
-        compilation_cache.reset_cache()
 
 
 class Engine:

@@ -4,14 +4,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from specdec_jax.decoding.beam import Beam
-from specdec_jax.decoding.policy import Policy
-from specdec_jax.decoding.rules import Rules
-from specdec_jax.decoding.sampling import Sampling
-from specdec_jax.decoding.spec_verification import Relaxation
 from specdec_jax.errors import require
+from specdec_jax.functional.acceptance import Relaxation
+from specdec_jax.functional.beam import Beam
+from specdec_jax.functional.policies import Policy
+from specdec_jax.functional.rules import Rules
+from specdec_jax.functional.sampling import Sampling
 from specdec_jax.models.importers.generation_config import GenerationConfig
-from specdec_jax.options import MAX_NEW_TOKENS, DecodeOptions
+from specdec_jax.options.decoding import MAX_NEW_TOKENS, DecodeOptions
 from specdec_jax.runtime.batches import Batches
 from specdec_jax.runtime.engine import Engine
 from specdec_jax.runtime.scheduler import Scheduler

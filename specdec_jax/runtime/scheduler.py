@@ -13,11 +13,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from specdec_jax.decoding.loop import History
-from specdec_jax.decoding.policy import Policy
-from specdec_jax.decoding.prefill import Arrivals, StateShape, empty_state
-from specdec_jax.decoding.refill import Outputs, admit, rows_at_once, run
 from specdec_jax.drafters.protocol import is_watching
+from specdec_jax.functional.loop import History
+from specdec_jax.functional.policies import Policy
+from specdec_jax.functional.prefill import Arrivals, StateShape, empty_state
+from specdec_jax.functional.refill import Outputs, admit, rows_at_once, run
 from specdec_jax.runtime.batching import Buckets, Request, arrivals_of, by_bucket, output_slots
 from specdec_jax.runtime.engine import Engine
 from specdec_jax.runtime.search import Decoded, Finished, Pace, Search

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from specdec_jax.decoding.policy import Drafts, Policy
+from specdec_jax.functional.policies import Drafts, Policy
 from specdec_jax.runtime.batching import Buckets, Request, output_slots
 from specdec_jax.runtime.engine import Engine
 

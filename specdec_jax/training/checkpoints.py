@@ -16,8 +16,8 @@ import optax
 import orbax.checkpoint as ocp
 from flax import nnx
 
-from specdec_jax.data.paths import Path, absolute
 from specdec_jax.errors import SpecDecError, explained
+from specdec_jax.files.paths import Path, absolute
 
 _FOLDER = "checkpoints"
 

@@ -1,6 +1,5 @@
 """Reads a YAML config, whose keys are a command's flags."""
 
-import dataclasses
 import itertools
 import textwrap
 import typing
@@ -8,11 +7,11 @@ from typing import Any, Literal
 
 import yaml
 
-from specdec_jax.data.paths import Path, path_of
-from specdec_jax.data.stored import check_version
-from specdec_jax.data.text import decode_utf8
 from specdec_jax.errors import SpecDecError, explained, flag, require
-from specdec_jax.options import suggestion
+from specdec_jax.files.encoding import decode_utf8
+from specdec_jax.files.paths import Path, path_of
+from specdec_jax.files.stored import check_version
+from specdec_jax.options.checks import option_types, suggestion
 
 FORMAT_VERSION = 1
 _MOST_CHARACTERS, _MOST_VALUES = 100_000, 10_000
@@ -51,7 +50,7 @@ def read_yaml(path: Path) -> dict[Any, Any]:
 
 def checked(values: dict[Any, Any], where: object, *configs: type) -> dict[str, Any]:
     """The values that are set, each under the name of a field of one of the dataclasses."""
-    types = {field.name: field.type for config in configs for field in dataclasses.fields(config)}
+    types = {name: kind for config in configs for name, kind in option_types(config).items()}
     settings = {}
     for key, value in values.items():
         name = str(key).replace("-", "_")
@@ -70,7 +69,7 @@ def checked(values: dict[Any, Any], where: object, *configs: type) -> dict[str, 
 
 def typed(config: type, values: dict[str, Any]) -> dict[str, Any]:
     """The values in their fields' types. YAML has no paths, and reads 1e-4 as text."""
-    types = {field.name: field.type for field in dataclasses.fields(config)}
+    types = option_types(config)
     return {name: _converted(name, value, types[name]) for name, value in values.items()}
 
 

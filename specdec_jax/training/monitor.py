@@ -9,8 +9,8 @@ from typing import Protocol
 from tensorboardX import SummaryWriter
 from tqdm.auto import tqdm
 
-from specdec_jax import hosts
-from specdec_jax.data.paths import Path, absolute, is_remote, write_whole
+from specdec_jax.files.paths import Path, absolute, is_remote, write_whole
+from specdec_jax.runtime import hosts
 from specdec_jax.training.progress import progress_bar
 
 _BAR = "{l_bar}{bar}| [{elapsed}<{remaining}{postfix}]"

@@ -8,7 +8,7 @@ import optax
 from flax import nnx
 
 from specdec_jax.models.builder import weight_name
-from specdec_jax.training_options import TrainConfig
+from specdec_jax.options.training import TrainConfig
 
 _TABLES = ("embedding.weight", "head.weight", "positions")
 

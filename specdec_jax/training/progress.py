@@ -5,7 +5,7 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
-from specdec_jax import hosts
+from specdec_jax.runtime import hosts
 
 _LOG_SECONDS = 30
 

@@ -3,9 +3,9 @@
 import dataclasses
 from typing import Any, ClassVar, NamedTuple
 
-from specdec_jax.data.paths import Path, matching, prepare_for_writing
-from specdec_jax.data.stored import differences, is_record, read_record, write_record
 from specdec_jax.errors import explained, require
+from specdec_jax.files.paths import Path, matching, prepare_for_writing
+from specdec_jax.files.stored import differences, is_record, read_record, write_record
 
 
 class Record(NamedTuple):

@@ -4,14 +4,14 @@ import argparse
 import dataclasses
 from typing import Any
 
-from specdec_jax.data.paths import path_of
 from specdec_jax.drafters.card import Card, locate
 from specdec_jax.drafters.kinds import KINDS
 from specdec_jax.errors import flag_names, require
+from specdec_jax.files.paths import path_of
+from specdec_jax.options.training import TrainConfig
 from specdec_jax.training.config_file import checked, read_yaml, typed
 from specdec_jax.training.records import RUN, Manifest, recorded
 from specdec_jax.training.verifier.config import VerifierConfig
-from specdec_jax.training_options import TrainConfig
 
 CONFIGS: dict[str, type[TrainConfig]] = {**KINDS, "verifier": VerifierConfig}
 CONFIG_HELP = "`--config FILE` reads settings from YAML, and flags override them."

@@ -2,12 +2,12 @@
 
 import warnings
 
+from specdec_jax.options.training import DrafterConfig, TrainConfig
 from specdec_jax.training.claim import claimed
 from specdec_jax.training.drafter.run import train_drafter
 from specdec_jax.training.records import RUN
 from specdec_jax.training.verifier.config import VerifierConfig
 from specdec_jax.training.verifier.run import train_verifier
-from specdec_jax.training_options import DrafterConfig, TrainConfig
 
 
 def run(config: TrainConfig, started: float) -> str:

@@ -15,14 +15,14 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from specdec_jax import hosts
 from specdec_jax.errors import SpecDecError, if_out_of_memory
+from specdec_jax.options.training import TrainConfig
+from specdec_jax.runtime import hosts
 from specdec_jax.training.checkpoints import Checkpoints, RunState
 from specdec_jax.training.data.stream import Stream
 from specdec_jax.training.monitor import Measurement, Monitor
 from specdec_jax.training.optimizer import learning_rate
 from specdec_jax.training.update import Updater
-from specdec_jax.training_options import TrainConfig
 
 _LESS_MEMORY = (
     "in a new folder, lower --batch-tokens and raise --accumulate; or give --shard-weights"

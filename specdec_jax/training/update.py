@@ -12,10 +12,10 @@ from jax import Array
 
 from specdec_jax.models.batch import Batch
 from specdec_jax.models.builder import is_matrix, weight_name
+from specdec_jax.options.training import TrainConfig
 from specdec_jax.sharding import Layout, put
 from specdec_jax.training.checkpoints import RunState
 from specdec_jax.training.optimizer import learning_rate, new_optimizer
-from specdec_jax.training_options import TrainConfig
 
 # A loss takes the network, the fixed weights, a batch, a random key and the fraction of the budget
 # that is spent. It gives a weighted sum, and the sum of the weights.

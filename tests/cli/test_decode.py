@@ -8,8 +8,8 @@ import pytest
 import tiny
 
 from specdec_jax import SpecDec
-from specdec_jax.data.tokenizer import Tokenizer
 from specdec_jax.result import as_record
+from specdec_jax.text.tokenizer import Tokenizer
 
 ROOT = Path(__file__).parents[2]
 TEXTS = ["w3 w4 w5", "", "w9 w8 w7 w6"]

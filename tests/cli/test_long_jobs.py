@@ -11,7 +11,7 @@ import pytest
 import tiny
 from processes import ended, started, wait_for
 
-from specdec_jax.decoding.policy import Drafts
+from specdec_jax.functional.policies import Drafts
 from specdec_jax.runtime.chooser import RunningChooser
 from specdec_jax.runtime.scheduler import Scheduler
 

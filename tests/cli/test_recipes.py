@@ -8,8 +8,8 @@ import pytest
 import tiny
 
 from specdec_jax.cli.recipe_file import read_recipe
-from specdec_jax.data import datasets as tfds
-from specdec_jax.data.paths import Path as AnyPath
+from specdec_jax.files import datasets as tfds
+from specdec_jax.files.paths import Path as AnyPath
 
 RECIPES = sorted((Path(__file__).parents[2] / "configs/recipes").glob("*.yaml"))
 TINY = ["steps=2", "batch_size=4", "accumulate=1", "evaluations=1", "max_new_tokens=8", "depth=1"]

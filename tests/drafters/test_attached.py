@@ -9,12 +9,12 @@ import tiny
 from scripted import first_state
 
 from specdec_jax import SpecDec, SpecDecError
-from specdec_jax.data.paths import Path
-from specdec_jax.decoding.policy import Policy
-from specdec_jax.decoding.rules import Rules
 from specdec_jax.drafters import card, storage
 from specdec_jax.drafters.attached import training
 from specdec_jax.drafters.card import Card
+from specdec_jax.files.paths import Path
+from specdec_jax.functional.policies import Policy
+from specdec_jax.functional.rules import Rules
 from specdec_jax.result import trace_of
 from specdec_jax.runtime.batching import pad_sources
 from specdec_jax.training.data import distill

@@ -6,10 +6,10 @@ import pytest
 import tiny
 
 from specdec_jax import SpecDec
-from specdec_jax.decoding import refill
 from specdec_jax.evaluation.bench import step_cost
 from specdec_jax.evaluation.bench.report import Spread, figures, ratio
 from specdec_jax.evaluation.bench.system import Run
+from specdec_jax.functional import refill
 from specdec_jax.runtime.engine import Engine
 
 

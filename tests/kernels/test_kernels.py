@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 import tiny
 
-from specdec_jax.decoding.block import Block
 from specdec_jax.drafters.protocol import Tree
+from specdec_jax.functional.block import Block
 from specdec_jax.kernels import ROUNDING, CpuKernels, XlaKernels, choose_kernels, instruction_sets
 from specdec_jax.kernels.protocol import Dense, Span
 from specdec_jax.runtime.batching import pad_sources

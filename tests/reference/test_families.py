@@ -13,7 +13,7 @@ import tiny
 
 from specdec_jax import SpecDec, SpecDecError
 from specdec_jax.drafters.copy import copyable
-from specdec_jax.options import DecodeOptions
+from specdec_jax.options.decoding import DecodeOptions
 from specdec_jax.runtime.batching import pad_sources
 
 pytestmark = [pytest.mark.reference, pytest.mark.filterwarnings("ignore:.*sacremoses")]

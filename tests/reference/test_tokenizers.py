@@ -12,8 +12,8 @@ import saved_tokenizers
 from saved_tokenizers import CASES, KINDS, LINES
 
 from specdec_jax import SpecDecError
-from specdec_jax.data.tokenizer import Tokenizer
-from specdec_jax.options import TaskOptions
+from specdec_jax.options.decoding import TaskOptions
+from specdec_jax.text.tokenizer import Tokenizer
 
 pytestmark = [pytest.mark.reference, pytest.mark.filterwarnings("ignore:.*sacremoses")]
 
@@ -47,7 +47,7 @@ def assert_same(folder):
     ours = Tokenizer("saved", "", {path.name: path for path in folder.iterdir()}.get)
     for text in TEXTS:
         ids = theirs(text).input_ids
-        assert ours.encode(text, 999, ours.frame(TaskOptions())).ids == ids, text
+        assert ours.encode_source(text, 999, ours.frame(TaskOptions())).ids == ids, text
         # transformers drops the unknown token, and keeps the languages of a new M2M100.
         known = [i for i in ids if i != theirs.unk_token_id and not ours.is_language(i)]
         assert ours.decode(known) == theirs.decode(known, skip_special_tokens=True), text

@@ -111,7 +111,7 @@ def test_generation_rules(tmp_path, family, settings, rules):
     reference = saved(tmp_path, family, settings, own_head=family == "t5", generation=rules)
     model, texts = SpecDec.from_pretrained(tmp_path), tiny.sentences(8)
     for text, result in zip(texts, model.generate(texts, block_size=4), strict=True):
-        source = torch.tensor([model._generator.model.tokenizer.encode(text, 64).ids])
+        source = torch.tensor([model._generator.model.tokenizer.encode_source(text, 64).ids])
         assert result.ids == reference.generate(source)[0, 1:].tolist()
 
 
@@ -140,7 +140,7 @@ def test_early_stopping(tmp_path, stopping):
     reference = saved(tmp_path, "bart", BART, generation=rules | {"eos_token_id": [1, 4, 9]})
     model, texts = SpecDec.from_pretrained(tmp_path), tiny.sentences(16)
     for text, result in zip(texts, model.generate(texts, num_beams=3), strict=True):
-        source = torch.tensor([model._generator.model.tokenizer.encode(text, 64).ids])
+        source = torch.tensor([model._generator.model.tokenizer.encode_source(text, 64).ids])
         assert result.ids == reference.generate(source, num_beams=3)[0, 1:].tolist()
 
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from specdec_jax.decoding.policy import Drafts
 from specdec_jax.drafters.copy import CopyDrafter
+from specdec_jax.functional.policies import Drafts
 from specdec_jax.runtime.chooser import PilotChooser, RunningChooser, Tally, first_guess
 from specdec_jax.runtime.device import ACCELERATOR, CPU_KERNELS
 

@@ -8,8 +8,8 @@ import pytest
 import tiny
 
 from specdec_jax import SpecDec
-from specdec_jax.decoding.policy import Drafts
-from specdec_jax.options import DecodeOptions
+from specdec_jax.functional.policies import Drafts
+from specdec_jax.options.decoding import DecodeOptions
 from specdec_jax.result import trace_of
 from specdec_jax.runtime import device, engine
 from specdec_jax.runtime.batching import Request, by_bucket, windows

@@ -7,8 +7,8 @@ import tracemalloc
 import jax
 import numpy as np
 
-from specdec_jax.data.paths import Path
 from specdec_jax.drafters.attached.config import AttachedConfig
+from specdec_jax.files.paths import Path
 from specdec_jax.sharding import Layout, make_mesh
 from specdec_jax.training.data.corpus import Corpus
 from specdec_jax.training.data.shards import Sentence, write_shard

@@ -12,12 +12,12 @@ import tiny
 from runs import scalars
 
 from specdec_jax import SpecDec
-from specdec_jax.data.paths import Path
 from specdec_jax.drafters.attached import training
 from specdec_jax.drafters.card import Card
 from specdec_jax.drafters.storage import read_weights
 from specdec_jax.evaluation.untrained import default_config
-from specdec_jax.pretrained import Pretrained
+from specdec_jax.files.paths import Path
+from specdec_jax.runtime.pretrained import Pretrained
 from specdec_jax.training.data import distill
 from specdec_jax.training.drafter import best
 from specdec_jax.training.drafter.adapt import adapted_network

@@ -1,10 +1,17 @@
 """The settings of a run that trains an attached drafter. Imports no JAX."""
 
 import dataclasses
-from typing import Literal
+from typing import Annotated, Literal
 
 from specdec_jax.errors import require
-from specdec_jax.training_options import DrafterConfig
+from specdec_jax.options.checks import Range
+from specdec_jax.options.training import (
+    HEAD_COUNTS,
+    LAYER_COUNTS,
+    MLP_WIDTHS,
+    WIDTHS,
+    DrafterConfig,
+)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -13,19 +20,19 @@ class AttachedConfig(DrafterConfig):
     READS_STATES = True
     ADDED = ("tree_depth",)
 
-    width: int = 192
+    width: Annotated[int, WIDTHS] = 192
     """The width of its layers."""
-    depth: int = 1
+    depth: Annotated[int, LAYER_COUNTS] = 1
     """Layers that run once over the whole block."""
-    head_depth: int = 1
+    head_depth: Annotated[int, Range(0, 128)] = 1
     """Layers that run for each drafted token in turn. 0 runs an MLP alone, and accepts less."""
-    tree_depth: int = 1
+    tree_depth: Annotated[int, Range(0, 128)] = 1
     """Layers of the head that drafts trees, which suit accelerators. 0 leaves it out."""
     trains: Literal["all", "tree"] = "all"
     """With --start-from, `tree` trains that head alone, and changes no chain."""
-    heads: int = 4
+    heads: Annotated[int, HEAD_COUNTS] = 4
     """Attention heads in each layer."""
-    mlp_dim: int = 512
+    mlp_dim: Annotated[int, MLP_WIDTHS] = 512
     """The hidden width of each layer's MLP."""
     copying: Literal["enabled", "disabled"] = "enabled"
     """Whether it can also draft any token of the source."""

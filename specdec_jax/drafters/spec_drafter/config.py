@@ -1,9 +1,14 @@
 """The settings of a run that trains the Spec-Drafter. Imports no JAX."""
 
 import dataclasses
-from typing import Literal
+from typing import Annotated, Literal
 
-from specdec_jax.training_options import DrafterConfig
+from specdec_jax.options.checks import Range
+from specdec_jax.options.training import (
+    FRACTIONS,
+    LAYER_COUNTS,
+    DrafterConfig,
+)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -25,17 +30,17 @@ class SpecDrafterConfig(DrafterConfig):
     """How the rate falls after the warm-up."""
     average: int = 10
     """Also measure the mean of this many last checkpoints, a hundredth of the budget apart."""
-    encoder_depth: int = 12
+    encoder_depth: Annotated[int, LAYER_COUNTS] = 12
     """The layers of its encoder, which starts as the verifier's."""
-    encoder_rate: float = 1.0
+    encoder_rate: Annotated[float, Range(0, 1)] = 1.0
     """The share of the learning rate that the encoder and the embeddings get."""
-    depth: int = 2
+    depth: Annotated[int, LAYER_COUNTS] = 2
     """The layers of its decoder."""
-    dropout: float = 0.1
+    dropout: Annotated[float, FRACTIONS] = 0.1
     """The share of each sublayer's output that is dropped."""
-    label_smoothing: float = 0.1
+    label_smoothing: Annotated[float, FRACTIONS] = 0.1
     """The share of each target's probability that is spread over the shortlist."""
-    glancing: float = 0.5
+    glancing: Annotated[float, FRACTIONS] = 0.5
     """Masks revealed for each that a first pass got wrong, at the start of the run."""
-    glancing_end: float = 0.3
+    glancing_end: Annotated[float, FRACTIONS] = 0.3
     """The same at its end."""

@@ -16,9 +16,9 @@ from specdec_jax.evaluation.bench.timing import (
     middle_turn,
     take_turns,
 )
-from specdec_jax.generator import Generator
-from specdec_jax.options import DecodeOptions
-from specdec_jax.pairing import Paired
+from specdec_jax.options.decoding import DecodeOptions
+from specdec_jax.runtime.generator import Generator
+from specdec_jax.runtime.pairing import Paired
 
 # Between turns: the peers' OpenMP threads spin for up to 0.2 s, and would slow the next system.
 _SETTLE_SECONDS = 0.25

@@ -18,14 +18,14 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from specdec_jax.data.tokenizer import Tokenizer
-from specdec_jax.data.vocabulary import Frame
 from specdec_jax.errors import explained, require
 from specdec_jax.evaluation.bench.system import Run, System, peak_resident_bytes
-from specdec_jax.options import DecodeOptions
+from specdec_jax.options.decoding import DecodeOptions
+from specdec_jax.text.tokenizer import Tokenizer
+from specdec_jax.text.vocabulary import Frame
 
 if TYPE_CHECKING:
-    from specdec_jax.pretrained import Pretrained
+    from specdec_jax.runtime.pretrained import Pretrained
 
 Batch = list[list[int]]
 Decode = Callable[[list[Batch]], Batch]  # batches of source ids -> all their output ids
@@ -51,7 +51,7 @@ class PeerJob:
     def of(cls, model: "Pretrained", options: DecodeOptions) -> "PeerJob":
         from specdec_jax.models.importers.checkpoint import Checkpoint
         from specdec_jax.models.importers.repository import Repository
-        from specdec_jax.pretrained import source_limit
+        from specdec_jax.runtime.pretrained import source_limit
 
         require(
             Checkpoint(model.name).adapter is None,
@@ -131,7 +131,7 @@ def _load(peer: Callable[..., Decode], job: PeerJob, *args: Any) -> None:
 def _run(texts: list[str]) -> Run:
     job, decode = _loaded
     began, size = time.perf_counter(), job.batch_size
-    encode = functools.partial(job.tokenizer.encode, limit=job.source_limit, frame=job.frame)
+    encode = functools.partial(job.tokenizer.encode_source, limit=job.source_limit, frame=job.frame)
     sources = [encode(job.prefix + text).ids for text in texts]
     batches = [sources[first : first + size] for first in range(0, len(sources), size)]
     outputs = [_until_end(row, job) for row in decode(batches)]

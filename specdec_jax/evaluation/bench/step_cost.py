@@ -18,16 +18,16 @@ import numpy as np
 from jax import Array
 from tqdm.auto import tqdm
 
-from specdec_jax.decoding.policy import Drafts, Policy
-from specdec_jax.decoding.rules import Rules
 from specdec_jax.drafters.protocol import Progress, Tree
 from specdec_jax.evaluation.untrained import default_config, untrained_drafter
+from specdec_jax.functional.policies import Drafts, Policy
+from specdec_jax.functional.rules import Rules
 from specdec_jax.kernels.protocol import Dense, Kernels
 from specdec_jax.models.builder import Builder, random_weights
 from specdec_jax.models.importers.families import build_model, import_model
 from specdec_jax.models.importers.shapes import ConfigOnly
 from specdec_jax.models.transformer import EncoderDecoder
-from specdec_jax.options import LoadOptions
+from specdec_jax.options.decoding import LoadOptions
 from specdec_jax.runtime.batching import Request, shard_rows
 from specdec_jax.runtime.engine import Engine
 from specdec_jax.runtime.scheduler import Scheduler

@@ -12,10 +12,10 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from specdec_jax.evaluation.bench.system import Run, System, peak_resident_bytes
-from specdec_jax.generator import Generator
 from specdec_jax.kernels.protocol import Kernels
-from specdec_jax.options import DecodeOptions
+from specdec_jax.options.decoding import DecodeOptions
 from specdec_jax.result import trace_of
+from specdec_jax.runtime.generator import Generator
 
 Name = TypeVar("Name", bound=Hashable)
 _TURNS = 10  # in each pass

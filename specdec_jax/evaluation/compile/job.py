@@ -18,17 +18,17 @@ from specdec_jax.models.builder import Builder, no_weights
 from specdec_jax.models.importers.families import import_model
 from specdec_jax.models.importers.generation_config import GenerationConfig, read_generation_config
 from specdec_jax.models.importers.shapes import ConfigOnly
-from specdec_jax.options import DecodeOptions, LoadOptions
-from specdec_jax.pretrained import source_limit
+from specdec_jax.options.decoding import DecodeOptions, LoadOptions
+from specdec_jax.options.training import DrafterConfig, TrainConfig
 from specdec_jax.runtime.batching import bucket, shard_rows
 from specdec_jax.runtime.chooser import asked_drafts, first_guess
 from specdec_jax.runtime.engine import Engine
 from specdec_jax.runtime.policy import policy_of, search_for
+from specdec_jax.runtime.pretrained import source_limit
 from specdec_jax.runtime.search import Pace
 from specdec_jax.sharding import Layout, check_divides, make_mesh, shaped
 from specdec_jax.training.data.teacher import Recorder, distilling_rows
 from specdec_jax.training.verifier.model import new_model
-from specdec_jax.training_options import DrafterConfig, TrainConfig
 
 _USUAL_SOURCE_TOKENS = 1024  # for a model with no position table, since few jobs reach its limit
 

@@ -1,30 +1,40 @@
 """What a study compares. Lists make a sweep. Imports no JAX."""
 
 import dataclasses
-from typing import Literal
+from typing import Annotated, Literal
 
-from specdec_jax.data.paths import Path
 from specdec_jax.errors import require, require_extra
-from specdec_jax.options import MAX_BEAMS, MAX_COUNT, DecodeOptions, RuleOptions, check_range
+from specdec_jax.files.paths import Path
+from specdec_jax.options.checks import Range
+from specdec_jax.options.decoding import (
+    BATCH_SIZES,
+    BEAM_SIZES,
+    BETAS,
+    DRAFT_SIZES,
+    MAX_COUNT,
+    TAUS,
+    DecodeOptions,
+    RuleOptions,
+)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class StudyOptions(RuleOptions):
     metric: Literal["bleu", "rouge"] = "bleu"
     """sacreBLEU with chrF, or ROUGE."""
-    block_size: tuple[int, ...] = ()
+    block_size: Annotated[tuple[int, ...], DRAFT_SIZES] = ()
     """Each k of a chain. By default the drafter's own, unless a tree is asked for."""
-    tree_size: tuple[int, ...] = ()
+    tree_size: Annotated[tuple[int, ...], DRAFT_SIZES] = ()
     """Each size of tree."""
-    beta: tuple[int, ...] = (3,)
+    beta: Annotated[tuple[int, ...], BETAS] = (3,)
     """Each beta of relaxed mode. 1 leaves that mode out."""
-    tau: tuple[float, ...] = (1.0,)
+    tau: Annotated[tuple[float, ...], TAUS] = (1.0,)
     """Each tau of relaxed mode."""
-    batch_size: tuple[int, ...] = (1,)
+    batch_size: Annotated[tuple[int, ...], BATCH_SIZES] = (1,)
     """Each batch size."""
-    num_beams: int = 5
+    num_beams: Annotated[int, BEAM_SIZES] = 5
     """The beam of the quality baseline. 1 leaves it out."""
-    limit: int | None = None
+    limit: Annotated[int | None, Range(1, MAX_COUNT)] = None
     """Use only the first this many sources."""
     json: Path | None = None
     """Save every measurement to this file."""
@@ -34,12 +44,7 @@ class StudyOptions(RuleOptions):
     """Keep each method's texts, in the input's order, as `outputs` in its row."""
 
     def __post_init__(self) -> None:
-        RuleOptions.__post_init__(self)
-        check_range(self, "limit", 1, MAX_COUNT)
-        check_range(self, "num_beams", 1, MAX_BEAMS)
-        for name in ("block_size", "tree_size", "beta", "tau", "batch_size"):
-            for value in getattr(self, name):
-                DecodeOptions(**{name: value})
+        super().__post_init__()
         require(self.batch_size, "--batch-size needs a number")
 
     def require_libraries(self, scored: bool) -> None:

@@ -8,9 +8,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from specdec_jax.data.paths import Path, write_whole
-from specdec_jax.evaluation.study.plot_files import PIXELS, PLOTS
 from specdec_jax.evaluation.study.table import Outcome, Study
+from specdec_jax.files.paths import Path, write_whole
+from specdec_jax.files.plot_files import PIXELS, PLOTS
 
 _MARKERS = "osD^vP*Xph<>"
 _DPI = 110

@@ -10,15 +10,15 @@ from typing import Any
 
 import numpy as np
 
-from specdec_jax.data.rows import is_blank
-from specdec_jax.data.stored import write_record
 from specdec_jax.drafters.protocol import Drafter, checked_block_size
 from specdec_jax.errors import require
 from specdec_jax.evaluation.bench.system import System
 from specdec_jax.evaluation.bench.timing import Ours, longest_first, machine, take_turns
 from specdec_jax.evaluation.study.options import StudyOptions
 from specdec_jax.evaluation.study.quality import score
-from specdec_jax.generator import Generator
+from specdec_jax.files.examples import is_blank
+from specdec_jax.files.stored import write_record
+from specdec_jax.runtime.generator import Generator
 
 
 @dataclasses.dataclass(frozen=True)

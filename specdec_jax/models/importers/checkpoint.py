@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from specdec_jax.data.paths import Path
-from specdec_jax.data.text import read_json
 from specdec_jax.errors import require
+from specdec_jax.files.encoding import read_json
+from specdec_jax.files.paths import Path
 from specdec_jax.models.importers import lora
 from specdec_jax.models.importers.repository import Repository
 from specdec_jax.models.importers.tensors import Tensors, read_tensors

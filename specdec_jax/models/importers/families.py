@@ -7,7 +7,6 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from specdec_jax.data.tokenizer import Tokenizer
 from specdec_jax.errors import SpecDecError, require, shown
 from specdec_jax.models.builder import Builder, Fetch, Fill, Shape
 from specdec_jax.models.config import ACTIVATIONS, ModelConfig
@@ -15,6 +14,7 @@ from specdec_jax.models.importers import bart, own, t5
 from specdec_jax.models.importers.checkpoint import Checkpoint
 from specdec_jax.models.transformer import EncoderDecoder
 from specdec_jax.sharding import check_divides
+from specdec_jax.text.tokenizer import Tokenizer
 
 # Each `model_type`, with its importer and the kind of tokenizer that it has unless it says so.
 _FAMILIES = {

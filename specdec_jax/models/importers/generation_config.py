@@ -11,7 +11,7 @@ import numpy as np
 
 from specdec_jax.errors import explained, require, shown
 from specdec_jax.models.importers.checkpoint import Checkpoint
-from specdec_jax.options import MAX_COUNT, MAX_NEW_TOKENS, MAX_NGRAM_SIZE
+from specdec_jax.options.decoding import MAX_COUNT, MAX_NEW_TOKENS, MAX_NGRAM_SIZE
 
 # The numbers that we read, each with its type and its bounds.
 _NUMBERS: dict[str, tuple[type, float, float]] = {

@@ -7,10 +7,9 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 
-from specdec_jax.data.paths import Path, write_whole
-from specdec_jax.data.stored import check_version, write_record
-from specdec_jax.data.tokenizer import Tokenizer
 from specdec_jax.errors import explained
+from specdec_jax.files.paths import Path, write_whole
+from specdec_jax.files.stored import check_version, write_record
 from specdec_jax.models.builder import Fetch, named_weights
 from specdec_jax.models.config import (
     LayerConfig,
@@ -23,6 +22,7 @@ from specdec_jax.models.importers.checkpoint import Checkpoint
 from specdec_jax.models.sublayers import Linear
 from specdec_jax.models.transformer import EncoderDecoder
 from specdec_jax.sharding import whole
+from specdec_jax.text.tokenizer import Tokenizer
 
 FAMILY = "specdec"
 FORMAT_VERSION = 1

@@ -5,8 +5,8 @@ import re
 import huggingface_hub
 from huggingface_hub import errors
 
-from specdec_jax.data.paths import Path, is_remote, path_of
 from specdec_jax.errors import SpecDecError, first_line, require
+from specdec_jax.files.paths import Path, is_remote, path_of
 
 _LOG_IN = "to log in, run `hf auth login` or set HF_TOKEN"
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from specdec_jax.data.paths import path_of
+from specdec_jax.files.paths import path_of
 from specdec_jax.models.importers.checkpoint import Checkpoint
 from specdec_jax.models.importers.tensors import Tensors
 

@@ -10,9 +10,9 @@ import ml_dtypes  # noqa: F401 (lets safetensors read bfloat16)
 import numpy as np
 import safetensors
 
-from specdec_jax.data.paths import local_copy
-from specdec_jax.data.text import read_json
 from specdec_jax.errors import explained
+from specdec_jax.files.encoding import read_json
+from specdec_jax.files.paths import local_copy
 from specdec_jax.models.importers.repository import Repository
 from specdec_jax.models.importers.torch_file import TorchFile
 

@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from specdec_jax.data.paths import Path, local_copy
 from specdec_jax.drafters.parts import TextStatistics
 from specdec_jax.errors import require
+from specdec_jax.files.paths import Path, local_copy
 from specdec_jax.models.batch import Batch
 from specdec_jax.sharding import whole
 from specdec_jax.training.data.batches import in_order

@@ -12,13 +12,14 @@ import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from typing import IO, NamedTuple
 
-from specdec_jax import hosts
-from specdec_jax.data.paths import Path, is_remote
-from specdec_jax.decoding.rules import Rules
 from specdec_jax.drafters.kinds import recorded_width
 from specdec_jax.errors import require
-from specdec_jax.options import DecodeOptions
-from specdec_jax.pretrained import Pretrained, source_limit
+from specdec_jax.files.paths import Path, is_remote
+from specdec_jax.functional.rules import Rules
+from specdec_jax.options.decoding import DecodeOptions
+from specdec_jax.options.training import DistillConfig
+from specdec_jax.runtime import hosts
+from specdec_jax.runtime.pretrained import Pretrained, source_limit
 from specdec_jax.sharding import Share
 from specdec_jax.training import records
 from specdec_jax.training.claim import claimed
@@ -27,7 +28,6 @@ from specdec_jax.training.data.shards import Shard, write_shard
 from specdec_jax.training.data.teacher import Teacher
 from specdec_jax.training.progress import progress_bar
 from specdec_jax.training.records import DATA, RUN, Manifest, shard_path
-from specdec_jax.training_options import DistillConfig
 
 # A shard closes at this many source tokens: for t5-small, 2,000 sentences and 200 MB.
 # Resuming finds shards by number, so a change here needs a new format version.

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import IO
 
-from specdec_jax import hosts
+from specdec_jax.runtime import hosts
 from specdec_jax.training.data.teacher import Teacher
 
 _PILOT_BATCHES = 4

@@ -7,9 +7,9 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from specdec_jax.data.paths import Path, write_whole
-from specdec_jax.data.stored import check_version
 from specdec_jax.errors import explained
+from specdec_jax.files.paths import Path, write_whole
+from specdec_jax.files.stored import check_version
 
 FORMAT_VERSION = 1
 

@@ -9,10 +9,10 @@ import grain
 import numpy as np
 
 from specdec_jax.models.batch import Batch, BatchShape
+from specdec_jax.options.training import TrainConfig
 from specdec_jax.sharding import Layout
 from specdec_jax.training.data.batches import batch_of
 from specdec_jax.training.data.corpus import Corpus
-from specdec_jax.training_options import TrainConfig
 
 _READING = grain.ReadOptions(num_threads=2, prefetch_buffer_size=4)
 # Opening a shard costs more than reading a line, so a large batch takes runs of neighbouring lines.

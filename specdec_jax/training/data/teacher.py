@@ -11,11 +11,11 @@ from specdec_jax.drafters.protocol import NO_GUESS, Progress
 from specdec_jax.errors import if_out_of_memory
 from specdec_jax.kernels.xla import unit_rms
 from specdec_jax.models.protocol import Source, Verifier
-from specdec_jax.options import DecodeOptions
-from specdec_jax.pretrained import Pretrained
+from specdec_jax.options.decoding import DecodeOptions
 from specdec_jax.runtime.batching import Request, Sources, shard_rows
 from specdec_jax.runtime.engine import Engine
 from specdec_jax.runtime.policy import search_for
+from specdec_jax.runtime.pretrained import Pretrained
 from specdec_jax.runtime.search import Pace
 from specdec_jax.runtime.worker import worker
 from specdec_jax.training.data.shards import Sentence

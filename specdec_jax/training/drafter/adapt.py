@@ -5,18 +5,18 @@ import dataclasses
 import numpy as np
 from flax import nnx
 
-from specdec_jax.data.paths import Path
 from specdec_jax.drafters.card import Card, bundled_cards
 from specdec_jax.drafters.kinds import part
 from specdec_jax.drafters.parts import TextStatistics
 from specdec_jax.drafters.storage import read_weights
 from specdec_jax.errors import explained, flag, require
+from specdec_jax.files.paths import Path
 from specdec_jax.kernels.xla import XlaKernels
 from specdec_jax.models.builder import Builder
 from specdec_jax.models.transformer import EncoderDecoder
-from specdec_jax.pairing import check_model, design_of
-from specdec_jax.pretrained import Pretrained
-from specdec_jax.training_options import DrafterConfig
+from specdec_jax.options.training import DrafterConfig
+from specdec_jax.runtime.pairing import check_model, design_of
+from specdec_jax.runtime.pretrained import Pretrained
 
 
 def warm_start(config: DrafterConfig, model: Pretrained) -> DrafterConfig:

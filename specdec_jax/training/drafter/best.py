@@ -5,16 +5,16 @@ from collections.abc import Callable
 
 from flax import nnx
 
-from specdec_jax import hosts
 from specdec_jax.drafters.card import Card, holds_drafter
 from specdec_jax.drafters.protocol import Drafter
 from specdec_jax.drafters.storage import build_drafter, export_weights, save_drafter
 from specdec_jax.models.batch import Batch
-from specdec_jax.pretrained import Pretrained
+from specdec_jax.options.training import DrafterConfig
+from specdec_jax.runtime import hosts
+from specdec_jax.runtime.pretrained import Pretrained
 from specdec_jax.training.data.corpus import Corpus
 from specdec_jax.training.data.teacher import Teacher
 from specdec_jax.training.drafter.replay import Acceptance, replay
-from specdec_jax.training_options import DrafterConfig
 
 _TREE_SIZE = 31  # by which a run that trains a tree head alone is measured
 

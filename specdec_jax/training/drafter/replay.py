@@ -13,9 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from specdec_jax.decoding.block import Block
-from specdec_jax.decoding.spec_verification import choose_path
 from specdec_jax.drafters.protocol import Drafter, Progress
+from specdec_jax.functional.acceptance import choose_path
+from specdec_jax.functional.block import Block
 from specdec_jax.models.batch import NOTHING, Batch
 from specdec_jax.models.protocol import Verifier
 from specdec_jax.training.data.batches import in_order

@@ -7,18 +7,19 @@ from typing import Any
 import jax
 import numpy as np
 
-from specdec_jax import hosts
-from specdec_jax.data.paths import Path
-from specdec_jax.decoding.policy import Drafts
 from specdec_jax.drafters.card import Card, holds_drafter, locate
 from specdec_jax.drafters.copy import CopyDrafter
 from specdec_jax.drafters.kinds import part, recorded_width
 from specdec_jax.errors import flag, require
+from specdec_jax.files.paths import Path
+from specdec_jax.functional.policies import Drafts
 from specdec_jax.kernels.xla import XlaKernels
 from specdec_jax.models.batch import Batch
 from specdec_jax.models.builder import Builder, random_weights
-from specdec_jax.pairing import design_of
-from specdec_jax.pretrained import Pretrained
+from specdec_jax.options.training import DrafterConfig
+from specdec_jax.runtime import hosts
+from specdec_jax.runtime.pairing import design_of
+from specdec_jax.runtime.pretrained import Pretrained
 from specdec_jax.sharding import Layout
 from specdec_jax.training import records
 from specdec_jax.training.checkpoints import has_checkpoint
@@ -31,7 +32,6 @@ from specdec_jax.training.drafter.best import BestDrafter
 from specdec_jax.training.records import OWN_DATA, RUN, Manifest
 from specdec_jax.training.trainer import fit
 from specdec_jax.training.update import Loss, Updater
-from specdec_jax.training_options import DrafterConfig
 
 _DISTILLING_SHARE = 0.45  # of a run's time
 _SHORT_RUN = 30 * 60  # seconds; such a run cannot afford to compile for each length bucket

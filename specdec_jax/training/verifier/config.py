@@ -1,12 +1,20 @@
 """The settings of a run that trains a verifier. Imports no JAX."""
 
 import dataclasses
-from typing import Literal
+from typing import Annotated, Literal
 
-from specdec_jax.data.paths import Path
 from specdec_jax.errors import require
-from specdec_jax.options import without_effect
-from specdec_jax.training_options import TrainConfig
+from specdec_jax.files.paths import Path
+from specdec_jax.options.checks import Range, without_effect
+from specdec_jax.options.decoding import MAX_NEW_TOKENS
+from specdec_jax.options.training import (
+    FRACTIONS,
+    HEAD_COUNTS,
+    LAYER_COUNTS,
+    MLP_WIDTHS,
+    WIDTHS,
+    TrainConfig,
+)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -21,25 +29,25 @@ class VerifierConfig(TrainConfig):
     """The output to learn for each line of --input."""
     target_field: str | None = None
     """Take that output under this key of --target, or of --input if there is no --target."""
-    vocab_size: int = 32768
-    """The size of the subword vocabulary, which is learned from both sides."""
-    width: int = 512
+    vocab_size: Annotated[int, Range(258, 2**20)] = 32768
+    """The size of the subword vocabulary, learned from both sides. 258 holds only the bytes."""
+    width: Annotated[int, WIDTHS] = 512
     """The width of its layers."""
-    encoder_depth: int = 6
+    encoder_depth: Annotated[int, LAYER_COUNTS] = 6
     """The layers of its encoder."""
-    depth: int = 6
+    depth: Annotated[int, LAYER_COUNTS] = 6
     """The layers of its decoder."""
-    heads: int = 8
+    heads: Annotated[int, HEAD_COUNTS] = 8
     """Attention heads in each layer."""
-    mlp_dim: int = 2048
+    mlp_dim: Annotated[int, MLP_WIDTHS] = 2048
     """The hidden width of each layer's MLP."""
     norm: Literal["before", "after"] = "before"
     """Where each sublayer is normalised. `after` is the original, and needs a long warm-up."""
-    positions: int = 256
+    positions: Annotated[int, Range(3, MAX_NEW_TOKENS)] = 256
     """The most tokens in a source or an output."""
-    dropout: float = 0.1
+    dropout: Annotated[float, FRACTIONS] = 0.1
     """The share of each sublayer's output that is dropped."""
-    label_smoothing: float = 0.1
+    label_smoothing: Annotated[float, FRACTIONS] = 0.1
     """The share of each target's probability that is spread over the vocabulary."""
 
     def __post_init__(self) -> None:

@@ -8,8 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from specdec_jax import hosts
-from specdec_jax.data.text import read_json
+from specdec_jax.files.encoding import read_json
 from specdec_jax.kernels.protocol import Span
 from specdec_jax.models.batch import NOTHING, Batch
 from specdec_jax.models.builder import Fetch, Fill, Shape, random_weights
@@ -26,7 +25,8 @@ from specdec_jax.models.importers.families import family_of
 from specdec_jax.models.layers import Dropout, keep_all
 from specdec_jax.models.regularization import dropout, smoothed_cross_entropy
 from specdec_jax.models.transformer import EncoderDecoder
-from specdec_jax.pretrained import Conventions
+from specdec_jax.runtime import hosts
+from specdec_jax.runtime.pretrained import Conventions
 from specdec_jax.training.data.batches import in_order
 from specdec_jax.training.data.corpus import Corpus
 from specdec_jax.training.verifier.config import VerifierConfig

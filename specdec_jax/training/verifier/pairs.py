@@ -10,13 +10,13 @@ import numpy as np
 import tokenizers
 from tokenizers import decoders, normalizers, pre_tokenizers, processors
 
-from specdec_jax.data import rows
-from specdec_jax.data.paths import Path, local_copy, write_whole
-from specdec_jax.data.rows import place_of
 from specdec_jax.errors import require
+from specdec_jax.files import rows
+from specdec_jax.files.paths import Path, local_copy, write_whole
+from specdec_jax.files.rows import place_of
 from specdec_jax.models.importers.checkpoint import Checkpoint
 from specdec_jax.models.importers.families import load_tokenizer
-from specdec_jax.pretrained import Conventions
+from specdec_jax.runtime.pretrained import Conventions
 from specdec_jax.training.data.shards import Sentence, Shard, write_shard
 from specdec_jax.training.records import Manifest, shard_path
 from specdec_jax.training.verifier.config import VerifierConfig

@@ -2,8 +2,6 @@
 
 import functools
 
-from specdec_jax import hosts
-from specdec_jax.data.tokenizer import Tokenizer
 from specdec_jax.errors import require
 from specdec_jax.kernels.cpu import limit_threads
 from specdec_jax.kernels.xla import XlaKernels
@@ -11,10 +9,12 @@ from specdec_jax.models.builder import Builder, Fetch
 from specdec_jax.models.importers.checkpoint import Checkpoint
 from specdec_jax.models.importers.families import build_model
 from specdec_jax.models.importers.generation_config import GenerationConfig
-from specdec_jax.pretrained import Conventions
+from specdec_jax.runtime import hosts
+from specdec_jax.runtime.compilation_cache import keep_compiled_code
 from specdec_jax.runtime.device import warn_of_idle_accelerator
-from specdec_jax.runtime.engine import keep_compiled_code
+from specdec_jax.runtime.pretrained import Conventions
 from specdec_jax.sharding import Layout, make_mesh
+from specdec_jax.text.tokenizer import Tokenizer
 from specdec_jax.training import records
 from specdec_jax.training.checkpoints import has_checkpoint
 from specdec_jax.training.data.corpus import Corpus

@@ -1,0 +1,35 @@
+"""One example of the input, whether it came from a file, a pipe or a Python call."""
+
+import dataclasses
+import unicodedata
+from typing import Any
+
+TokenIds = tuple[int, ...]
+
+# These characters show nothing, though Unicode does not class them as spaces or controls.
+_FILLERS = "\u034f\u115f\u1160\u2800\u3164\ufe0e\ufe0f\uffa0"
+
+
+@dataclasses.dataclass(frozen=True)
+class Example:
+    source: str | TokenIds
+    place: str
+    """Where it came from, for messages: "news.en, line 3" or "texts[2]"."""
+    target: str | TokenIds | None = None
+    """What its output must start with or, when scoring or evaluating, the whole given output."""
+    record: Any = None
+    """The JSON record or the table row that the source is a field of, to be written back."""
+    ends_burst: bool = False
+    """True if the next example had not been typed or piped yet, so this one is answered at once."""
+
+    @property
+    def is_blank(self) -> bool:
+        """Whether the source is empty or shows nothing. A model would invent a sentence for it."""
+        return is_blank(self.source) if isinstance(self.source, str) else not self.source
+
+
+def is_blank(text: str) -> bool:
+    """Returns whether the text shows nothing."""
+    return all(
+        c.isspace() or c in _FILLERS or unicodedata.category(c) in ("Cc", "Cf") for c in text
+    )

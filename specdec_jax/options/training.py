@@ -1,0 +1,212 @@
+"""The settings of distillation, and those that training runs share. Imports no JAX."""
+
+import dataclasses
+import math
+from typing import Annotated, Any, ClassVar, Literal
+
+from specdec_jax.errors import require
+from specdec_jax.files.paths import Path, at_revision
+from specdec_jax.files.rows import Rows
+from specdec_jax.options.checks import Range, without_effect
+from specdec_jax.options.decoding import (
+    BATCH_SIZES,
+    BEAM_SIZES,
+    LENGTH_PENALTIES,
+    MAX_BLOCK_SIZE,
+    MAX_COUNT,
+    DecodeOptions,
+    HostOptions,
+    LengthOptions,
+    LoadOptions,
+    SetupOptions,
+    check_dtype,
+)
+
+DEFAULT_MINUTES = 20.0
+LAYER_COUNTS = Range(1, 128)
+WIDTHS = Range(1, 8192)
+HEAD_COUNTS = Range(1, 256)
+MLP_WIDTHS = Range(1, 65_536)
+FRACTIONS = Range(0, 0.9)
+# A run's record leaves out paths and hardware. It knows its model and input by their content.
+_NOT_RECORDED = {"output", "input", "distilled", "start_from", "field", "target", "target_field"}
+_NOT_RECORDED |= {"revision", "threads", "states", "mesh", "shard_weights", *vars(HostOptions())}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class JobConfig(LengthOptions, SetupOptions, HostOptions):
+    output: Path
+    """The folder to write. Running the same command again resumes it."""
+    input: Path | None = None
+    """Source text, one a line, or tfds:NAME:SPLIT. By default standard input."""
+    field: str | None = None
+    """Read JSON Lines or a dataset, and take the text under this key."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        model = vars(self).get("model")
+        require(model or not self.revision, "--revision needs --model")
+        object.__setattr__(self, "model", model and at_revision(model, self.revision))
+
+    def unused(self) -> list[str]:
+        """A sentence for each setting that was given and has no effect."""
+        settings = vars(self)
+        needs = {
+            "length_penalty": (settings.get("num_beams", 1) > 1, "--num-beams above 1"),
+            "adam_beta2": (settings.get("optimizer") == "adam", "--optimizer adam"),
+            "field": (not settings.get("distilled"), "--input"),
+        }
+        return without_effect(self, needs)
+
+    @property
+    def rows(self) -> Rows:
+        rows = Rows(self.input, self.field)
+        require(rows.repeatable or not self.distributed, "--distributed needs an --input file")
+        return rows
+
+    @property
+    def loading(self) -> LoadOptions:
+        return LoadOptions(threads=self.threads, mesh=self.mesh)
+
+    @property
+    def decoding(self) -> DecodeOptions:
+        names = (*vars(LengthOptions()), "num_beams", "length_penalty")
+        return DecodeOptions(**{name: getattr(self, name) for name in names if hasattr(self, name)})
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DistillConfig(JobConfig):
+    model: str
+    """The verifier: a Hugging Face hub id or a checkpoint folder."""
+    kind: str = "attached"
+    """The drafter: attached or independent. Only data for the first may hold states."""
+    num_beams: Annotated[int, BEAM_SIZES] = 1
+    """Above 1, distil by beam search. Exact mode accepts more from a drafter taught greedily."""
+    length_penalty: Annotated[float, LENGTH_PENALTIES] = 1.0
+    """Beam search divides an output's log-probability by its length to this power."""
+    distill_batch_size: Annotated[int | None, BATCH_SIZES] = None
+    """Sources distilled together. By default 32 a CPU, and 64 a chip."""
+    states: Literal["auto", "stored", "recomputed"] = "auto"
+    """The model's states, for an attached drafter. `auto` stores them on a CPU, if they fit."""
+    distill_dtype: str = "float32"
+    """The model's type while it distils. bfloat16 is faster, and changes a few of its outputs."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_dtype(self.distill_dtype, "distill_dtype")
+
+    @property
+    def loading(self) -> LoadOptions:
+        return LoadOptions(threads=self.threads, mesh=self.mesh, dtype=self.distill_dtype)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TrainConfig(JobConfig):
+    # The weights that start as the verifier's, by the start of their names.
+    COPIED: ClassVar[tuple[str, ...]] = ()
+
+    distilled: Path | None = None
+    """Train on this output of `specdec distill`, instead of on --input."""
+    minutes: Annotated[float | None, Range(0.001, 1e6)] = None
+    """The time for the whole run, distilling included. 20 unless --steps is given."""
+    steps: Annotated[int | None, Range(1, MAX_COUNT)] = None
+    """Train for this many updates instead of a time."""
+    batch_tokens: Annotated[int, Range(1, 2**22)] = 1536
+    """Tokens in a batch, padding included, on the longer of the source and output sides."""
+    batch_size: Annotated[int | None, BATCH_SIZES] = None
+    """Sentences in a batch, whatever their length, instead of --batch-tokens."""
+    accumulate: Annotated[int, Range(1, 4096)] = 1
+    """Batches whose gradients are summed for each update."""
+    dtype: str = "float32"
+    """The type of matrix products: float32 or bfloat16. Weights are updated in float32."""
+    optimizer: Literal["muon", "adam"] = "muon"
+    """Muon learns more from each update, and its own cost grows with the cube of the width."""
+    learning_rate: Annotated[float, Range(1e-9, 1)] = 4e-3
+    """The peak learning rate."""
+    adam_beta2: Annotated[float, Range(0, 0.99999)] = 0.999
+    """With --optimizer adam: the decay of its second moments."""
+    schedule: Literal["linear", "inverse-sqrt"] = "linear"
+    """How the rate falls after the warm-up."""
+    warmup: Annotated[float, Range(1e-6, 0.5)] = 0.03
+    """The share of the budget over which the rate rises."""
+    evaluations: Annotated[int, Range(1, MAX_COUNT)] = 10
+    """The most times to measure on the held-out lines. The best network is the one saved."""
+    average: Annotated[int, Range(1, 100)] = 1
+    """Also measure the mean of this many last checkpoints, a hundredth of the budget apart."""
+    checkpoint_seconds: Annotated[float, Range(0, math.inf)] = 60
+    """Time between the checkpoints that a killed run resumes from."""
+    shard_weights: bool = False
+    """Split the weights and the optimiser's state over `data` too, to save memory."""
+    seed: Annotated[int, Range(0, 2**64 - 1)] = 0
+    """Seeds the first weights, the held-out lines and the order of the data."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(self.minutes is None or self.steps is None, "give --minutes or --steps, not both")
+        require(not (self.input and self.distilled), "give --input or --distilled, not both")
+        check_dtype(self.dtype)
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """What a run's record holds."""
+        return {name: value for name, value in vars(self).items() if name not in _NOT_RECORDED}
+
+    @property
+    def trained_part(self) -> str | None:
+        """The one module that is trained, if the others are left alone."""
+        return None
+
+    @property
+    def seconds(self) -> float | None:
+        """The budget, if it is a time."""
+        return None if self.steps else 60 * (self.minutes or DEFAULT_MINUTES)
+
+    def spent(self, steps: int, seconds: float, setup: float) -> float:
+        """The fraction of the updates' budget that is used. `setup` is the time before them."""
+        if self.seconds is None:
+            return min(steps / (self.steps or 1), 1)
+        # Some is kept for the last measurements, and some for updates however long the setup took.
+        left = self.seconds - setup - min(0.04 * self.seconds, 30) * (setup > 0)
+        return min(seconds / max(left, 0.2 * self.seconds), 1)
+
+    def rows_for(self, slots: int) -> int:
+        """The sentences in a batch whose longer side has this many slots."""
+        return self.batch_size or max(1, self.batch_tokens // slots)
+
+    def blocks_for(self, output_slots: int) -> int:
+        return 0
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DrafterConfig(TrainConfig, DistillConfig):
+    """What every kind of drafter shares."""
+
+    SLOTS_FOR_A_BLOCK: ClassVar[int]  # by default it learns from a block for each so many tokens
+    READS_STATES: ClassVar[bool] = False  # whether its data must hold the verifier's states
+    # Sizes of parts that a drafter may lack, and that a run which starts from it may add.
+    ADDED: ClassVar[tuple[str, ...]] = ()
+
+    model: str = ""
+    """The verifier. By default that of --distilled, of --start-from, or of the run to resume."""
+    kind: str = "attached"
+    """What to train: attached, independent (the paper's Spec-Drafter) or verifier."""
+    start_from: Path | None = None
+    """Start from this drafter, a folder or a bundled one's name, to adapt it to other text."""
+    block_size: Annotated[int, Range(1, MAX_BLOCK_SIZE)] = 7
+    """The most tokens that the drafter can draft in one step."""
+    shortlist: Annotated[int, Range(1, MAX_COUNT)] = 6144
+    """It drafts the most frequent tokens of the distilled text: this many."""
+    blocks: Annotated[int | None, Range(1, 1024)] = None
+    """Blocks taken from each sentence of a batch. By default in proportion to its length."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(self.model, "give --model, the verifier to draft for")
+
+    @property
+    def copies(self) -> bool:
+        """Whether it can draft a token of the source that is not on its shortlist."""
+        return False
+
+    def blocks_for(self, output_slots: int) -> int:
+        return self.blocks or -(-output_slots // self.SLOTS_FOR_A_BLOCK)

@@ -1,0 +1,170 @@
+"""Text to ids and back, with the special and language tokens that a checkpoint expects."""
+
+import dataclasses
+import functools
+import hashlib
+import json
+import re
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+
+from specdec_jax.errors import flag, nearest, require
+from specdec_jax.files.encoding import check_text
+from specdec_jax.options.decoding import TaskOptions
+from specdec_jax.text import languages
+from specdec_jax.text.tokenizer_files import Find, TokenizerFiles
+from specdec_jax.text.unknown import GAP, fill_gaps
+from specdec_jax.text.vocabulary import Frame, Vocabulary
+
+# `clean_up_tokenization_spaces` takes the spaces out of each of these, in this order.
+_TIGHTENED = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
+# The end of a text that the next tokens may still change: half a character, or the start of those.
+_UNSETTLED = re.compile("(\N{REPLACEMENT CHARACTER}| n'?| '[vr]?| )+$")
+
+
+@dataclasses.dataclass(frozen=True)
+class Encoded:
+    ids: list[int]
+    truncated: bool
+
+
+class Tokenizer:
+    def __init__(self, model: str, kind: str, find: Find):
+        """`kind` is transformers' name for its class, unless its own config has one."""
+        files = TokenizerFiles(model, kind, find)
+        self._source, self._target = files.vocabularies()
+        self.kind, self.files, self._cleans_spaces = files.kind, files.used, files.cleans_spaces
+        self._keeps_end = files.config.get("truncation_side") == "left"
+        self.languages = languages.BY_KIND.get(self.kind)
+        if self.languages and self.languages.default:
+            self.languages = dataclasses.replace(
+                self.languages,
+                default=files.config.get("src_lang") or self.languages.default,
+                last=files.config.get("legacy_behaviour") or self.languages.last,
+            )
+
+    @property
+    def size(self) -> int:
+        return len(self._target.ids)
+
+    @functools.cached_property
+    def digest(self) -> str:
+        """The same for tokenizers that give each piece the same id."""
+        sides = [sorted(side.ids.items()) for side in dict.fromkeys((self._source, self._target))]
+        return hashlib.sha256(json.dumps(sides).encode()).hexdigest()[:16]
+
+    @functools.cached_property
+    def _language_tokens(self) -> dict[str, int]:
+        if self.languages is None:
+            return {}
+        ids, pattern = self._source.ids, re.compile(self.languages.spelling.format(r"(\w+)"))
+        marks = ids if self.languages.target == "source" else self._source.special
+        return {match[1]: ids[match[0]] for match in map(pattern.fullmatch, marks) if match}
+
+    @functools.cached_property
+    def _end_token(self) -> int:
+        return self._source.ids["</s>"]
+
+    def language(self, code: str, option: str) -> int:
+        """The token of a language, which the user gave as `option`."""
+        codes = self._language_tokens
+        require(codes, f"this model has no language tokens for {flag(option)}")
+        require(
+            code in codes,
+            f"{flag(option)} is {code!r}, which this model lacks; "
+            f"the nearest is {nearest(code, codes)!r}",
+        )
+        return codes[code]
+
+    def is_language(self, token: int) -> bool:
+        return token in self._language_tokens.values()
+
+    def frame(self, task: TaskOptions) -> Frame:
+        """The special tokens about each source."""
+        style = self.languages
+        if style and style.default:
+            token = self.language(task.source_lang or style.default, "source_lang")
+            return ([], [self._end_token, token]) if style.last else ([token], [self._end_token])
+        require(not task.source_lang, "this model has no language tokens for --source-lang")
+        if task.target_lang:
+            return [self.language(task.target_lang, "target_lang")], self._source.frame[1]
+        return self._source.frame
+
+    def encode(self, text: str) -> list[int]:
+        """The ids of a source text, with the special tokens that the model expects around it."""
+        return self.encode_source(text, sys.maxsize, self.frame(TaskOptions())).ids
+
+    def encode_source(self, text: str, limit: int, frame: Frame | None = None) -> Encoded:
+        """At most `limit` ids. A text that is cut keeps its special tokens."""
+        return self._framed(self._source, text, limit, frame or self._source.frame)
+
+    def encode_target(self, text: str, limit: int, frame: Frame) -> Encoded:
+        return self._framed(self._target, text, limit, frame)
+
+    def spellings(self, phrase: str) -> set[tuple[int, ...]]:
+        """Its ids at the start of a text and after a space; none if it has an unknown character."""
+        target, phrase = self._target, phrase.strip()
+        found = {tuple(target.encode(text)) for text in (phrase, f" {phrase}")}
+        return {ids for ids in found if ids and target.unknown not in map(target.piece, ids)}
+
+    def _framed(self, vocabulary: Vocabulary, text: str, limit: int, frame: Frame) -> Encoded:
+        check_text(text, "a text")
+        ids, (before, after) = vocabulary.encode(text), frame
+        extra = max(len(before) + len(ids) + len(after) - limit, 0)
+        kept = ids[extra:] if self._keeps_end else ids[: len(ids) - extra]
+        return Encoded([*before, *kept, *after], extra > 0)
+
+    def output_ids(self, size: int) -> list[int]:
+        """For each of `size` source ids, the output's id of the same piece, or -1."""
+        ids = self._target.ids
+        return [ids.get(self._source.piece(token), -1) for token in range(size)]
+
+    def decode(self, ids: Sequence[int], source: str = "", keep_special: bool = False) -> str:
+        """The output's text. Its unknown characters are taken from `source`, or marked."""
+        text = self._cleaned(self._target.decode(ids, GAP, keep_special))
+        return fill_gaps(text, *self._gaps_in(source)) if GAP in text else text
+
+    def decode_known(self, ids: Sequence[int]) -> str:
+        """The text of the known tokens alone, with their spaces as they are."""
+        return self._target.decode(ids, gap="")
+
+    def decode_source(self, ids: Sequence[int]) -> str:
+        return fill_gaps(self._source.decode(ids))
+
+    def _cleaned(self, text: str) -> str:
+        for spaced in _TIGHTENED if self._cleans_spaces else ():
+            text = text.replace(spaced, spaced.strip())
+        return text
+
+    def _gaps_in(self, source: str) -> tuple[str, list[str]]:
+        """The source as the model reads it, and the text in each of its gaps."""
+        vocabulary, tokens = self._source, self._source.split(source)
+        lost = [text for token, text in tokens if vocabulary.piece(token) == vocabulary.unknown]
+        return vocabulary.decode([token for token, _ in tokens]), lost
+
+    def whole_characters(self, ids: Sequence[int]) -> str:
+        """The tokens' own text, without a last character whose bytes have not all come."""
+        return self.decode_known(ids).rstrip("\N{REPLACEMENT CHARACTER}")
+
+    def pieces_of(
+        self, outputs: Iterable[Sequence[int]], source: str = "", keep_special: bool = False
+    ) -> Iterator[str]:
+        """The text that each of a series of growing outputs adds."""
+        ids: Sequence[int] = ()
+        given, fillable = 0, bool(self._gaps_in(source)[1])
+        for ids in outputs:
+            text = self._target.decode(ids, GAP, keep_special)
+            # What fills a gap can depend on the whole output, and the next token may widen it.
+            text = text.partition(GAP)[0] if fillable else text.rstrip(GAP)
+            text = _UNSETTLED.sub("", text) if self._cleans_spaces else text.rstrip("\ufffd")
+            if piece := fill_gaps(self._cleaned(text))[given:]:
+                given += len(piece)
+                yield piece
+        if rest := self.decode(ids, source, keep_special)[given:]:
+            yield rest
+
+    def is_special(self, token: int) -> bool:
+        return self.piece(token) in self._target.special
+
+    def piece(self, token: int) -> str:
+        return self._target.piece(token)

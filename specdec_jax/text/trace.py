@@ -1,0 +1,132 @@
+"""The speculation as a page: for each step, the drafts that passed and failed, and the model's own.
+
+Each kind has a mark of its own as well as a colour, and the page loads nothing.
+"""
+
+import collections
+import contextlib
+import dataclasses
+import html
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from specdec_jax.files.destinations import PAGE_START
+from specdec_jax.files.paths import Path, open_bytes
+from specdec_jax.text.tokenizer import Tokenizer
+
+# Colours are washes over the page's own, so that they suit any notebook's theme.
+_STYLE = """<style>
+.specdec { display: flex; flex-direction: column; font: 15px/2.2 system-ui, sans-serif }
+.specdec header { order: -1 }
+.specdec p { margin: 0; overflow-wrap: anywhere; font-size: inherit; line-height: inherit }
+.specdec section { border-top: 1px solid #8886; padding: .6em 0 }
+.specdec .source { line-height: 1.5; margin-bottom: .3em; opacity: .8 }
+.specdec .step { border: 1px solid #888; border-radius: 4px; display: inline-block;
+  line-height: 1.5; margin-right: .3em; padding: .1em .3em; white-space: pre-wrap }
+.specdec ins { background: #2a74; text-decoration: underline; text-underline-offset: .2em }
+.specdec del { background: #d443; font-size: .85em; opacity: .75 }
+.specdec b { background: #48f4 }
+.specdec table { border-collapse: collapse; line-height: 1.5; margin: .6em 0 }
+.specdec caption { font-weight: bold; text-align: left; white-space: nowrap }
+.specdec td, .specdec th { font-weight: normal; padding: 0 .8em 0 0; text-align: right }
+.specdec .bar { width: 16em }
+.specdec .bar div { border-top: .8em solid; opacity: .6 }
+</style>"""
+_LEGEND = (
+    "Each box is one pass of the model: <ins>drafts that it accepted</ins> "
+    "<del>drafts that it rejected</del> <b>its own token</b>"
+)
+_PAGE = f"""{PAGE_START}
+<meta name="viewport" content="width=device-width"><meta name="color-scheme" content="light dark">
+<body style="margin: 2em auto; max-width: 60em; padding: 0 1em">"""
+
+
+class Step(NamedTuple):
+    accepted: list[int]
+    rejected: list[int]
+    own: list[int]  # one token, or none if the output ended on a draft
+
+
+@dataclasses.dataclass(frozen=True)
+class Trace:
+    source: str
+    ids: list[int]
+    settled: Sequence[int]  # these two are a row of decoding.loop.History
+    drafts: Sequence[Sequence[int]]
+    tokenizer: Tokenizer
+
+    def steps(self) -> Iterator[Step]:
+        for cursor, count in enumerate(self.settled):
+            if count:
+                tokens = self.ids[cursor : cursor + count]
+                drafts = [int(token) for token in self.drafts[cursor] if token >= 0]
+                passed = len(tokens) - (drafts[:count] != tokens)
+                rejected = drafts[passed:] if passed < count else []
+                yield Step(tokens[:passed], rejected, tokens[passed:])
+
+
+def as_html(trace: Trace) -> str:
+    """For a notebook."""
+    counts = collections.Counter(len(step.accepted) for step in trace.steps())
+    return f'{_STYLE}<div class="specdec">{_section(trace)}{_header(counts, len(trace.ids))}</div>'
+
+
+@contextlib.contextmanager
+def open_page(path: Path) -> Iterator[Callable[[int, Trace], None]]:
+    """Gives a function that adds a numbered row. The page is whole however the job ends."""
+    counts: collections.Counter[int] = collections.Counter()
+    tokens = 0
+
+    def add(number: int, trace: Trace) -> None:
+        nonlocal tokens
+        counts.update(len(step.accepted) for step in trace.steps())
+        tokens += len(trace.ids)
+        file.write(_section(trace, f"{number}. ").encode())
+
+    with open_bytes(path, "w") as file:
+        file.write(f'{_PAGE}{_STYLE}<div class="specdec">\n'.encode())
+        try:
+            yield add
+        finally:
+            file.write(f"{_header(counts, tokens)}</div></body></html>\n".encode())
+
+
+def _section(trace: Trace, label: str = "") -> str:
+    boxes: list[str] = []
+    settled: list[int] = []
+    for step in trace.steps():
+        parts = {"ins": _added(trace.tokenizer, settled, step.accepted)}
+        settled += step.accepted
+        parts["del"] = _added(trace.tokenizer, settled, step.rejected)
+        parts["b"] = _added(trace.tokenizer, settled, step.own)
+        settled += step.own
+        marked = (f"<{tag}>{html.escape(text)}</{tag}>" for tag, text in parts.items() if text)
+        boxes.append(f'<span class="step">{"".join(marked)}</span>')
+    source = f'<p class="source" dir="auto">{label}{html.escape(trace.source)}</p>'
+    return f'<section>{source}<p dir="auto">{"".join(boxes)}</p></section>\n'
+
+
+def _added(tokenizer: Tokenizer, before: list[int], tokens: list[int]) -> str:
+    """The text that tokens add, with special ones spelled out."""
+    ids, added = before[-8:], ""
+    text = tokenizer.whole_characters(ids)
+    for token in tokens:
+        ids.append(token)
+        earlier, text = text, tokenizer.whole_characters(ids)
+        new = text[len(earlier) :]
+        added += tokenizer.piece(token) if tokenizer.is_special(token) else new
+    return added.replace(" ", "\N{OPEN BOX}") if added.isspace() else added
+
+
+def _header(counts: collections.Counter[int], tokens: int) -> str:
+    steps, most = counts.total(), max(counts.values(), default=1)
+    rows = "".join(
+        f'<tr><th scope="row">{length}</th><td>{counts[length]}</td>'
+        f'<td class="bar"><div style="width: {counts[length] / most:.1%}"></div></td></tr>'
+        for length in range(max(counts, default=-1) + 1)
+    )
+    return (
+        f"<header><table><caption>{tokens} tokens in {steps} steps: "
+        f"{tokens / max(steps, 1):.2f} tokens per step</caption>"
+        f"<tr><th>Drafts accepted</th><th>Steps</th></tr>{rows}</table><p>{_LEGEND}</p></header>"
+    )

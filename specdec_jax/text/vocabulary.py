@@ -1,0 +1,188 @@
+"""Pieces of text and their ids, from each kind of file that checkpoints ship."""
+
+import abc
+import base64
+import json
+import re
+from collections.abc import Mapping, Sequence
+
+import sentencepiece
+import tokenizers
+from tokenizers import AddedToken, decoders, normalizers, pre_tokenizers
+
+from specdec_jax.errors import explained, require
+from specdec_jax.files.paths import Path
+from specdec_jax.text.unknown import GAP
+
+Frame = tuple[list[int], list[int]]  # the special tokens before a text, and after it
+Added = Mapping[int, AddedToken]  # by id: tokens that are found in a text before it is split
+
+
+class Vocabulary(abc.ABC):
+    frame: Frame
+    ids: Mapping[str, int]
+    special: set[str]  # left out of decoded text
+    unknown: str  # the piece for text that it has no other for
+
+    @abc.abstractmethod
+    def split(self, text: str) -> list[tuple[int, str]]:
+        """Each token, without the frame, and the text that it stands for."""
+
+    @abc.abstractmethod
+    def join(self, pieces: list[str]) -> str: ...
+
+    @abc.abstractmethod
+    def piece(self, token: int) -> str:
+        """Empty for an id that only pads the model's tables."""
+
+    def encode(self, text: str) -> list[int]:
+        return [token for token, _ in self.split(text)]
+
+    def decode(self, ids: Sequence[int], gap: str = GAP, keep_special: bool = False) -> str:
+        """With `gap` for each unknown token."""
+        pieces = (gap if piece == self.unknown else piece for piece in map(self.piece, ids))
+        left_out = () if keep_special else self.special
+        return self.join([piece for piece in pieces if piece and piece not in left_out])
+
+
+class JsonVocabulary(Vocabulary):
+    """A tokenizer of the `tokenizers` library, as in `tokenizer.json`."""
+
+    def __init__(self, backend: tokenizers.Tokenizer, added: Added, unknown: str):
+        backend.no_padding()
+        backend.no_truncation()
+        present = backend.get_added_tokens_decoder()
+        for index, token in sorted(added.items()):
+            if present.get(index) != token:
+                backend.add_tokens([token])
+                require(
+                    backend.token_to_id(token.content) == index,
+                    f"the tokenizer's files disagree on the id of {token.content!r}",
+                )
+        sample = backend.encode("a")
+        inside = [place for place, owner in enumerate(sample.sequence_ids) if owner is not None]
+        require(inside, "the tokenizer is empty; copy the files of the one that the model had")
+        self.frame = sample.ids[: inside[0]], sample.ids[inside[-1] + 1 :]
+        tokens = backend.get_added_tokens_decoder().values()
+        self.special = {token.content for token in tokens if token.special}
+        self.backend, self.unknown = backend, unknown
+
+    @property
+    def ids(self) -> Mapping[str, int]:  # type: ignore[override]
+        return self.backend.get_vocab()
+
+    def split(self, text: str) -> list[tuple[int, str]]:
+        found = self.backend.encode(text, add_special_tokens=False)
+        return [(i, text[a:b]) for i, (a, b) in zip(found.ids, found.offsets, strict=True)]
+
+    def encode(self, text: str) -> list[int]:
+        return self.backend.encode(text, add_special_tokens=False).ids
+
+    def join(self, pieces: list[str]) -> str:
+        decoder = self.backend.decoder
+        return decoder.decode(pieces) if decoder else " ".join(pieces)
+
+    def piece(self, token: int) -> str:
+        return self.backend.id_to_token(token) or ""
+
+
+def split_as_sentencepiece(backend: tokenizers.Tokenizer, strip: bool, by_word: bool) -> None:
+    """Sets how spaces are read, as transformers 5 does for a class whatever its file says.
+
+    `strip` drops the spaces at a text's end, and `by_word` makes no token of any space by itself.
+    """
+    stored = json.loads(backend.normalizer.__getstate__()) if backend.normalizer else {}
+    for step in stored.get("normalizers", [stored]):
+        if table := step.get("precompiled_charsmap"):
+            steps: list[normalizers.Normalizer] = [normalizers.Precompiled(base64.b64decode(table))]
+            steps += [normalizers.Strip(left=False, right=True)] * strip
+            steps += [normalizers.Replace(tokenizers.Regex(" {2,}"), " ")]
+            backend.normalizer = normalizers.Sequence(steps)
+    splits = [pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace()][not by_word :]
+    backend.pre_tokenizer, backend.decoder = pre_tokenizers.Sequence(splits), decoders.Metaspace()
+
+
+class _ListedVocabulary(Vocabulary):
+    """Finds the added tokens in a text, and leaves what is between them to `pieces_in`."""
+
+    def __init__(self, ids: Mapping[str, int], added: Added, unknown: str):
+        self.ids = {**ids, **{token.content: index for index, token in added.items()}}
+        self._pieces = {index: piece for piece, index in self.ids.items()}
+        self.special = {token.content for token in added.values() if token.special}
+        self._added = {token.content for token in added.values()}
+        longest_first = sorted(added.values(), key=lambda token: -len(token.content))
+        self._pattern = re.compile(f"({'|'.join(map(_pattern_of, longest_first))})")
+        with explained("the tokenizer's vocabulary lacks a special token"):
+            self.frame = [], [self.ids["</s>"]]
+            self.unknown, self._unknown_id = unknown, self.ids[unknown]
+
+    @abc.abstractmethod
+    def pieces_in(self, text: str) -> list[str]: ...
+
+    def split(self, text: str) -> list[tuple[int, str]]:
+        pieces: list[str] = []
+        for place, part in enumerate(self._pattern.split(text)):
+            if place % 2:
+                pieces.append(part if part in self._added else part.strip())
+            else:
+                pieces += self.pieces_in(part)
+        return [(self.ids.get(p, self._unknown_id), p.replace("▁", " ")) for p in pieces]
+
+    def piece(self, token: int) -> str:
+        return self._pieces.get(token, "")
+
+
+def _pattern_of(token: AddedToken) -> str:
+    pattern = re.escape(token.content)
+    if token.single_word:
+        pattern = f"(?<![^ ]){pattern}(?![^ ])"
+    return r"\s*" * token.lstrip + pattern + r"\s*" * token.rstrip
+
+
+def read_sentencepiece(path: Path) -> sentencepiece.SentencePieceProcessor:
+    with explained(f"{path} is not a SentencePiece model"):
+        return sentencepiece.SentencePieceProcessor(model_proto=path.read_bytes())
+
+
+class PieceVocabulary(_ListedVocabulary):
+    """A SentencePiece model, whose pieces have the ids that the checkpoint gives them."""
+
+    def __init__(
+        self,
+        model: sentencepiece.SentencePieceProcessor,
+        ids: Mapping[str, int],
+        added: Added,
+        unknown: str,
+    ):
+        super().__init__(ids, added, unknown)
+        self._model = model
+
+    def pieces_in(self, text: str) -> list[str]:
+        return self._model.encode(text, out_type=str)
+
+    def join(self, pieces: list[str]) -> str:
+        return decoders.Metaspace().decode(pieces)
+
+
+class TranslationVocabulary(PieceVocabulary):
+    """Marian's and M2M100's. A text may start with a language, as in `>>fra<<`."""
+
+    def pieces_in(self, text: str) -> list[str]:
+        language = re.match(">>.*?<<", text)
+        lead = [language[0]] if language else []
+        return lead + super().pieces_in(text.removeprefix("".join(lead)))
+
+    def join(self, pieces: list[str]) -> str:
+        # It leaves the mark of a space in pieces that are the other language's alone.
+        return self._model.decode_pieces(pieces).replace("▁", " ").strip()
+
+
+class ByteVocabulary(_ListedVocabulary):
+    """ByT5's, with a piece for each byte."""
+
+    def pieces_in(self, text: str) -> list[str]:
+        return list(text.encode().decode("latin-1"))
+
+    def join(self, pieces: list[str]) -> str:
+        parts = (p.encode("utf-8" if p in self._added or p == GAP else "latin-1") for p in pieces)
+        return b"".join(parts).decode(errors="ignore")

@@ -1,0 +1,77 @@
+"""`gs://` paths, with a folder in the place of Cloud Storage."""
+
+import shutil
+import signal
+
+import pytest
+import stand_in_bucket
+from processes import ended, started, wait_for
+from runs import saved_steps, scalars
+
+from specdec_jax.files import output
+from specdec_jax.files.paths import Path
+from specdec_jax.training.data.corpus import Corpus
+from specdec_jax.training.records import Manifest
+
+JOB = ["--model", "gs://b/model", "--input", "gs://b/source.txt"]
+
+
+@pytest.fixture
+def bucket(monkeypatch, tmp_path, t5_folder, source_file):
+    """The folder that holds `gs://b`. The working folder is another, which must stay empty."""
+    stand_in_bucket.install(tmp_path, monkeypatch)
+    shutil.copytree(t5_folder, tmp_path / "b/model")
+    shutil.copy(source_file, tmp_path / "b")
+    (tmp_path / "work").mkdir()
+    monkeypatch.chdir(tmp_path / "work")
+    yield tmp_path / "b"
+    assert not list((tmp_path / "work").iterdir())
+
+
+def test_decoding_reads_and_resumes_in_a_bucket(cli, bucket, t5_folder, source_file, trained):
+    expected = cli("decode", "--model", t5_folder, "--input", source_file)[1]
+    shutil.copytree(trained, bucket / "drafter")
+    (bucket / "out").write_text(expected[:200])
+    flags = ["--drafter", "gs://b/drafter", "--output", "gs://b/out", "--resume"]
+    assert cli("decode", *JOB, *flags)[0] == 0
+    assert (bucket / "out").read_text() == expected
+
+
+def test_rows_reach_a_bucket_before_the_job_ends(bucket, monkeypatch):
+    monkeypatch.setattr(output, "_UPLOAD_SECONDS", 0)
+    monkeypatch.setattr(output, "_UPLOAD_SHARE", float("inf"))
+    with output.open_output(Path("gs://b/out"), resume=False) as write:
+        write(b"first\n")
+        assert (bucket / "out").read_bytes() == b"first\n"
+        write(b"second\n")
+    assert (bucket / "out").read_bytes() == b"first\nsecond\n"
+
+
+def test_a_host_sees_the_shards_that_another_wrote_after_it_looked(cli, bucket):
+    folder, shard = Path("gs://b/data"), bucket / "data/00000.safetensors"
+    assert cli("distill", *JOB, "--output", folder)[0] == 0
+    others = shard.rename(bucket / "elsewhere")
+    assert shard.name not in [path.name for path in folder.iterdir()]
+    others.rename(shard)
+    assert Corpus(Manifest.read(folder).paths(folder), 23, 0, 0).lines > 500
+
+
+@pytest.mark.slow
+def test_training_in_a_bucket_is_killed_and_resumes(cli, refused, bucket, command):
+    command = [*command, *JOB, "--output", "gs://b/run", "--checkpoint-seconds", 0]
+    runner = [stand_in_bucket.__file__, bucket.parent]
+
+    def whole_steps():
+        return [int(p.parent.name) for p in bucket.glob("run/checkpoints/*/commit_success.txt")]
+
+    with started(*command, "--steps", 10**6, runner=runner) as process:
+        wait_for(lambda: max(whole_steps(), default=0) >= 3, process)
+        assert "another run is writing gs://b/run" in refused(*command, "--steps", 10**6)
+        process.send_signal(signal.SIGKILL)
+        ended(process)
+    last = max(whole_steps())
+    status, _, err = cli(*command, "--steps", last + 2)
+    assert (status, "training:   0%" in err) == (0, False), err
+    assert max(saved_steps(bucket / "run")) == last + 2
+    assert last + 2 in scalars(bucket / "run")["train/loss"]
+    assert (bucket / "run/weights.safetensors").exists()

@@ -1,0 +1,49 @@
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import tiny
+
+from specdec_jax.functional.beam import Beam, beam_search
+from specdec_jax.functional.rules import Rules
+from specdec_jax.kernels.protocol import Span
+from specdec_jax.runtime.batching import pad_sources
+
+SOURCES = [[5, 9, 4, 8, 1], [7, 3, 1], [12, 1]]
+
+
+def search(verifier, sources, rules, beam):
+    source = pad_sources(sources, len(sources))
+    cache = verifier.new_cache(verifier.encode(source), source.lengths, 13)
+    run = jax.jit(beam_search, static_argnums=5)
+    best, _ = run(verifier, cache, pad_sources([], len(sources), 0), rules, beam, 13)
+    tokens, lengths = best.tokens[:, 0], best.lengths[:, 0]
+    rows = zip(tokens, lengths, strict=True)
+    return [tokens[1 : length + 1].tolist() for tokens, length in rows]
+
+
+@pytest.mark.parametrize("penalty", [0.0, 1.0, 2.0])
+def test_a_beam_that_holds_every_output_finds_the_best(penalty):
+    verifier, words = tiny.model("t5"), [3, 4, 5]
+    banned = tuple(set(range(tiny.VOCAB)) - {*words, tiny.END})
+    rules = Rules(max_new_tokens=3, end_tokens=(tiny.END,), suppressed=banned)
+    texts = [[*ids, tiny.END] for n in range(3) for ids in itertools.product(words, repeat=n)]
+    texts += map(list, itertools.product(words, repeat=3))
+
+    def best(ids):
+        source = pad_sources([ids] * len(texts), len(texts))
+        cache = verifier.new_cache(verifier.encode(source), source.lengths, 3)
+        inputs = jnp.array([[0, *text, 0][:3] for text in texts])
+        logits = verifier.score(cache, inputs, Span.leading(jnp.full(len(texts), 3)))[0].logits
+        rows = zip(np.asarray(jax.nn.log_softmax(logits)), texts, strict=True)
+        return texts[np.argmax([p[range(len(t)), t].sum() / len(t) ** penalty for p, t in rows])]
+
+    assert search(verifier, SOURCES, rules, Beam(40, penalty)) == list(map(best, SOURCES))
+
+
+def test_a_row_of_a_batch_gets_its_solo_output():
+    verifier, rules = tiny.model("bart"), Rules(max_new_tokens=12, end_tokens=(tiny.END, 4, 6))
+    solo = [search(verifier, [source], rules, Beam(3))[0] for source in SOURCES]
+    assert search(verifier, SOURCES, rules, Beam(3)) == solo
