@@ -24,7 +24,7 @@ def logits_after(model, source, tokens):
     return np.array(_all_logits(model, Source(ids, lengths), padded))[len(tokens) - 1]
 
 
-def scores_after(model, source, output, rules):
+def scores_after(model, source, output, rules, prefix_length=0):
     tokens = [rules.start_token, *output]
     scores = logits_after(model, source, tokens)
     for token in set(tokens):
@@ -36,7 +36,13 @@ def scores_after(model, source, output, rules):
             if context == tokens[len(tokens) - size + 1 :]:
                 scores[token] = -np.inf
     for *start, token in rules.bad_words:
-        if len(start) <= len(output) and output[len(output) - len(start) :] == start:
+        end_token_alone = not start and token in rules.end_tokens
+        if not end_token_alone and tokens[max(len(tokens) - len(start), 0) :] == start:
+            scores[token] = -np.inf
+    for *start, token in rules.bad_words_after_boundary:
+        before = len(output) - len(start)
+        bounded = before == 0 or (before > 0 and output[before - 1] in rules.word_boundaries)
+        if bounded and output[before:] == start:
             scores[token] = -np.inf
     if len(output) < rules.min_new_tokens:
         scores[list(rules.end_tokens)] = -np.inf
@@ -45,7 +51,7 @@ def scores_after(model, source, output, rules):
             scores[:] = -np.inf
             scores[list(forced)] = 0
     scores[list(rules.suppressed)] = -np.inf
-    if len(output) == bool(rules.forced_first):
+    if len(output) == (prefix_length or bool(rules.forced_first)):
         scores[list(rules.suppressed_first)] = -np.inf
     return scores
 
@@ -63,7 +69,7 @@ def logprobs(model, source, output, start_token=0):
 def greedy(model, source, rules, start=()):
     output = list(start)
     while not finished(output, rules):
-        output.append(int(scores_after(model, source, output, rules).argmax()))
+        output.append(int(scores_after(model, source, output, rules, len(start)).argmax()))
     return output
 
 

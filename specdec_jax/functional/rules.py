@@ -1,6 +1,6 @@
 """A checkpoint's generation rules, applied at every position of a block."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import flax.struct
 import jax.numpy as jnp
@@ -26,6 +26,11 @@ class Rules:
     suppressed: tuple[int, ...] = flax.struct.field(pytree_node=False, default=())
     suppressed_first: tuple[int, ...] = flax.struct.field(pytree_node=False, default=())
     bad_words: tuple[tuple[int, ...], ...] = flax.struct.field(pytree_node=False, default=())
+    # These are banned only at the start of the output, and after one of the `word_boundaries`.
+    bad_words_after_boundary: tuple[tuple[int, ...], ...] = flax.struct.field(
+        pytree_node=False, default=()
+    )
+    word_boundaries: tuple[int, ...] = flax.struct.field(pytree_node=False, default=())
     no_repeat_ngram_size: int = flax.struct.field(pytree_node=False, default=0)
     repetition_penalty: float = flax.struct.field(pytree_node=False, default=1.0)
 
@@ -76,12 +81,18 @@ def limits_of(rules: Rules, prefixes: Prefixes) -> Limits:
     seen = jnp.arange(tokens.shape[2]) <= written
     banned = [
         *_when(written < rules.min_new_tokens, rules.end_tokens),
-        *_suppressed(rules, written),
+        *_suppressed(rules, prefixes),
     ]
     if size := rules.no_repeat_ngram_size:
         banned.append(jnp.where(seen & _follows_suffix(prefixes, size - 1), tokens, NONE))
-    if rules.bad_words:
-        banned.append(_completing(rules.bad_words, prefixes))
+    # As in transformers, an end token by itself is never a bad word.
+    if words := [w for w in rules.bad_words if len(w) > 1 or w[0] not in rules.end_tokens]:
+        banned.append(_completing(words, prefixes))
+    if rules.bad_words_after_boundary:
+        bounded = _follows_boundary(rules, prefixes)
+        banned.append(
+            jnp.where(bounded, _completing(rules.bad_words_after_boundary, prefixes), NONE)
+        )
     penalised = [jnp.where(seen, tokens, NONE)] if rules.repetition_penalty != 1 else []
     return Limits(tuple(banned), tuple(penalised), rules.repetition_penalty)
 
@@ -90,8 +101,10 @@ def _when(condition: Array, ids: tuple[int, ...]) -> list[Array]:
     return [jnp.where(condition, np.array(ids, np.int32), NONE)] if ids else []
 
 
-def _suppressed(rules: Rules, written: Array) -> list[Array]:
-    first = written == (1 if rules.forced_first else 0)
+def _suppressed(rules: Rules, prefixes: Prefixes) -> list[Array]:
+    """The first token that the model chooses comes after a target prefix or a forced token."""
+    written, given = prefixes.written, prefixes.prefix_lengths[:, None, None]
+    first = written == jnp.maximum(given, 1 if rules.forced_first else 0)
     return [*_when(written >= 0, rules.suppressed), *_when(first, rules.suppressed_first)]
 
 
@@ -103,7 +116,7 @@ def _forced(rules: Rules, prefixes: Prefixes) -> Iterator[tuple[Array, Array]]:
         (prefixes.caps[:, None, None] - 1, rules.forced_last),
     ):
         for allowed in _when(written >= 0, ids):
-            for banned in _suppressed(rules, written):
+            for banned in _suppressed(rules, prefixes):
                 allowed = jnp.where(
                     (allowed[..., None] == banned[:, :, None]).any(-1), NONE, allowed
                 )
@@ -115,17 +128,28 @@ def _back(prefixes: Prefixes, steps: int) -> Array:
     return jnp.take_along_axis(prefixes.tokens, (prefixes.written - steps).clip(0), 2, mode="clip")
 
 
-def _completing(words: tuple[tuple[int, ...], ...], prefixes: Prefixes) -> Array:
+def _completing(words: Sequence[tuple[int, ...]], prefixes: Prefixes) -> Array:
     """`[B, T, words]`: the last token of each word whose other tokens end the output."""
     longest = max(map(len, words))
     backwards = np.array(
         [(*word[::-1], *[NONE] * (longest - len(word))) for word in words], np.int32
     )
-    # As in transformers, the start token is never part of a word.
-    begun = prefixes.written + 1 >= np.array([len(word) for word in words])
+    # As in transformers, a word may begin with the start token.
+    begun = prefixes.written + 2 >= np.array([len(word) for word in words])
     for steps, wanted in enumerate(backwards.T[1:]):
         begun &= (wanted == NONE) | (_back(prefixes, steps) == wanted)
     return jnp.where(begun, backwards[:, 0], NONE)
+
+
+def _follows_boundary(rules: Rules, prefixes: Prefixes) -> Array:
+    """`[B, T, words]`: whether each word would start at a boundary, if the next token ended it."""
+    lengths = np.array([len(word) for word in rules.bad_words_after_boundary], np.int32)
+    before = prefixes.written + 1 - lengths
+    tokens = jnp.take_along_axis(prefixes.tokens, before.clip(0), 2, mode="clip")
+    # The table's last entry is false, and stands for all the higher ids.
+    is_boundary = np.zeros(max(rules.word_boundaries, default=0) + 2, bool)
+    is_boundary[list(rules.word_boundaries)] = True
+    return (before == 0) | ((before > 0) & jnp.take(is_boundary, tokens, mode="clip"))
 
 
 def _follows_suffix(prefixes: Prefixes, size: int) -> Array:

@@ -17,8 +17,10 @@ class Limits:
     def applied(self, scores: Array) -> Array:
         """To `scores[B, T, V]`, element by element, so a sharded vocabulary is never gathered."""
         if self.penalised:
-            lowered = jnp.where(scores < 0, scores * self.penalty, scores / self.penalty)
-            scores = jnp.where(listed(self.penalised, scores.shape), lowered, scores)
+            # XLA would turn a division by a constant into a product with its reciprocal, which
+            # rounds differently from transformers and the CPU kernels. It leaves an array alone.
+            factors = jnp.where(listed(self.penalised, scores.shape), self.penalty, 1.0)
+            scores = jnp.where(scores < 0, scores * factors, scores / factors)
         return (
             jnp.where(listed(self.banned, scores.shape), -jnp.inf, scores)
             if self.banned
