@@ -1,6 +1,7 @@
 """Small random models: as objects, and as a checkpoint folder that needs no download."""
 
 import dataclasses
+import io
 import json
 import zlib
 
@@ -25,6 +26,7 @@ from specdec_jax.text.tokenizer import Tokenizer as OurTokenizer
 END = 1
 VOCAB = 23
 POSITIONS = 40
+ADAPTED = "decoder.block.0.layer.1.EncDecAttention.q"
 WORDS = [f"w{index}" for index in range(3, VOCAB)]
 ATTACHED = ["--width", "32", "--heads", "2", "--mlp-dim", "64", "--block-size", "4"]
 ATTACHED += ["--learning-rate", "0.01", "--batch-tokens", "512", "--evaluations", "3"]
@@ -132,6 +134,33 @@ def write_marian(folder):
                 vocab_size=VOCAB, character_coverage=1, minloglevel=2, num_threads=1,
             )  # fmt: skip
     return folder
+
+
+def tokenizer_in(folder, kind=""):
+    return OurTokenizer("tiny", kind, {path.name: path for path in folder.iterdir()}.get)
+
+
+def write_pieces(path, lines, **settings):
+    """Trains a SentencePiece model, saves it at `path`, and returns it."""
+    model = io.BytesIO()
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(lines), model_writer=model, vocab_size=400, hard_vocab_limit=False,
+        character_coverage=1, minloglevel=2, num_threads=1, **settings,
+    )  # fmt: skip
+    path.write_bytes(model.getvalue())
+    return sentencepiece.SentencePieceProcessor(model_proto=model.getvalue())
+
+
+def write_adapter(folder, base, **settings):
+    """Saves a LoRA adapter for `write_t5`'s model, and returns what it adds to `ADAPTED`."""
+    folder.mkdir(exist_ok=True)
+    down, up = np.random.default_rng(0).standard_normal((2, 2, 16), np.float32)
+    factors = {"lora_A": down, "lora_B": up.T.copy()}
+    tensors = {f"base_model.model.{ADAPTED}.{name}.weight": part for name, part in factors.items()}
+    safetensors.numpy.save_file(tensors, folder / "adapter_model.safetensors")
+    config = {"peft_type": "LORA", "base_model_name_or_path": str(base), "r": 2, "lora_alpha": 6}
+    (folder / "adapter_config.json").write_text(json.dumps(config | settings))
+    return 3 * up.T @ down
 
 
 def byte_tokenizer(folder):

@@ -111,6 +111,19 @@ def test_the_hubs_reason_is_given(hub, name, revision, message):
         identity(f"tests/{name}", revision=revision)
 
 
+def test_an_adapter_beside_merged_weights_is_added_to_the_base_that_it_names(hub, tmp_path):
+    folders, _ = hub
+    tiny.write_adapter(folders["v2"], "tests/base")
+    tiny.write_adapter(tmp_path / "alone", folders["main"])
+    assert identity("tests/tiny", revision="v2") == identity(tmp_path / "alone")
+
+
+def test_an_adapter_whose_base_is_missing_says_so(hub):
+    tiny.write_adapter(hub[0]["v2"], "tests/misspelt")
+    with pytest.raises(SpecDecError, match="needs its base model: tests/misspelt"):
+        identity("tests/tiny", revision="v2")
+
+
 def test_a_folder_has_no_revisions(t5_folder):
     with pytest.raises(SpecDecError, match="is a folder"):
         identity(t5_folder, revision="v2")

@@ -1,6 +1,5 @@
 """The forms in which a model's weights come. tests/reference holds them to torch's own files."""
 
-import json
 import os
 
 import numpy as np
@@ -8,11 +7,12 @@ import pytest
 import safetensors.numpy
 import tiny
 import torch_files
+from tiny import write_adapter
 
 from specdec_jax import SpecDec, SpecDecError
 
 TEXTS = tiny.sentences(8)
-QUERY = "decoder.block.0.layer.1.EncDecAttention.q"
+QUERY = tiny.ADAPTED
 
 
 def outputs(folder):
@@ -75,23 +75,16 @@ def test_the_encoders_own_table_is_used(t5_folder, tmp_path, weights):
     assert [result.ids for result in results] == outputs(t5_folder)
 
 
-def write_adapter(folder, base, **settings):
-    """Gives what it adds to the weights."""
-    folder.mkdir(exist_ok=True)
-    down, up = np.random.default_rng(0).standard_normal((2, 2, 16), np.float32)
-    factors = {"lora_A": down, "lora_B": up.T.copy()}
-    tensors = {f"base_model.model.{QUERY}.{name}.weight": part for name, part in factors.items()}
-    safetensors.numpy.save_file(tensors, folder / "adapter_model.safetensors")
-    config = {"peft_type": "LORA", "base_model_name_or_path": str(base), "r": 2, "lora_alpha": 6}
-    (folder / "adapter_config.json").write_text(json.dumps(config | settings))
-    return 3 * up.T @ down
+def test_an_adapter_is_merged(t5_folder, tmp_path, weights):
+    weights[f"{QUERY}.weight"] += write_adapter(tmp_path / "adapter", t5_folder)
+    assert outputs(tmp_path / "adapter") == outputs(saved(tmp_path, weights)) != outputs(t5_folder)
 
 
-@pytest.mark.parametrize("beside", [False, True])
-def test_an_adapter_is_merged(t5_folder, tmp_path, weights, beside):
-    folder = tiny.write_t5(tmp_path / "adapter") if beside else tmp_path / "adapter"
-    weights[f"{QUERY}.weight"] += write_adapter(folder, "elsewhere" if beside else t5_folder)
-    assert outputs(folder) == outputs(saved(tmp_path, weights)) != outputs(t5_folder)
+def test_an_adapter_beside_full_weights_is_added_to_them_with_a_warning(tmp_path, weights):
+    folder = tiny.write_t5(tmp_path / "both")
+    weights[f"{QUERY}.weight"] += write_adapter(folder, "elsewhere")
+    with pytest.warns(UserWarning, match="applied twice.*move adapter_config.json"):
+        assert outputs(folder) == outputs(saved(tmp_path, weights))
 
 
 def test_an_adapted_models_data_is_not_its_bases(refused, t5_folder, trained, tmp_path):
@@ -113,6 +106,29 @@ def test_a_model_saved_without_its_tokenizer_is_told_to_take_its_bases(tmp_path)
     (tiny.write_t5(tmp_path) / "tokenizer.json").unlink()
     with pytest.raises(SpecDecError, match=r"saved without its tokenizer.*\(BASE_MODEL\)"):
         outputs(tmp_path)
+
+
+def test_a_model_with_only_berts_vocabulary_is_told_how_to_convert_it(tmp_path):
+    (tiny.write_t5(tmp_path) / "tokenizer.json").rename(tmp_path / "vocab.txt")
+    with pytest.raises(SpecDecError, match=r"vocab\.txt.*BertTokenizerFast.*save_pretrained"):
+        outputs(tmp_path)
+
+
+def test_a_trainers_folder_is_told_its_latest_checkpoint(tmp_path):
+    for name in ("checkpoint-2", "checkpoint-10", "checkpoint-best"):
+        (tmp_path / name).mkdir()
+    with pytest.raises(SpecDecError, match=r"Trainer's checkpoints.*checkpoint-10$"):
+        outputs(tmp_path)
+
+
+def test_is_gated_act_decides_whether_the_mlp_has_a_gate(tmp_path, weights):
+    for name in [name for name in weights if name.endswith(".wi.weight")]:
+        value = weights.pop(name)
+        weights |= {name.replace(".wi.", ".wi_0."): value, name.replace(".wi.", ".wi_1."): -value}
+    flan = {"feed_forward_proj": "gelu", "is_gated_act": True, "dense_act_fn": "gelu_new"}
+    usual = tiny.write_t5(tmp_path / "usual", config={"feed_forward_proj": "gated-gelu"})
+    tiny.write_t5(tmp_path, config=flan)
+    assert outputs(saved(tmp_path, weights)) == outputs(saved(usual, weights))
 
 
 def test_a_quantized_checkpoint_is_refused(tmp_path):

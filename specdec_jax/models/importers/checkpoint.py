@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from specdec_jax.errors import require
+from specdec_jax.errors import SpecDecError, require
 from specdec_jax.files.encoding import read_json
-from specdec_jax.files.paths import Path
+from specdec_jax.files.paths import Path, absolute
 from specdec_jax.models.importers import lora
 from specdec_jax.models.importers.repository import Repository
 from specdec_jax.models.importers.tensors import Tensors, read_tensors
@@ -31,10 +31,10 @@ class Checkpoint:
         self.adapter = read_json(adapter) if adapter else None
         if self.adapter is not None:
             lora.check_adapter(name, self.adapter)
-            weights = (f"{file}{index}" for file in _FILES for index in ("", ".index.json"))
-            if not (has_config and any(map(self._own.find, weights))):
-                self.base = Repository(self._base_name(self.adapter))
-        self.config = read_json(has_config or self.base.file("config.json"))
+            self.base = self._base_of(self.adapter)
+        self.config = read_json(
+            (self._own.is_folder and has_config) or self.base.file("config.json")
+        )
         method = self.config.get("quantization_config")
         require(
             not method,
@@ -42,14 +42,37 @@ class Checkpoint:
             "give the original, with --quantize int8",
         )
 
-    def _base_name(self, adapter: dict[str, Any]) -> str:
-        base, revision = adapter.get("base_model_name_or_path"), adapter.get("revision")
+    def _base_of(self, adapter: dict[str, Any]) -> Repository:
+        """Returns the repository of the weights that the adapter is added to.
+
+        Full weights beside an adapter often include it already. Like transformers, we use them only
+        in a folder, and take the base that the adapter names for a repository on the hub.
+        """
+        own, named = self._own, adapter.get("base_model_name_or_path")
+        weights = (f"{file}{index}" for file in _FILES for index in ("", ".index.json"))
+        if own.is_folder and own.find("config.json") and any(map(own.find, weights)):
+            if absolute(Path(str(named))) != absolute(Path(self.name)):
+                warnings.warn(
+                    f"{self.name} holds both full weights and a LoRA adapter, which is added to "
+                    "them. If they include it already, it is applied twice: in that case, move "
+                    f"{lora.CONFIG} out of the folder",
+                    stacklevel=3,
+                )
+            return own
         require(
-            base and isinstance(base, str),
+            named and isinstance(named, str),
             f"the adapter {self.name} names no base_model_name_or_path in its {lora.CONFIG}",
         )
-        assert isinstance(base, str)
-        return f"{base}@{revision}" if revision and not Path(base).is_dir() else base
+        assert isinstance(named, str)
+        revision = adapter.get("revision")
+        if named == own.id and not revision:
+            return own
+        base = Repository(f"{named}@{revision}" if revision and not Path(named).is_dir() else named)
+        try:
+            base.file("config.json")
+        except SpecDecError as error:
+            raise SpecDecError(f"the adapter {self.name} needs its base model: {error}") from error
+        return base
 
     def tokenizer_repository(self) -> Repository:
         """An adapter may bring a tokenizer of its own, with added tokens."""

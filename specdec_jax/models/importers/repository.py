@@ -6,7 +6,7 @@ import huggingface_hub
 from huggingface_hub import errors
 
 from specdec_jax.errors import SpecDecError, first_line, require
-from specdec_jax.files.paths import Path, is_remote, path_of
+from specdec_jax.files.paths import Path, is_remote, matching, path_of
 
 _LOG_IN = "to log in, run `hf auth login` or set HF_TOKEN"
 
@@ -21,6 +21,10 @@ class Repository:
         self.id, _, revision = (name, "", "") if self._folder else name.partition("@")
         self.revision = revision or None
         self._found: dict[str, Path | None] = {}
+
+    @property
+    def is_folder(self) -> bool:
+        return self._folder is not None
 
     def find(self, filename: str) -> Path | None:
         if self._folder:
@@ -42,7 +46,10 @@ class Repository:
 
     def lacks(self, what: str) -> SpecDecError:
         if self._folder:
-            return SpecDecError(f"{self.name} has no {what}")
+            problem = f"{self.name} has no {what}"
+            if latest := _latest_trainer_checkpoint(self._folder):
+                problem += f"; it holds a Trainer's checkpoints, so name one, such as {latest}"
+            return SpecDecError(problem)
         if huggingface_hub.is_offline_mode():
             return SpecDecError(
                 f"the cache has no {what} of {self.name}, and HF_HUB_OFFLINE is set"
@@ -90,6 +97,15 @@ class Repository:
             f"{self.name} is not a folder, and the hub did not give its {filename}: {reason}"
             + (f" (the hub says: {' '.join(said.split())})" if said else "")
         )
+
+
+def _latest_trainer_checkpoint(folder: Path) -> Path | None:
+    by_step = {
+        int(found[1]): path
+        for path in matching(folder, "checkpoint-*")
+        if (found := re.fullmatch(r"checkpoint-(\d+)", path.name))
+    }
+    return by_step[max(by_step)] if by_step else None
 
 
 def _status(error: BaseException | None) -> int | None:

@@ -18,7 +18,7 @@ def convert(checkpoint: Checkpoint) -> tuple[ModelConfig, Fetch]:
         head_dim=hf["d_kv"],
         mlp_dim=hf["d_ff"],
         activation=hf.get("dense_act_fn", activation),
-        gated=projection.startswith("gated-"),
+        gated=hf.get("is_gated_act", projection.startswith("gated-")),
         epsilon=hf.get("layer_norm_epsilon", 1e-6),
         scale_queries=False,
     )
