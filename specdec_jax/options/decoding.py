@@ -110,9 +110,16 @@ class TaskOptions(Options):
     prefix: str = ""
     """Text to put before each source, such as "translate English to German: "."""
     source_lang: str | None = None
-    """For a multilingual model: the sources' language, in its own code, such as eng_Latn."""
+    """The sources' language: in a multilingual model's own code, or for splitting, such as de."""
     target_lang: str | None = None
     """For a multilingual model: the language to write."""
+    ignore_settings: tuple[str, ...] = ()
+    """Decode without these generation settings of the checkpoint, which cannot be applied."""
+
+    @property
+    def splits(self) -> bool:
+        """Whether sources are split into sentences."""
+        return False
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -217,6 +224,10 @@ class DecodeOptions(RuleOptions, ScoreOptions):
         }
         asked = [name for name, on in modes.items() if on]
         require(len(asked) < 2, f"{' and '.join(asked)} do not go together; choose one")
+
+    @property
+    def splits(self) -> bool:
+        return self.split is not None
 
     @property
     def samples(self) -> bool:

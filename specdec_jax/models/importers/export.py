@@ -10,6 +10,7 @@ import numpy as np
 
 from specdec_jax.models.importers.checkpoint import Checkpoint
 from specdec_jax.models.importers.families import import_model
+from specdec_jax.models.importers.generation_config import stored_settings
 
 _TABLES = ("shared.weight", "embed_tokens.weight", "lm_head.weight")
 
@@ -56,3 +57,12 @@ def tensors_of(weights: dict[str, np.ndarray], original: Checkpoint) -> dict[str
 def config_of(original: Checkpoint) -> dict[str, Any]:
     types = {key: "float32" for key in ("dtype", "torch_dtype") if key in original.config}
     return original.config | types
+
+
+def generation_config_of(original: Checkpoint, changes: dict[str, Any]) -> dict[str, Any]:
+    """Returns the original's generation config with these changes, and nothing else changed."""
+    settings = stored_settings(original) | changes
+    if changes:
+        # With this mark, transformers 4 may rebuild the settings from config.json and lose ours.
+        settings.pop("_from_model_config", None)
+    return settings

@@ -11,6 +11,7 @@ import numpy as np
 
 from specdec_jax.errors import explained, require, shown
 from specdec_jax.models.importers.checkpoint import Checkpoint
+from specdec_jax.models.importers.unsupported_settings import UNSUPPORTED, unsupported_in
 from specdec_jax.options.decoding import MAX_COUNT, MAX_NEW_TOKENS, MAX_NGRAM_SIZE
 
 # The numbers that we read, each with its type and its bounds.
@@ -29,31 +30,8 @@ _NUMBERS: dict[str, tuple[type, float, float]] = {
 }
 _TOKEN = (int, 0, 2**24)
 
-# Settings that change transformers' output and not ours, each with the value that turns it off.
-_NOT_APPLIED: dict[str, Any] = {
-    "constraints": [],
-    "diversity_penalty": 0.0,
-    "dola_layers": None,
-    "encoder_no_repeat_ngram_size": 0,
-    "encoder_repetition_penalty": 1.0,
-    "epsilon_cutoff": 0.0,
-    "eta_cutoff": 0.0,
-    "exponential_decay_length_penalty": None,
-    "force_words_ids": [],
-    "forced_decoder_ids": [],
-    "guidance_scale": 1.0,
-    "max_time": None,
-    "min_p": None,
-    "num_beam_groups": 1,
-    "num_return_sequences": 1,
-    "penalty_alpha": 0.0,
-    "remove_invalid_values": False,
-    "sequence_bias": [],
-    "stop_strings": [],
-    "token_healing": False,
-    "typical_p": 1.0,
-    "watermarking_config": None,
-}
+# These change no token that a job writes, so they only get a warning. Each has its neutral value.
+_NOT_APPLIED = {"max_time": None, "num_return_sequences": 1, "remove_invalid_values": False}
 # Settings that we apply, or that leave the output alone. A warning names any other.
 _UNDERSTOOD = re.compile(
     r"(max|min)_(length|new_tokens)|.*_token_id|(begin_)?suppress_tokens|no_repeat_ngram_size"
@@ -88,26 +66,47 @@ class GenerationConfig:
     temperature: float = 1.0
     top_k: int = 0
     top_p: float = 1.0
+    unsupported: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    """The settings that we cannot apply. A job whose output they would change is refused."""
+    tasks: Mapping[str, Mapping[str, Any]] = dataclasses.field(default_factory=dict)
+    """The `task_specific_params` of the model's config.json."""
+
+    @property
+    def task_prefixes(self) -> list[str]:
+        prefixes = (task.get("prefix") for task in self.tasks.values())
+        return [prefix for prefix in prefixes if isinstance(prefix, str)]
 
     def overridden(self, values: Mapping[str, Any]) -> "GenerationConfig":
         """With those of `values` that are settings and are not None."""
         given = {name: values[name] for name in vars(self) if values.get(name) is not None}
         return dataclasses.replace(self, **given)
 
-    def as_json(self) -> dict[str, Any]:
-        """The settings that differ from the defaults, except those for sampling."""
+    def changes_from(self, other: "GenerationConfig | None") -> dict[str, Any]:
+        """Returns the settings that differ from `other`'s or from the defaults, as JSON values."""
+        before = vars(other or GenerationConfig(decoder_start_token_id=-1))
         return {
             name: value[0] if name.endswith("_id") and np.shape(value) == (1,) else value
             for name, value in vars(self).items()
-            if value != getattr(GenerationConfig, name, None)
-            and name not in ("do_sample", "temperature", "top_k", "top_p")
+            if value != before[name]
         }
 
 
+def stored_settings(checkpoint: Checkpoint) -> dict[str, Any]:
+    """Returns generation_config.json or, like transformers, the same settings of config.json."""
+    settings = checkpoint.generation_config()
+    stored = settings or checkpoint.config
+    if not settings:
+        names = {field.name for field in dataclasses.fields(GenerationConfig)}
+        names |= {*_NUMBERS, *UNSUPPORTED, *_NOT_APPLIED, "bos_token_id"}
+        settings = {key: stored[key] for key in stored if key in names and stored[key] is not None}
+    # Early BART checkpoints have this spelling, which transformers no longer reads.
+    if stored.get("force_bos_token_to_be_generated") and stored.get("forced_bos_token_id") is None:
+        return settings | {"forced_bos_token_id": stored.get("bos_token_id")}
+    return settings
+
+
 def read_generation_config(checkpoint: Checkpoint) -> GenerationConfig:
-    """Like transformers, falls back to config.json when there is no generation_config.json."""
-    own = checkpoint.generation_config() or {}
-    config = {key: value for key, value in (own or checkpoint.config).items() if value is not None}
+    config = {key: value for key, value in stored_settings(checkpoint).items() if value is not None}
 
     def number(key: str, value: Any, kind: type, low: float, high: float) -> Any:
         """Files that were edited by hand have numbers such as "64" and 64.0."""
@@ -132,11 +131,10 @@ def read_generation_config(checkpoint: Checkpoint) -> GenerationConfig:
     )
     with explained(f"the bad_words_ids of {checkpoint.name} are not lists of ids"):
         words = [ids("bad_words_ids", word) for word in config.pop("bad_words_ids", [])]
-    off_values = {key: None for key in own if not _UNDERSTOOD.fullmatch(key)} | _NOT_APPLIED
     ignored = [
-        f"{key}={config[key]}"
-        for key, off in sorted(off_values.items())
-        if config.get(key, off) != off
+        f"{key}={value}"
+        for key, value in sorted(config.items())
+        if not (_UNDERSTOOD.fullmatch(key) or key in UNSUPPORTED) and value != _NOT_APPLIED.get(key)
     ]
     if ignored:
         warnings.warn(
@@ -144,16 +142,20 @@ def read_generation_config(checkpoint: Checkpoint) -> GenerationConfig:
             stacklevel=2,
         )
 
-    if config.get("force_bos_token_to_be_generated"):  # the older spelling
-        config.setdefault("forced_bos_token_id", ids("bos_token_id"))
     start = ids("decoder_start_token_id") or ids("bos_token_id")
     require(start, f"{checkpoint.name} names no decoder_start_token_id")
     named = config.get("max_new_tokens", config.get("max_length", 1) - 1)
-    banned = {word[0] for word in words if len(word) == 1} - set(ids("eos_token_id"))
     lists = [field.name for field in dataclasses.fields(GenerationConfig) if field.default == ()]
     config |= {name: ids(name) for name in lists}
-    config["bad_words_ids"] = tuple(word for word in words if len(word) > 1)
-    config["suppress_tokens"] += tuple(sorted(banned))
+    config["bad_words_ids"] = tuple(word for word in words if word)
+    config["unsupported"], config["tasks"] = unsupported_in(config), _tasks_of(checkpoint)
     config["max_new_tokens"] = min(named, MAX_NEW_TOKENS) or None
     config.setdefault("min_new_tokens", max(config.get("min_length", 0) - 1, 0))
     return GenerationConfig(0).overridden(config | {"decoder_start_token_id": start[0]})
+
+
+def _tasks_of(checkpoint: Checkpoint) -> dict[str, Mapping[str, Any]]:
+    tasks = checkpoint.config.get("task_specific_params")
+    if not isinstance(tasks, dict):
+        return {}
+    return {name: task for name, task in tasks.items() if isinstance(task, dict)}

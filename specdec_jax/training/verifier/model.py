@@ -118,8 +118,14 @@ class BestVerifier:
         """A model that is fine-tuned from an `original` is saved as that one's family is."""
         self._original = original if original and family_of(original) != own.FAMILY else None
         self._folder, self._conventions, self._corpus = config.output, conventions, corpus
-        options = config.decoding
-        self._generation = conventions.generation_for(options).overridden(vars(options)).as_json()
+        generation = conventions.generation_for(config.decoding).overridden(
+            {"max_new_tokens": config.max_new_tokens}
+        )
+        if original:
+            changes = generation.changes_from(conventions.generation)
+            self._generation = export.generation_config_of(original, changes)
+        else:
+            self._generation = generation.changes_from(None)
         saved = self._folder / "config.json"
         self.best: float = read_json(saved)["held_out_loss"] if saved.exists() else math.inf
 
