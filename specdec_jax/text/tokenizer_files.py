@@ -46,20 +46,22 @@ class TokenizerFiles:
         self.kind = _SAME_KIND.get(named, named)
         if "added_tokens_decoder" not in self.config:  # older releases had a file for these
             self.config |= self._optional("special_tokens_map.json")
-        self._unknown = _content(self.config.get("unk_token") or "<unk>")
+        self._unknown = self._named("unk_token", "<unk>")
         self.cleans_spaces = bool(self.config.get("clean_up_tokenization_spaces"))
 
     def vocabularies(self) -> tuple[Vocabulary, Vocabulary]:
         """The source's and the output's, which are mostly one."""
         with explained(f"cannot read the tokenizer of {self._model}"):
             if self.kind == "Marian":
-                apart = self.config.get("separate_vocabs")
+                vocab = "target_vocab.json" if self.config.get("separate_vocabs") else "vocab.json"
                 source = self._translation("source.spm", "vocab.json")
-                return source, self._translation(
-                    "target.spm", "target_" * bool(apart) + "vocab.json"
-                )
-            both = self._shared()
-            return both, both
+                target = self._translation("target.spm", vocab)
+            else:
+                source = target = self._shared()
+        if self.config.get("split_special_tokens"):
+            source.split_special_tokens()
+            target.split_special_tokens()
+        return source, target
 
     def _shared(self) -> Vocabulary:
         if self.kind == "M2M100":
@@ -90,17 +92,15 @@ class TokenizerFiles:
         self.cleans_spaces &= not bpe  # there a space before a full stop is meant
         if self.kind in _SENTENCEPIECE and (bpe if self.kind == "Nllb" else unigram):
             split_as_sentencepiece(backend, **_SENTENCEPIECE[self.kind][1])
-            _frame(backend, "$A </s>")
+            _frame(backend, [], [self._named("eos_token", "</s>")])
         elif self.kind == "Bart" and bpe:
             space = bool(self.config.get("add_prefix_space"))
             backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=space)
             backend.decoder = decoders.ByteLevel()
-            _frame(backend, "<s> $A </s>")
+            _frame(backend, [self._named("cls_token", "<s>")], [self._named("sep_token", "</s>")])
         present = backend.get_added_tokens_decoder()
         ids = {name: i for name in self._special() if (i := backend.token_to_id(name)) is not None}
-        vocabulary = JsonVocabulary(backend, self._added(ids, present=present), self._unknown)
-        backend.encode_special_tokens = bool(self.config.get("split_special_tokens"))
-        return vocabulary
+        return JsonVocabulary(backend, self._added(ids, present=present), self._unknown)
 
     def _sentencepiece(self, path: Path) -> Vocabulary:
         model = read_sentencepiece(path)
@@ -131,32 +131,45 @@ class TokenizerFiles:
     ) -> dict[int, AddedToken]:
         """The added and special tokens. `marks` that no file numbers follow `ids`, in order."""
         marks, added = list(marks), dict(present or {})
-        special = dict.fromkeys([*self._special(), *marks])
+        special = dict.fromkeys(marks) | self._special()
         if "added_tokens_decoder" in self.config:
             for index, fields in self.config["added_tokens_decoder"].items():
-                settings = {key: value for key, value in fields.items() if key != "__type"}
-                added[int(index)] = AddedToken(**settings)
+                added[int(index)] = _token_from(fields)
         elif not present:
-            added = {i: AddedToken(name) for name, i in self._optional("added_tokens.json").items()}
+            for name, index in self._optional("added_tokens.json").items():
+                added[index] = AddedToken(name, normalized=name not in special)
         known = {token.content for token in added.values()}
-        for name in special:
+        for name, fields in special.items():
             if name in ids and name not in known:
-                added[ids[name]] = AddedToken(name, lstrip=strip, rstrip=strip, normalized=False)
+                plain = AddedToken(name, lstrip=strip, rstrip=strip, normalized=False)
+                added[ids[name]] = _token_from(fields) if fields else plain
         for index, name in enumerate(marks, len(ids)):
             if name not in ids and name not in known:
-                added.setdefault(index, AddedToken(name, normalized=False))
+                fields = special[name] or {"content": name, "normalized": False}
+                added.setdefault(index, _token_from(fields))
         for token in added.values():
             token.special = token.special or token.content in special
         return added
 
-    def _special(self) -> list[str]:
-        """The names of the special tokens: the config's, and the usual ones."""
-        names = [value for key, value in self.config.items() if key.endswith("_token")]
+    def _special(self) -> dict[str, dict[str, Any] | None]:
+        """Returns the special tokens by name, with the settings of those stored as objects."""
+        tokens = [value for key, value in self.config.items() if key.endswith("_token")]
         for key in ("additional_special_tokens", "extra_special_tokens"):
             listed = self.config.get(key) or []
-            names += listed.values() if isinstance(listed, dict) else listed
-        named = [_content(name) for name in names if isinstance(name, str | dict)]
-        return [*named, *_USUAL_SPECIAL[: 3 if self.kind in ("T5", "ByT5", "Marian") else None]]
+            tokens += listed.values() if isinstance(listed, dict) else listed
+        tokens += _USUAL_SPECIAL[: 3 if self.kind in ("T5", "ByT5", "Marian") else None]
+        special: dict[str, dict[str, Any] | None] = {}
+        for token in tokens:
+            if isinstance(token, dict):
+                special[token["content"]] = special.get(token["content"]) or token
+            elif isinstance(token, str):
+                special.setdefault(token, None)
+        return special
+
+    def _named(self, key: str, default: str) -> str:
+        """Returns the text of the special token that the config has under this key."""
+        token = self.config.get(key) or default
+        return token if isinstance(token, str) else token["content"]
 
     def _use(self, name: str) -> Path | None:
         path = self._find(name)
@@ -172,6 +185,12 @@ class TokenizerFiles:
 
     def _lacks(self, name: str) -> SpecDecError:
         problem = f"{self._model} has no {name}"
+        if self._find("vocab.txt"):
+            return SpecDecError(
+                f"{problem}, only BERT's vocab.txt; put the model in a folder, and convert it with "
+                f"BertTokenizerFast.from_pretrained({json.dumps(self._model)})"
+                ".save_pretrained(FOLDER)"
+            )
         if self.kind and self.kind not in (*_SENTENCEPIECE, "Bart", "Marian", "M2M100"):
             return SpecDecError(f"{problem}, and its {self.kind}Tokenizer is not supported without")
         return SpecDecError(
@@ -181,15 +200,15 @@ class TokenizerFiles:
         )
 
 
-def _frame(backend: tokenizers.Tokenizer, template: str) -> None:
-    """Puts the class's special tokens about each text, if the vocabulary has them."""
-    ids = [(name, backend.token_to_id(name)) for name in re.findall("<.*?>", template)]
+def _frame(backend: tokenizers.Tokenizer, before: list[str], after: list[str]) -> None:
+    """Puts these special tokens around each text, if the vocabulary has them."""
+    ids = [(name, backend.token_to_id(name)) for name in [*before, *after]]
     if all(index is not None for _, index in ids):
-        backend.post_processor = processors.TemplateProcessing(template, None, ids)
+        backend.post_processor = processors.TemplateProcessing([*before, "$A", *after], None, ids)
 
 
-def _content(token: str | dict[str, Any]) -> str:
-    return token if isinstance(token, str) else token["content"]
+def _token_from(fields: dict[str, Any]) -> AddedToken:
+    return AddedToken(**{key: value for key, value in fields.items() if key != "__type"})
 
 
 def _numbered(pieces: Iterable[str]) -> dict[str, int]:

@@ -2,9 +2,10 @@
 
 import abc
 import base64
+import itertools
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import sentencepiece
 import tokenizers
@@ -17,12 +18,19 @@ from specdec_jax.text.unknown import GAP
 Frame = tuple[list[int], list[int]]  # the special tokens before a text, and after it
 Added = Mapping[int, AddedToken]  # by id: tokens that are found in a text before it is split
 
+_BYTE_PIECE = re.compile("<0x[0-9A-F]{2}>")
+_INVALID_BYTE = re.compile("[\udc80-\udcff]")  # Python's `surrogateescape` gives these.
+
 
 class Vocabulary(abc.ABC):
     frame: Frame
     ids: Mapping[str, int]
     special: set[str]  # left out of decoded text
     unknown: str  # the piece for text that it has no other for
+
+    @abc.abstractmethod
+    def split_special_tokens(self) -> None:
+        """From now on, reads a special token that is typed in a text as ordinary characters."""
 
     @abc.abstractmethod
     def split(self, text: str) -> list[tuple[int, str]]:
@@ -42,7 +50,23 @@ class Vocabulary(abc.ABC):
         """With `gap` for each unknown token."""
         pieces = (gap if piece == self.unknown else piece for piece in map(self.piece, ids))
         left_out = () if keep_special else self.special
-        return self.join([piece for piece in pieces if piece and piece not in left_out])
+        kept = [piece for piece in pieces if piece and piece not in left_out]
+        return self.join(_with_bytes_decoded(kept))
+
+
+def _with_bytes_decoded(pieces: list[str]) -> list[str]:
+    """Replaces each run of byte-fallback pieces, such as `<0xC3>` `<0x84>`, with its text.
+
+    As in SentencePiece, each byte that is not valid UTF-8 becomes one replacement character.
+    """
+    decoded = []
+    for is_byte, run in itertools.groupby(pieces, lambda piece: bool(_BYTE_PIECE.fullmatch(piece))):
+        if is_byte:
+            text = bytes(int(piece[1:-1], 16) for piece in run).decode(errors="surrogateescape")
+            decoded.append(_INVALID_BYTE.sub("\N{REPLACEMENT CHARACTER}", text))
+        else:
+            decoded.extend(run)
+    return decoded
 
 
 class JsonVocabulary(Vocabulary):
@@ -71,6 +95,9 @@ class JsonVocabulary(Vocabulary):
     def ids(self) -> Mapping[str, int]:  # type: ignore[override]
         return self.backend.get_vocab()
 
+    def split_special_tokens(self) -> None:
+        self.backend.encode_special_tokens = True
+
     def split(self, text: str) -> list[tuple[int, str]]:
         found = self.backend.encode(text, add_special_tokens=False)
         return [(i, text[a:b]) for i, (a, b) in zip(found.ids, found.offsets, strict=True)]
@@ -95,7 +122,8 @@ def split_as_sentencepiece(backend: tokenizers.Tokenizer, strip: bool, by_word: 
     for step in stored.get("normalizers", [stored]):
         if table := step.get("precompiled_charsmap"):
             steps: list[normalizers.Normalizer] = [normalizers.Precompiled(base64.b64decode(table))]
-            steps += [normalizers.Strip(left=False, right=True)] * strip
+            if strip:
+                steps.append(normalizers.Strip(left=False, right=True))
             steps += [normalizers.Replace(tokenizers.Regex(" {2,}"), " ")]
             backend.normalizer = normalizers.Sequence(steps)
     splits = [pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace()][not by_word :]
@@ -109,15 +137,17 @@ class _ListedVocabulary(Vocabulary):
         self.ids = {**ids, **{token.content: index for index, token in added.items()}}
         self._pieces = {index: piece for piece, index in self.ids.items()}
         self.special = {token.content for token in added.values() if token.special}
-        self._added = {token.content for token in added.values()}
-        longest_first = sorted(added.values(), key=lambda token: -len(token.content))
-        self._pattern = re.compile(f"({'|'.join(map(_pattern_of, longest_first))})")
+        self._added = {token.content: token for token in added.values()}
+        self._pattern = _pattern_of_any(added.values())
         with explained("the tokenizer's vocabulary lacks a special token"):
             self.frame = [], [self.ids["</s>"]]
             self.unknown, self._unknown_id = unknown, self.ids[unknown]
 
     @abc.abstractmethod
     def pieces_in(self, text: str) -> list[str]: ...
+
+    def split_special_tokens(self) -> None:
+        self._pattern = _pattern_of_any(t for t in self._added.values() if not t.special)
 
     def split(self, text: str) -> list[tuple[int, str]]:
         pieces: list[str] = []
@@ -132,11 +162,21 @@ class _ListedVocabulary(Vocabulary):
         return self._pieces.get(token, "")
 
 
+def _pattern_of_any(tokens: Iterable[AddedToken]) -> re.Pattern[str]:
+    longest_first = sorted(tokens, key=lambda token: -len(token.content))
+    never = "(?!)"
+    return re.compile(f"({'|'.join(map(_pattern_of, longest_first)) or never})")
+
+
 def _pattern_of(token: AddedToken) -> str:
     pattern = re.escape(token.content)
     if token.single_word:
         pattern = f"(?<![^ ]){pattern}(?![^ ])"
-    return r"\s*" * token.lstrip + pattern + r"\s*" * token.rstrip
+    if token.lstrip:
+        pattern = rf"\s*{pattern}"
+    if token.rstrip:
+        pattern = rf"{pattern}\s*"
+    return pattern
 
 
 def read_sentencepiece(path: Path) -> sentencepiece.SentencePieceProcessor:
