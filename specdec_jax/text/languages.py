@@ -1,6 +1,9 @@
 """How each kind of multilingual tokenizer names languages."""
 
 import dataclasses
+import re
+
+import langcodes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,3 +40,11 @@ _MORE_IN_MBART_50 = (
 )
 M2M100 = {"m2m100": _M2M100.split(), "wmt21": ["en", "ha", "is", "ja", "cs", "ru", "zh", "de"]}
 MBART = {"MBart": _MBART.split(), "MBart50": _MBART.split() + _MORE_IN_MBART_50.split()}
+
+
+def iso_code(code: str) -> str | None:
+    """Returns the shortest ISO 639 code, such as de for deu_Latn, or None if there is none."""
+    language = re.split("[-_+]", code)[0]
+    if not langcodes.tag_is_valid(language):
+        return None
+    return langcodes.Language.get(language).prefer_macrolanguage().language

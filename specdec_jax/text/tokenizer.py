@@ -12,6 +12,8 @@ from specdec_jax.errors import flag, nearest, require
 from specdec_jax.files.encoding import check_text
 from specdec_jax.options.decoding import TaskOptions
 from specdec_jax.text import languages
+from specdec_jax.text.bad_words import BannedWords, Speller
+from specdec_jax.text.tasks import SentenceSplitter
 from specdec_jax.text.tokenizer_files import Find, TokenizerFiles
 from specdec_jax.text.unknown import GAP, fill_gaps
 from specdec_jax.text.vocabulary import Frame, Vocabulary
@@ -42,6 +44,9 @@ class Tokenizer:
                 default=files.config.get("src_lang") or self.languages.default,
                 last=files.config.get("legacy_behaviour") or self.languages.last,
             )
+        # Marian's config names the one language that it reads.
+        named = files.config.get("src_lang") or files.config.get("source_lang")
+        self._source_language = named if isinstance(named, str) else None
 
     @property
     def size(self) -> int:
@@ -85,7 +90,16 @@ class Tokenizer:
         if style and style.default:
             token = self.language(task.source_lang or style.default, "source_lang")
             return ([], [self._end_token, token]) if style.last else ([token], [self._end_token])
-        require(not task.source_lang, "this model has no language tokens for --source-lang")
+        if task.source_lang:
+            require(
+                task.splits,
+                "this model has no language tokens for --source-lang, so that option only "
+                "goes with --split sentences",
+            )
+            require(
+                languages.iso_code(task.source_lang),
+                f"--source-lang takes a code such as de or deu_Latn, not {task.source_lang!r}",
+            )
         if task.target_lang:
             return [self.language(task.target_lang, "target_lang")], self._source.frame[1]
         return self._source.frame
@@ -101,11 +115,21 @@ class Tokenizer:
     def encode_target(self, text: str, limit: int, frame: Frame) -> Encoded:
         return self._framed(self._target, text, limit, frame)
 
-    def spellings(self, phrase: str) -> set[tuple[int, ...]]:
-        """Its ids at the start of a text and after a space; none if it has an unknown character."""
-        target, phrase = self._target, phrase.strip()
-        found = {tuple(target.encode(text)) for text in (phrase, f" {phrase}")}
-        return {ids for ids in found if ids and target.unknown not in map(target.piece, ids)}
+    def splitter(self, language: str | None, prefixes: Iterable[str] = ()) -> SentenceSplitter:
+        """Returns a sentence splitter for this language, or else for the tokenizer's own.
+
+        It repeats a typed language token, or one of these task `prefixes`, for each sentence.
+        """
+        tokens = map(self._source.piece, self._language_tokens.values())
+        return SentenceSplitter([*prefixes, *tokens], language or self._source_language)
+
+    def banned(self, phrases: Sequence[str]) -> BannedWords:
+        """Returns the token sequences to ban, so that the output holds none of these phrases."""
+        return self._speller.banned(phrases) if phrases else BannedWords()
+
+    @functools.cached_property
+    def _speller(self) -> Speller:
+        return Speller(self._target)
 
     def _framed(self, vocabulary: Vocabulary, text: str, limit: int, frame: Frame) -> Encoded:
         check_text(text, "a text")
@@ -119,10 +143,39 @@ class Tokenizer:
         ids = self._target.ids
         return [ids.get(self._source.piece(token), -1) for token in range(size)]
 
-    def decode(self, ids: Sequence[int], source: str = "", keep_special: bool = False) -> str:
-        """The output's text. Its unknown characters are taken from `source`, or marked."""
-        text = self._cleaned(self._target.decode(ids, GAP, keep_special))
+    def decode(
+        self, ids: Sequence[int], source: str = "", keep_special: bool = False, typed: str = ""
+    ) -> str:
+        """Returns the output's text. Its unknown characters are taken from `source`, or marked.
+
+        `typed` is the target prefix or the scored target that `ids` start with. It is kept as it
+        was typed, even where the vocabulary lacks or normalises its characters.
+        """
+        start, rest = self._typed_and_rest(ids, typed, keep_special)
+        text = start + self._cleaned(rest)
         return fill_gaps(text, *self._gaps_in(source)) if GAP in text else text
+
+    def _typed_and_rest(
+        self, ids: Sequence[int], typed: str, keep_special: bool
+    ) -> tuple[str, str]:
+        """Returns the text up to the end of what was typed, and the decoded text after that."""
+        target, typed = self._target, typed.strip()
+        text = target.decode(ids, GAP, keep_special)
+        if not typed:
+            return "", text
+        # A forced token, such as the language's, may come before the typed ones.
+        own = target.encode(typed)
+        places = (n for n in range(len(ids) + 1) if list(ids[n : n + len(own)]) == own)
+        if (first := next(places, None)) is None:
+            return "", text
+        forced = target.decode(ids[:first], GAP, keep_special)
+        decoded = target.decode(ids[: first + len(own)], GAP, keep_special)
+        if forced and decoded.startswith(f"{forced} "):
+            forced += " "
+        if not keep_special:
+            for name in target.special.intersection(map(target.piece, own)) - {target.unknown}:
+                typed = re.sub(rf" {re.escape(name)}(?!\S)|{re.escape(name)}", "", typed).strip()
+        return forced + typed, text[len(decoded) :]
 
     def decode_known(self, ids: Sequence[int]) -> str:
         """The text of the known tokens alone, with their spaces as they are."""
@@ -147,20 +200,24 @@ class Tokenizer:
         return self.decode_known(ids).rstrip("\N{REPLACEMENT CHARACTER}")
 
     def pieces_of(
-        self, outputs: Iterable[Sequence[int]], source: str = "", keep_special: bool = False
+        self,
+        outputs: Iterable[Sequence[int]],
+        source: str = "",
+        keep_special: bool = False,
+        typed: str = "",
     ) -> Iterator[str]:
-        """The text that each of a series of growing outputs adds."""
+        """Yields the text that each of a series of growing outputs adds to `decode`'s."""
         ids: Sequence[int] = ()
         given, fillable = 0, bool(self._gaps_in(source)[1])
         for ids in outputs:
-            text = self._target.decode(ids, GAP, keep_special)
+            start, text = self._typed_and_rest(ids, typed, keep_special)
             # What fills a gap can depend on the whole output, and the next token may widen it.
             text = text.partition(GAP)[0] if fillable else text.rstrip(GAP)
             text = _UNSETTLED.sub("", text) if self._cleans_spaces else text.rstrip("\ufffd")
-            if piece := fill_gaps(self._cleaned(text))[given:]:
+            if piece := fill_gaps(start + self._cleaned(text))[given:]:
                 given += len(piece)
                 yield piece
-        if rest := self.decode(ids, source, keep_special)[given:]:
+        if rest := self.decode(ids, source, keep_special, typed)[given:]:
             yield rest
 
     def is_special(self, token: int) -> bool:

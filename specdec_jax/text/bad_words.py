@@ -1,0 +1,111 @@
+"""Turns the words that a user bans into the token sequences that would spell them.
+
+A word has other tokens after a space than after a bracket: `▁Berlin`, but `▁(` and `Berlin`.
+The second spelling also ends longer words, so it is banned only after a token that ends a word.
+"""
+
+import dataclasses
+import functools
+import heapq
+import itertools
+import unicodedata
+import warnings
+from collections.abc import Sequence
+
+from specdec_jax.errors import shown
+from specdec_jax.text.vocabulary import Vocabulary
+
+Spelling = tuple[int, ...]
+
+# A word is tokenized after each of these, since a vocabulary may merge a mark with its letters.
+_CONTEXTS = ("", "(", '"', "a-", "a/", "a'")
+_SCRIPTS_WITHOUT_SPACES = ("CJK", "HIRAGANA", "KATAKANA", "THAI", "LAO", "KHMER", "MYANMAR")
+# A model that is denied a word often spells it from smaller pieces, so the shortest such spellings
+# are banned too. Every spelling is checked in every step, so a long list gets fewer for each word.
+_RESPELLINGS_OF_A_WORD = 64
+_RESPELLINGS_OF_A_LIST = 4096
+_LONGEST_PIECE = 32
+
+
+@dataclasses.dataclass(frozen=True)
+class BannedWords:
+    anywhere: tuple[Spelling, ...] = ()
+    after_boundary: tuple[Spelling, ...] = ()
+    """These are banned at the start of the output, and after one of the `boundaries`."""
+    boundaries: tuple[int, ...] = ()
+    """The tokens after which a new word starts, such as punctuation."""
+
+
+class Speller:
+    def __init__(self, vocabulary: Vocabulary):
+        self._vocabulary = vocabulary
+        self._ids = {p: i for p, i in vocabulary.ids.items() if p not in vocabulary.special}
+        # An unknown token in a context could swallow the first word of a phrase.
+        encoded = {context: tuple(vocabulary.encode(context)) for context in _CONTEXTS}
+        self._contexts = {text: ids for text, ids in encoded.items() if not self._has_unknown(ids)}
+
+    def banned(self, phrases: Sequence[str]) -> BannedWords:
+        """Returns what to ban, and warns of the phrases that the vocabulary cannot spell."""
+        count = min(_RESPELLINGS_OF_A_WORD, _RESPELLINGS_OF_A_LIST // len(phrases))
+        anywhere, after_boundary, unspelt = set[Spelling](), set[Spelling](), []
+        for phrase in phrases:
+            free, bound = self._spellings(phrase.strip())
+            if not free and not bound:
+                unspelt.append(phrase)
+            anywhere.update(*(self._respelt(ids, count) for ids in free))
+            after_boundary.update(*(self._respelt(ids, count) for ids in bound - free))
+        if unspelt:
+            warnings.warn(
+                f"--bad-words cannot ban {shown(unspelt)}, because the model's vocabulary has no "
+                "tokens for some of their characters",
+                stacklevel=2,
+            )
+        after_boundary -= anywhere
+        boundaries = self._boundaries if after_boundary else ()
+        return BannedWords(tuple(sorted(anywhere)), tuple(sorted(after_boundary)), boundaries)
+
+    def _spellings(self, phrase: str) -> tuple[set[Spelling], set[Spelling]]:
+        """Returns the tokenizer's spellings to ban anywhere, and those to ban after a boundary."""
+        free, bound = {tuple(self._vocabulary.encode(f" {phrase}"))}, set[Spelling]()
+        for context, context_ids in self._contexts.items():
+            ids = self._vocabulary.encode(context + phrase)
+            same = (a == b for a, b in zip(context_ids, ids, strict=False))
+            shared = len(list(itertools.takewhile(bool, same)))
+            # If the context's tokens changed, the spelling holds the punctuation mark itself.
+            if shared == len(context_ids) and _continues_words(phrase[0]):
+                bound.add(tuple(ids[shared:]))
+            else:
+                free.add(tuple(ids[shared:]))
+        usable = {ids for ids in free | bound if ids and not self._has_unknown(ids)}
+        return free & usable, bound & usable
+
+    def _has_unknown(self, ids: Spelling) -> bool:
+        return self._vocabulary.unknown in map(self._vocabulary.piece, ids)
+
+    def _respelt(self, ids: Spelling, count: int) -> set[Spelling]:
+        """Returns `ids`, and the `count` shortest token sequences that have the same text."""
+        text = "".join(map(self._vocabulary.piece, ids))
+        endings: dict[int, list[Spelling]] = {len(text): [()]}
+        for start in reversed(range(len(text))):
+            candidates = [
+                (self._ids[text[start:end]], *ending)
+                for end in range(start + 1, min(start + _LONGEST_PIECE, len(text)) + 1)
+                if text[start:end] in self._ids
+                for ending in endings[end]
+            ]
+            endings[start] = heapq.nsmallest(count, candidates, key=len)
+        return {ids, *endings[0]}
+
+    @functools.cached_property
+    def _boundaries(self) -> tuple[int, ...]:
+        texts = {token: self._vocabulary.decode([token]) for token in self._vocabulary.ids.values()}
+        return tuple(
+            sorted(token for token, text in texts.items() if not _continues_words(text[-1:] or " "))
+        )
+
+
+def _continues_words(character: str) -> bool:
+    """Returns whether it is a letter or digit of a script that puts spaces between words."""
+    if unicodedata.name(character, "").startswith(_SCRIPTS_WITHOUT_SPACES):
+        return False
+    return unicodedata.category(character)[0] in "LMN"

@@ -1,0 +1,46 @@
+"""Recognises a task that is typed at the start of a source, so that each sentence can have it."""
+
+import re
+from collections.abc import Iterable
+
+from specdec_jax.text.sentences import sentences_of
+
+_USUAL_TASKS = (
+    r">>[\w-]+<<",  # This is how Marian names the target language.
+    r"<2[\w-]+>",  # This is how MADLAD-400 does.
+    r"(?i:translate(?: [\w()-]+){0,4} (?:to|into)(?: [\w()-]+){1,3}) ?:",
+    r"(?:translate|summarize|paraphrase|simplify|grammar|gec):",
+)
+
+
+class SentenceSplitter:
+    def __init__(self, prefixes: Iterable[str], language: str | None):
+        """`prefixes` are the checkpoint's own task prefixes and language tokens."""
+        longest_first = sorted({prefix.strip() for prefix in prefixes} - {""}, key=len)[::-1]
+        # A prefix that ends in a letter must not match the start of a longer word.
+        own = [rf"{re.escape(prefix)}(?:(?<!\w)|(?!\w))" for prefix in longest_first]
+        self._task = re.compile(rf"(?:(?:{'|'.join([*own, *_USUAL_TASKS])})\s*)+")
+        self._language = language
+
+    def split(self, text: str) -> tuple[list[str], list[str]]:
+        """Returns the sentences, each led by the typed task, and the gaps around them.
+
+        "translate English to French: Hi. Go." gives "translate English to French: Hi." and
+        "translate English to French: Go.". A sentence with a task of its own changes the task.
+        """
+        body = text.lstrip()
+        task = self._task_of(body)
+        sentences, gaps = sentences_of(body.removeprefix(task), self._language)
+        if not sentences:  # The text is blank, or is nothing but a task.
+            return sentences_of(text, self._language)
+        gaps[0] = text.removesuffix(body) + gaps[0]
+        sources = []
+        for sentence in sentences:
+            own = self._task_of(sentence)
+            task = own or task
+            sources.append(task + sentence.removeprefix(own))
+        return sources, gaps
+
+    def _task_of(self, text: str) -> str:
+        found = self._task.match(text)
+        return found[0] if found else ""
