@@ -1,14 +1,26 @@
 """Files as people save them, and datasets."""
 
+import bz2
+import datetime
+import decimal
+import gzip
 import io
+import lzma
+import os
 import sys
 
+import pyarrow.parquet
 import pytest
 import tiny
 
 from specdec_jax import SpecDecError
+from specdec_jax.files import lines
 from specdec_jax.files.paths import Path
 from specdec_jax.files.rows import Rows, pairs
+
+
+def sources(rows):
+    return [example.source for example in rows]
 
 
 @pytest.fixture
@@ -24,14 +36,14 @@ def rows(tmp_path):
     "data", [b"a\n\nb c\n", b"\xef\xbb\xbfa\r\n\r\nb c\r\n", b" a \n\t\nb c"], ids=repr
 )
 def test_marks_line_ends_and_spaces_change_nothing(rows, data):
-    assert list(rows(data)) == ["a", "", "b c"]
+    assert sources(rows(data)) == ["a", "", "b c"]
 
 
 def test_only_a_newline_ends_a_row(rows):
     text = "a\x0bb\x0cc\x85d\u2028e\x1cf\rg"
-    assert list(rows(f"first\n{text}\n".encode())) == ["first", text]
+    assert sources(rows(f"first\n{text}\n".encode())) == ["first", text]
     with pytest.warns(UserWarning, match="carriage returns"):
-        assert list(rows(b"a\rb\r")) == ["a\rb"]
+        assert sources(rows(b"a\rb\r")) == ["a\rb"]
 
 
 @pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be", "utf-32"])
@@ -96,10 +108,83 @@ def test_records_with_no_field_are_refused_with_their_keys(rows, name):
     with pytest.raises(SpecDecError, match="one record a line"):
         list(rows(b'[\n{"en": "a"}\n]', name=name))
     with pytest.warns(UserWarning, match="one of: en"):
-        assert list(rows(b'{"en": "a"}', name="set.txt")) == ['{"en": "a"}']
+        assert sources(rows(b'{"en": "a"}', name="set.txt")) == ['{"en": "a"}']
 
 
 @pytest.mark.parametrize("value", [b"[" * 100_000, b"1" * 5000])
 def test_json_that_python_cannot_hold_is_refused(rows, value):
     with pytest.raises(SpecDecError, match="line 1 is not valid JSON"):
         list(rows(b'{"en": ' + value + b"}", "en"))
+
+
+@pytest.mark.parametrize(("suffix", "codec"), [("gz", gzip), ("bz2", bz2), ("XZ", lzma)])
+@pytest.mark.parametrize(
+    ("name", "field", "data"),
+    [
+        ("corpus.en", None, b"a\nb\n"),
+        ("in.jsonl", "en", b'{"en": "a"}\n{"en": "b"}\n'),
+        ("in.csv", "en", b"id,en\n1,a\n2,b\n"),
+    ],
+)
+def test_compressed_text_reads_as_plain_text_does(rows, suffix, codec, name, field, data):
+    assert sources(rows(codec.compress(data), field, f"{name}.{suffix}")) == ["a", "b"]
+    for damaged in (codec.compress(data)[:-9], data):
+        with pytest.raises(SpecDecError, match=f"cannot read .*{name}.{suffix}"):
+            list(rows(damaged, field, f"{name}.{suffix}"))
+
+
+def test_parquet_passes_its_other_columns_through(cli, refused, t5_folder, tmp_path):
+    columns = {
+        "translation": [{"en": "w3 w4"}, None],
+        "price": [decimal.Decimal("12345678901234567.89"), None],
+        "day": [datetime.date(2020, 1, 2), None],
+        "at": pyarrow.array([1, None], pyarrow.timestamp("ns")),
+        "raw": [b"\xff", None],
+    }
+    pyarrow.parquet.write_table(pyarrow.table(columns), tmp_path / "in.parquet")
+    command = ["decode", "--model", t5_folder, "--input", tmp_path / "in.parquet"]
+    assert "--field, one of: translation.en, price" in refused(*command)
+    first, second = cli(*command, "--field", "translation.en")[1].splitlines()
+    assert first.endswith(
+        '"translation": {"en": "w3 w4"}, "price": 12345678901234567.89, "day": "2020-01-02", '
+        '"at": "1970-01-01 00:00:00.000000001", "raw": "/w=="}'
+    )
+    assert '"finish_reason": "empty"' in second
+    (tmp_path / "in.parquet").write_text("w3 w4")
+    assert "cannot read" in refused(*command, "--field", "en")
+
+
+@pytest.mark.parametrize("name", ["film.srt", "film.VTT.gz", "book.xlsx", "corpus.tar.gz", "a.zip"])
+def test_a_format_that_we_do_not_read_is_refused_by_name(rows, name):
+    with pytest.raises(SpecDecError, match=rf"{name} is an? [a-z ]+ \(\.\w+\), which we do not"):
+        list(rows(b"50\n", name=name))
+
+
+def test_a_missing_value_is_a_blank_row(rows):
+    data = b'{"a": {"en": null}}\n{"a": null}\n{"a": {"en": NaN}}\n{"a": {"en": "x"}}\n'
+    assert sources(rows(data, "a.en")) == ["", "", "", "x"]
+
+
+def test_a_repeated_key_is_refused(rows):
+    with pytest.raises(SpecDecError, match="line 1 has the key 'id' more than once"):
+        list(rows(b'{"id": 1, "en": "a", "id": 2}', "en"))
+
+
+def test_a_pair_is_one_example(rows):
+    [example] = pairs(rows(b"a\n", name="en"), rows(b"b\n", name="de"))
+    assert (example.source, example.target) == ("a", "b")
+    for name, data in {"in": b'{"en": "a", "de": "b"}', "in.csv": b"en,de\na,b"}.items():
+        [example] = pairs(rows(data, "en", name), rows(data, "de", name))
+        assert (example.source, example.target) == ("a", "b")
+
+
+def test_the_last_example_at_hand_ends_the_burst(monkeypatch):
+    read_end, write_end = os.pipe()
+    with open(read_end) as stdin, open(write_end, "wb", buffering=0) as pipe:  # noqa: PTH123
+        monkeypatch.setattr(sys, "stdin", stdin)
+        monkeypatch.setattr(lines, "_CHUNK", 4)  # The second read then gets only a part of a line.
+        examples = iter(Rows(None))
+        pipe.write(b"a\nb\nunfinished")
+        assert [next(examples).ends_burst for _ in range(2)] == [False, True]
+        pipe.close()
+        assert sources(examples) == ["unfinished"]
