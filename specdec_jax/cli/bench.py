@@ -10,19 +10,18 @@ from typing import TYPE_CHECKING, Annotated
 from specdec_jax.cli import bench_shape
 from specdec_jax.cli.arguments import Decoding, parse
 from specdec_jax.errors import flag_names, require, require_extra
-from specdec_jax.files.destinations import check_report
-from specdec_jax.files.examples import is_blank
-from specdec_jax.files.paths import Path
+from specdec_jax.files.destinations import REPORT_VERSION, check_report
 from specdec_jax.files.stored import write_record
 from specdec_jax.options.checks import Range
 from specdec_jax.options.decoding import MAX_COUNT
+from specdec_jax.options.reports import ReportOptions
 
 if TYPE_CHECKING:
     from specdec_jax.evaluation.bench.report import Report, Spread
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Arguments(Decoding):
+class Arguments(ReportOptions, Decoding):
     batch_size: int = 1
     """Sources decoded together."""
     limit: Annotated[int | None, Range(1, MAX_COUNT)] = None
@@ -31,12 +30,10 @@ class Arguments(Decoding):
     """Timed passes over the sources. The spread is their lowest and highest figure."""
     peers: bool = False
     """Also time transformers, and CTranslate2 in our type and in int8. Needs the `peers` extra."""
-    json: Path | None = None
-    """Save every measurement to this file."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_report(self.json, self.input)
+        check_report(vars(self), self.input)
         require(self.num_beams == 1, "`specdec eval` times beam search; this command does not")
         plain = not (self.samples or self.split or self.target_prefix or self.bad_words)
         require(plain or not self.peers, "the peers are timed on greedy decoding alone")
@@ -46,18 +43,21 @@ def main(argv: list[str]) -> None:
     if "shape" in flag_names(argv):
         return bench_shape.main(argv)
     args = parse(Arguments, "bench", __doc__, argv)
-    texts = list(itertools.islice(itertools.filterfalse(is_blank, args.rows), args.limit))
-    require(texts, "the input has no text to decode")
+    with_text = (example for example in args.rows if not example.is_blank)
+    examples = list(itertools.islice(with_text, args.limit))
+    require(examples, "the input has no text to decode")
     if args.peers:
         require_extra("--peers", "peers", "ctranslate2", "torch", "transformers")
 
     from specdec_jax.evaluation.bench.benchmark import benchmark
 
     peers = (args.quantize or "float32") if args.peers else None
-    report = benchmark(args.load(), texts, args, args.repeats, peers)
+    report = benchmark(args.load(), examples, args, args.repeats, peers)
     print(_table(report, args))
     if args.json:
-        write_record(args.json, 1, {"settings": vars(args), **dataclasses.asdict(report)})
+        write_record(
+            args.json, REPORT_VERSION, {"settings": vars(args), **dataclasses.asdict(report)}
+        )
 
 
 def _ratio(spread: "Spread | None") -> str:

@@ -6,8 +6,8 @@ from typing import Annotated
 from specdec_jax.cli.arguments import parse
 from specdec_jax.drafters.kinds import config_of
 from specdec_jax.errors import require, require_extra
-from specdec_jax.files.destinations import check_report
-from specdec_jax.files.paths import Path, at_revision
+from specdec_jax.files.destinations import REPORT_VERSION, check_report
+from specdec_jax.files.paths import at_revision
 from specdec_jax.files.stored import write_record
 from specdec_jax.options.checks import Range
 from specdec_jax.options.decoding import (
@@ -16,10 +16,11 @@ from specdec_jax.options.decoding import (
     MAX_SOURCE_TOKENS,
     LoadOptions,
 )
+from specdec_jax.options.reports import ReportOptions
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Arguments(LoadOptions):
+class Arguments(ReportOptions, LoadOptions):
     shape: str
     """t5-small, t5-base, t5-11b, bart-large, transformer-base, or a checkpoint for its config."""
     kind: str = "attached"
@@ -36,16 +37,14 @@ class Arguments(LoadOptions):
     """Timed passes, of which the median is given."""
     peers: bool = False
     """Also time transformers' greedy step at batch 1. Needs the `peers` extra."""
-    json: Path | None = None
-    """Save every measurement to this file."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_report(self.json)
         config_of(self.kind)
         require(self.batch_size, "--batch-size needs a number")
         require(self.block_size or self.tree_size, "--block-size needs a number")
         object.__setattr__(self, "shape", at_revision(self.shape, self.revision))
+        check_report(vars(self))
 
 
 def main(argv: list[str]) -> None:
@@ -96,4 +95,4 @@ def main(argv: list[str]) -> None:
         print(f"\ntransformers' greedy step at batch 1, float32: {peer:.2f} ms")
         record["transformers_milliseconds"] = peer
     if args.json:
-        write_record(args.json, 1, record)
+        write_record(args.json, REPORT_VERSION, record)

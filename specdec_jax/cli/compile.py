@@ -11,11 +11,12 @@ from specdec_jax.cli.recipe_file import is_recipe, read_recipe
 from specdec_jax.drafters.card import Card, locate
 from specdec_jax.errors import require, require_extra
 from specdec_jax.evaluation.compile.topology import Topology
-from specdec_jax.files.destinations import check_report
+from specdec_jax.files.destinations import REPORT_VERSION, check_report
 from specdec_jax.files.paths import Path
 from specdec_jax.files.stored import write_record
 from specdec_jax.options.checks import Range
 from specdec_jax.options.decoding import MAX_NEW_TOKENS, DecodeOptions, LoadOptions
+from specdec_jax.options.reports import ReportOptions
 
 if TYPE_CHECKING:
     from specdec_jax.evaluation.compile.job import PodJob
@@ -34,7 +35,7 @@ _NO_DEVICE = {
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Arguments(DecodeOptions, LoadOptions):
+class Arguments(ReportOptions, DecodeOptions, LoadOptions):
     topology: str
     """A TPU slice such as v5e:8x8 or v6e:2x4, or GPUs such as h100:1, a100:8, l4:1 or t4:1."""
     model: str | None = None
@@ -47,12 +48,10 @@ class Arguments(DecodeOptions, LoadOptions):
     """Leave the others out."""
     training_tokens: Annotated[int, Range(2, MAX_NEW_TOKENS)] = 128
     """The length of the sources and outputs when distilling and training."""
-    json: Path | None = None
-    """Save the report to this file."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_report(self.json, self.config)
+        check_report(vars(self), self.config)
         require(self.model or self.config, "give --model, or a --config")
 
 
@@ -85,7 +84,9 @@ def main(argv: list[str]) -> None:
         print(_described(report[name], limit))
     if args.json:
         results = {name: dataclasses.asdict(compiled) for name, compiled in report.items()}
-        write_record(args.json, 1, {"settings": vars(args), "chip_bytes": limit, **results})
+        write_record(
+            args.json, REPORT_VERSION, {"settings": vars(args), "chip_bytes": limit, **results}
+        )
     if not all(compiled.fits for compiled in report.values()):
         print(
             "\nto fit, raise `model` in --mesh, lower the batch, or use --dtype bfloat16; "

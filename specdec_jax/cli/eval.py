@@ -7,6 +7,7 @@ from specdec_jax.cli.arguments import Inputs, join_hosts, parse
 from specdec_jax.errors import require
 from specdec_jax.evaluation.study.options import StudyOptions
 from specdec_jax.files.destinations import check_plots, check_report
+from specdec_jax.files.examples import Example
 from specdec_jax.files.paths import Path
 from specdec_jax.files.rows import Rows, pairs
 from specdec_jax.options.decoding import (
@@ -32,31 +33,31 @@ class Arguments(HostOptions, StudyOptions, Inputs):
         )
 
     def check_outputs(self) -> None:
-        check_report(self.json, self.input, self.reference)
-        check_plots(self.plots)
+        check_report(vars(self), self.input, self.reference)
+        check_plots(vars(self))
 
-    def test_set(self) -> list[tuple[str, str | None]]:
-        """Each source and its reference. Also checks that they can be scored and drawn."""
+    def test_set(self) -> list[Example]:
+        """Returns the sources, with any references as targets, if they can be scored and drawn."""
         scored = bool(self.reference or self.reference_field)
         self.require_libraries(scored)
         references = Rows(self.reference or self.input, self.reference_field)
-        return list(pairs(self.rows, references) if scored else ((row, None) for row in self.rows))
+        return list(pairs(self.rows, references) if scored else self.rows)
 
 
 def main(argv: list[str], **given: Any) -> None:
     args = parse(Arguments, "eval", __doc__, argv, **given)
     args.check_outputs()
-    texts, reports = args.test_set(), join_hosts(args)
+    examples, reports = args.test_set(), join_hosts(args)
 
     from specdec_jax.evaluation.study.table import run_study, save_study
 
     generator = args.load()
-    study = run_study(generator, texts, args)
+    study = run_study(generator, examples, args)
     if reports:
         kernels = generator.model.verifier.kernels.name
         print(f"{args.model}, drafter {study.drafter}, {args.quantize or args.dtype}, {kernels}")
         print(_table(study))
-        save_study(study, args, generator)
+        save_study(study, vars(args), generator)
 
 
 def _table(study: "Study") -> str:

@@ -1,8 +1,16 @@
-"""Where a command may write. It replaces only what a command of ours made, and checks first."""
+"""Where a command may write, which it checks before any work.
 
-from collections.abc import Callable
+A report, a plot or a trace replaces only one of ours, and without --overwrite only one that was
+made with the same settings. A report holds its settings, and the other two hold a label of them.
+"""
 
-from specdec_jax.errors import require
+import hashlib
+import json
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from specdec_jax.errors import flag, require
 from specdec_jax.files.paths import (
     Path,
     has_content,
@@ -12,11 +20,18 @@ from specdec_jax.files.paths import (
     same_file,
 )
 from specdec_jax.files.plot_files import PLOTS, is_plot
-from specdec_jax.files.stored import is_record
+from specdec_jax.files.stored import is_record, read_record
 
 # Every trace page starts with this text, which is how a later job recognises one.
 PAGE_START = """<!doctype html>
 <html lang="en"><meta charset="utf-8"><title>Speculative decoding, step by step</title>"""
+REPORT_VERSION = 1
+_LABEL = re.compile(rb"specdec-settings-[0-9a-f]{16}")
+_LABEL_WITHIN_BYTES = 1024
+# These settings say where and how a run writes, and nothing about what it measures.
+_INCIDENTAL = {"json", "plots", "trace", "output", "overwrite", "resume", "keep_outputs"}
+_INCIDENTAL |= {"coordinator", "process_id"}
+_REMEDY = "give --overwrite to replace it, or choose another name"
 
 
 def check_destination(path: Path, *others: Path | None) -> None:
@@ -33,28 +48,83 @@ def check_destination(path: Path, *others: Path | None) -> None:
         )
 
 
-def check_report(path: Path | None, *others: Path | None) -> None:
-    if path:
-        check_destination(path, *others)
-        _require_ours(path, "a report", lambda path: is_record(path, "settings"))
+def label_of(settings: Mapping[str, Any]) -> str:
+    """Returns the text by which a later run recognises a plot or a trace of the same settings."""
+    text = json.dumps(_comparable(settings), sort_keys=True)
+    return f"specdec-settings-{hashlib.sha256(text.encode()).hexdigest()[:16]}"
 
 
-def check_trace(path: Path | None, *others: Path | None) -> None:
+def check_report(settings: Mapping[str, Any], *others: Path | None) -> None:
+    """`settings` are those that the report will hold, with its path as `json`."""
+    path = settings["json"]
+    if path is None:
+        return
+    check_destination(path, *others)
+    _require_ours(path, "a report", lambda path: is_record(path, "settings"))
+    if has_content(path) and not settings["overwrite"]:
+        change = _first_change(_reported_settings(path), settings)
+        require(not change, f"{path} is the report of another run ({change}); {_REMEDY}")
+
+
+def check_plots(settings: Mapping[str, Any]) -> None:
+    """`settings` are those of the study, with the folder as `plots`."""
+    folder, report = settings["plots"], settings["json"]
+    if folder is None:
+        return
+    prepare_for_writing(folder)
+    require(folder.is_dir() or not folder.exists(), f"{folder} is a file, not a folder")
+    labels: list[str | None] = [label_of(settings)]
+    # An earlier release put no label in a plot, so the report saved with it vouches for it.
+    earlier = _reported_settings(report) if report and is_record(report, "settings") else {}
+    if earlier.get("plots") == str(folder) and not _first_change(earlier, settings):
+        labels.append(None)
+    for path in (folder / name for name in PLOTS):
+        _require_ours(path, "a plot", is_plot)
+        if has_content(path) and not settings["overwrite"]:
+            require(_label_in(path) in labels, f"{path} is the plot of another run; {_REMEDY}")
+
+
+def check_trace(settings: Mapping[str, Any], *others: Path | None) -> None:
+    """`settings` are those of the job, with the page's path as `trace`."""
+
     def is_trace(path: Path) -> bool:
         with open_bytes(path, "r") as file:
             return file.read(len(PAGE_START)) == PAGE_START.encode()
 
-    if path:
-        check_destination(path, *others)
-        _require_ours(path, "a trace", is_trace)
+    path = settings["trace"]
+    if path is None:
+        return
+    check_destination(path, *others)
+    _require_ours(path, "a trace", is_trace)
+    if has_content(path) and not settings["overwrite"]:
+        same = _label_in(path) == label_of(settings)
+        require(same, f"{path} is the trace of another run; {_REMEDY}")
 
 
-def check_plots(folder: Path | None) -> None:
-    if folder:
-        prepare_for_writing(folder)
-        require(folder.is_dir() or not folder.exists(), f"{folder} is a file, not a folder")
-        for name in PLOTS:
-            _require_ours(folder / name, "a plot", is_plot)
+def _comparable(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the settings that matter, as they are after being stored as JSON."""
+    kept = {name: value for name, value in settings.items() if name not in _INCIDENTAL}
+    return json.loads(json.dumps(kept, default=str))
+
+
+def _reported_settings(path: Path) -> dict[str, Any]:
+    settings = read_record(path, REPORT_VERSION)[0]["settings"]
+    return settings if isinstance(settings, dict) else {}
+
+
+def _first_change(earlier: Mapping[str, Any], settings: Mapping[str, Any]) -> str | None:
+    """An option that is newer than the report is no change, but the model must always be known."""
+    old, new = _comparable(earlier), _comparable(settings)
+    for name in ["model", "shape", *old]:
+        if old.get(name) != new.get(name):
+            return f"{flag(name)} was {old.get(name)!r} and is now {new.get(name)!r}"
+    return None
+
+
+def _label_in(path: Path) -> str | None:
+    with open_bytes(path, "r") as file:
+        found = _LABEL.search(file.read(_LABEL_WITHIN_BYTES))
+    return found[0].decode() if found else None
 
 
 def _require_ours(path: Path, what: str, is_ours: Callable[[Path], bool]) -> None:

@@ -9,7 +9,7 @@ PIXELS = (770, 418)
 
 
 def is_plot(path: Path) -> bool:
-    """Whether it is a PNG that Matplotlib drew at our size."""
+    """Returns whether it is a PNG that Matplotlib drew at our size."""
     with open_bytes(path, "r") as file:
-        start = file.read(128)
+        start = file.read(512)
     return b"IHDR" + struct.pack(">II", *PIXELS) in start and b"Matplotlib" in start

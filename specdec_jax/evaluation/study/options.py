@@ -16,10 +16,11 @@ from specdec_jax.options.decoding import (
     DecodeOptions,
     RuleOptions,
 )
+from specdec_jax.options.reports import ReportOptions
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class StudyOptions(RuleOptions):
+class StudyOptions(ReportOptions, RuleOptions):
     metric: Literal["bleu", "rouge"] = "bleu"
     """sacreBLEU with chrF, or ROUGE."""
     block_size: Annotated[tuple[int, ...], DRAFT_SIZES] = ()
@@ -36,8 +37,6 @@ class StudyOptions(RuleOptions):
     """The beam of the quality baseline. 1 leaves it out."""
     limit: Annotated[int | None, Range(1, MAX_COUNT)] = None
     """Use only the first this many sources."""
-    json: Path | None = None
-    """Save every measurement to this file."""
     plots: Path | None = None
     """Draw quality against speed, latency against throughput and acceptance, in this folder."""
     keep_outputs: bool = False
