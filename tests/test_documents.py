@@ -6,8 +6,8 @@ import json
 
 import pytest
 
-from specdec_jax import Result, SpecDec
-from specdec_jax.cli.formats import Formatter
+from specdec_jax import SpecDec
+from specdec_jax.files.formats import Formatter
 from specdec_jax.files.tables import TableRow
 from specdec_jax.text.sentences import joined, sentences_of
 
@@ -121,7 +121,10 @@ def test_a_table_gains_a_column_and_resumes_from_any_byte(
         ("a,a\n1,2\n", "a", "several columns"),
         ("a,b\n1,2\nx, y,2\n", "a", "line 3 has 3 cells"),
         ('a,b\n"Go," he said,2\n', "a", "line 2 is not a valid row"),
-        ('a,b\n"open,2\n3,4\n', "a", "not a valid row"),
+        ('a,b\n"open,2\n3,4\n', "a", "line 2 is not a valid row"),
+        ('a,b\n"two\nlines","open\n3,4\n5,"6"\n', "a", "line 3 is not a valid row"),
+        ("a,b\n", "a", "has a header and no rows"),
+        ("sep=;\n", "a", "no column 'a'"),
     ],
 )
 def test_a_table_that_is_ambiguous_is_refused(refused, decode, tmp_path, text, field, message):
@@ -131,7 +134,5 @@ def test_a_table_that_is_ambiguous_is_refused(refused, decode, tmp_path, text, f
 
 @pytest.mark.parametrize("text", ["=1+1", "+49 30", "-SUM(A1)", "@home"])
 def test_a_result_is_never_a_formula_and_replaces_no_column(text):
-    row = Formatter("table").row(
-        Result(text, [], 0, "eos", False), TableRow(["output"], ["x"], ",", ""), True
-    )
+    row = Formatter("table").row(text, {}, TableRow(["output"], ["x"], ",", ""), True)
     assert row.decode().splitlines() == ["output,output_2", f"x,'{text}"]

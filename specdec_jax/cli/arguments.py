@@ -74,19 +74,44 @@ def join_hosts(options: HostOptions) -> bool:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Inputs(LoadOptions):
+class ModelAndInput(LoadOptions):
     model: str
     """A Hugging Face hub id, a checkpoint folder, or a verifier from `specdec train`."""
-    drafter: str = "auto"
-    """auto, none, copy, t5-small-en-de, or the folder or hub id of a drafter or smaller model."""
     input: Path | None = None
-    """Source text, one a line, or tfds:NAME:SPLIT. By default standard input."""
+    """Text, JSON Lines, CSV, TSV, Parquet or tfds:NAME:SPLIT. By default standard input."""
     field: str | None = None
-    """The key of the text in JSON Lines or a dataset, as in translation.en, or a CSV's column."""
+    """The key of the text in JSON Lines or a dataset, as in translation.en, or a column."""
 
     @property
     def rows(self) -> Rows:
         return Rows(self.input, self.field)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class RowJob(HostOptions, ModelAndInput):
+    """The flags of a command that writes one row for each input row."""
+
+    output: Path | None = None
+    """Where to write one row for each input row. By default standard output."""
+    resume: bool = False
+    """Keep the rows that this job wrote to --output, and go on with the rest."""
+    overwrite: bool = False
+    """Start again over an --output that is unfinished, changed or not ours, or another's trace."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(self.output or not self.resume, "--resume needs --output")
+        require(not (self.resume and self.overwrite), "give --resume or --overwrite, not both")
+        require(
+            (self.rows.repeatable and self.output) or not self.distributed,
+            "--distributed needs an --input file and an --output",
+        )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Inputs(ModelAndInput):
+    drafter: str = "auto"
+    """auto, none, copy, t5-small-en-de, or the folder or hub id of a drafter or smaller model."""
 
     def model_files(self) -> list[Path]:
         """The files of the model and of the drafter, if they are given as folders."""

@@ -1,227 +1,186 @@
 """Decode each line of a file."""
 
-import collections
 import contextlib
 import dataclasses
 import itertools
 import json
+import os
 import sys
 import time
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, Literal
 
 from tqdm import tqdm
 
-from specdec_jax.cli import resume
-from specdec_jax.cli.arguments import Decoding, join_hosts, parse
-from specdec_jax.cli.formats import Formatter
+from specdec_jax.cli.arguments import Decoding, RowJob, join_hosts, parse
 from specdec_jax.cli.summary import Summary
 from specdec_jax.errors import require
-from specdec_jax.files.destinations import check_destination, check_trace
-from specdec_jax.files.job_record import JobRecord
+from specdec_jax.files import suffixes
+from specdec_jax.files.destinations import check_destination, check_trace, label_of
+from specdec_jax.files.examples import Example
+from specdec_jax.files.formats import default_format
+from specdec_jax.files.job_input import JobInput
+from specdec_jax.files.job_output import JobOutput, Progress
 from specdec_jax.files.lock import lock_file
-from specdec_jax.files.output import open_output
 from specdec_jax.files.paths import Path, has_content, same_file
-from specdec_jax.files.rows import survey
-from specdec_jax.options.decoding import DecodeOptions, HostOptions
-from specdec_jax.result import Result, trace_of
+from specdec_jax.files.rows import ParallelRows, Rows
+from specdec_jax.options.decoding import DecodeOptions
+from specdec_jax.result import Result, as_record, trace_of
 from specdec_jax.text.trace import open_page
 
 if TYPE_CHECKING:
-    from specdec_jax.runtime.generator import Generator
-    from specdec_jax.runtime.job import DecodeJob
+    from specdec_jax.runtime.generator import Generator, Job
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Arguments(HostOptions, Decoding):
-    output: Path | None = None
-    """Where to write one row for each input row. By default standard output."""
+class Arguments(RowJob, Decoding):
     format: Literal["auto", "text", "jsonl", "table"] = "auto"
-    """jsonl has every field. auto is jsonl for scores or alternatives, table for CSV, or text."""
-    resume: bool = False
-    """Keep the rows that this job wrote to --output, and decode the rest."""
-    overwrite: bool = False
-    """Start again over an --output that is unfinished, or that we did not write."""
+    """auto is jsonl for scores, Parquet or an --output in .jsonl, table for CSV, or else text."""
     trace: Path | None = None
     """Write an HTML page that shows each step's drafts, accepted and rejected."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require(self.output or not self.resume, "--resume needs --output")
-        require(self.output or not self.overwrite, "--overwrite needs --output")
-        require(not (self.resume and self.overwrite), "give --resume or --overwrite, not both")
-        require(
-            (self.rows.repeatable and self.output) or not self.distributed,
-            "--distributed needs an --input file and an --output",
-        )
+        require(self.output or self.trace or not self.overwrite, "--overwrite needs --output")
         require(not self.trace or self.num_beams == 1, "beam search has no drafts to --trace")
-        rich, table = self.logprobs or self.num_return_sequences > 1, self.rows.is_table
-        if self.format == "auto":
-            object.__setattr__(self, "format", "jsonl" if rich else "table" if table else "text")
-        require(self.format == "jsonl" or not rich, "scores and alternatives need --format jsonl")
-        require(self.format != "table" or table, "--format table needs a .csv or .tsv --input")
+        require(
+            self.format in ("auto", "jsonl") or not self.has_scores,
+            "scores and alternatives need --format jsonl",
+        )
+        require(
+            self.format != "table" or self.rows.suffix in suffixes.TABLES,
+            "--format table needs a .csv or .tsv --input",
+        )
 
     @property
-    def sources(self) -> Any:
-        """The input, with the methods of `Rows`."""
-        return self.rows
-
-    @property
-    def read_files(self) -> list[Path]:
-        return [self.input or Path("/dev/stdin"), *self.model_files()]
-
-    def job(self, generator: "Generator", everything: Any, first_text: str) -> "DecodeJob":
-        steady = bool(self.output) and self.format == "jsonl"  # resuming must give the same `steps`
-        return generator.job(self, everything, steady, first_text)
+    def has_scores(self) -> bool:
+        return self.logprobs or self.num_return_sequences > 1
 
 
 def main(argv: list[str]) -> None:
     run(parse(Arguments, "decode", __doc__, argv))
 
 
-def run(args: Arguments, summarize: bool = True) -> None:
-    # A file is checked whole before the output is touched. A pipe can be read only once.
-    sources = args.sources
-    total, checksum = survey(sources) if sources.repeatable else (None, 0)
+def run(args: Arguments, targets: Rows | None = None) -> None:
+    """Decodes the input or, with `targets`, scores those."""
+    source = JobInput(ParallelRows(args.rows, targets) if targets else args.rows)
     writes = join_hosts(args)
 
     from specdec_jax.runtime import hosts
 
-    require(len({*hosts.pooled([checksum])}) == 1, f"{args.rows} differs between the hosts")
     with contextlib.ExitStack() as stack:
-        kept = _claim_outputs(args, stack) if writes else None
-        done, has_tail = hosts.highest([kept.count, kept.has_tail] if kept else [0, 0]).tolist()
-        generator = args.load()
-        record = JobRecord(_settings(args, generator, total, checksum))
-        if kept and args.output:
-            resume.require_same_job(args.output, record.settings)
-        first_text, texts = _peeked(sources.with_pauses())
-        job = args.job(generator, sources if sources.repeatable else None, first_text)
-        began, summary = time.perf_counter(), Summary(args, generator.model, job)
-        texts = _not_done(args, job, texts, kept, done, bool(has_tail))
-        rows = stack.enter_context(contextlib.closing(_with_sources(job, texts, done)))
-        for source, result in _written(rows, args, record, done, total) if writes else rows:
-            summary.add(source, result)
-    if writes and summarize:
+        # Every host runs the same job, and all but the first discard their rows.
+        output = _claim_outputs(args, targets, stack) if writes else JobOutput(Path(os.devnull))
+        stack.enter_context(output)
+        row_format = _format(args, output) if writes else "text"
+
+        # Making the job reads and checks the whole of a file, before any output is touched.
+        model = args.load()
+        make_job = model.scoring_job if targets else model.decoding_job
+        job = make_job(args, source.check(), source.first())
+        require(len({*hosts.pooled([source.checksum])}) == 1, f"{source} differs between the hosts")
+
+        progress = output.start(_settings(args, model, row_format), source)
+        progress = next(hosts.pooled([progress]))  # Only the first host has seen the output.
+        _check_trace_is_free(args, progress)
+        examples = source.examples()
+        for example, result in _kept_rows(job, examples, progress):
+            if writes:
+                output.keep(example, _as_ever_written(result, model) if result else [])
+
+        began, summary = time.perf_counter(), Summary(args, model.model, job)
+        add_to_trace = _tracer(args, stack)
+        bar = stack.enter_context(_progress_bar(args, writes, progress.rows, source.count))
+        results = stack.enter_context(contextlib.closing(job.run(examples, first=progress.rows)))
+        for number, (example, result) in enumerate(results, progress.rows + 1):
+            if writes:
+                output.write(example, as_record(result))
+                add_to_trace(number, result)
+            summary.add(example, result)
+            bar.update()
+        output.finish()
+    if writes and not targets:
         print(summary.text(time.perf_counter() - began), file=sys.stderr)
 
 
-def _peeked(texts: Iterator[str | None]) -> tuple[str, Iterator[str | None]]:
-    first = next((text for text in texts if text is not None), None)
-    return first or "", itertools.chain([] if first is None else [first], texts)
-
-
-def _with_sources(job: "DecodeJob", texts: Iterable[str | None], first: int) -> Any:
-    """Each result, with the row that it is for."""
-    unanswered: collections.deque[str] = collections.deque()
-
-    def noted() -> Iterator[str | None]:
-        for text in texts:
-            unanswered.extend([] if text is None else [text])
-            yield text
-
-    with contextlib.closing(job.results(noted(), first)) as results:
-        for result in results:
-            yield unanswered.popleft(), result
-
-
-def _claim_outputs(args: Arguments, locks: contextlib.ExitStack) -> resume.KeptRows | None:
-    """Refuses to write where that would lose something. Gives the rows to resume from."""
-    read = args.read_files
+def _claim_outputs(args: Arguments, targets: Rows | None, locks: contextlib.ExitStack) -> JobOutput:
+    """Locks the output and the trace, and refuses either if writing it would lose something."""
+    source = args.input or Path("/dev/stdin")
+    read = [source, targets.path if targets else None, *args.model_files()]
     if args.output:
         check_destination(args.output, *read)
+        suffixes.require_writable(args.output)
     else:
         require(sys.stdout, "standard output is closed; give --output")
-        require(not same_file(Path("/dev/stdout"), read[0]), "standard output is the input file")
-    check_trace(args.trace, *read, args.output or Path("/dev/stdout"))
+        require(not same_file(Path("/dev/stdout"), source), "standard output is the input file")
+    check_trace(vars(args), *read, args.output or Path("/dev/stdout"))
     for path in (args.output, args.trace):
         locks.enter_context(lock_file(path))
-    if args.output and not (args.resume or args.overwrite):
-        resume.require_replaceable(args.output)
-    if not (args.output and args.resume):
-        return None
-    kept = resume.KeptRows(args.output, args.format == "table")
-    require(
-        not (kept.count and args.trace and args.trace.exists()),
-        f"{args.trace} shows the earlier rows; give --trace a new file for the rest",
-    )
-    return kept
+    return JobOutput(args.output, args.resume, args.overwrite)
 
 
-def _settings(
-    args: Arguments, generator: "Generator", total: int | None, checksum: int
-) -> dict[str, Any]:
-    """All that decides the output's rows. The drafts matter only in relaxed mode."""
-    names = {*vars(DecodeOptions()), "dtype", "quantize", "format", "field"}
+def _format(args: Arguments, output: JobOutput) -> str:
+    if args.format != "auto":
+        return args.format
+    return output.earlier_format or default_format(args.rows.suffix, args.output, args.has_scores)
+
+
+def _settings(args: Arguments, model: "Generator", row_format: str) -> dict[str, Any]:
+    """Returns all that decides the output's rows. The drafts do so only in relaxed mode."""
+    names = {*vars(DecodeOptions()), "dtype", "quantize", "field"}
     names -= {"batch_size", "block_size", "tree_size", "truncate"}
-    names |= {"drafter", "block_size", "tree_size"} if args.beta > 1 else set()
+    if args.beta > 1:
+        names |= {"drafter", "block_size", "tree_size"}
     settings = {name: getattr(args, name) for name in sorted(names)}
-    settings["model"] = f"weights {generator.model.identity.digest}"
-    if total is not None:
-        settings["input"] = f"{total} rows with the checksum {checksum:08x}"
+    settings |= {"format": row_format, "model": f"weights {model.model.identity.digest}"}
     return json.loads(json.dumps(settings))
 
 
-def _not_done(
-    args: Arguments,
-    job: "DecodeJob",
-    texts: Iterator[str | None],
-    kept: resume.KeptRows | None,
-    done: int,
-    has_tail: bool,
-) -> Iterator[str | None]:
-    """The texts after the `done` rows, once those have proved to be this job's."""
-    from specdec_jax.functional.sampling import row_seed
-
-    def too_few(passed: int) -> str:
-        return (
-            f"{args.output} has {done} rows and {args.rows} only {passed}, so it is another job's"
-        )
-
-    def as_written(number: int, row: Any) -> Iterator[bytes]:
-        # An earlier release seeded a row by its number alone, and kept none of the input's keys.
-        for seed_of in [*[lambda number, _: number][: args.samples], row_seed]:
-            for result in job.results([row], number, seed_of):
-                for record in [row.record, *[None] * (args.format == "jsonl")]:
-                    yield Formatter(args.format).row(result, record, number == 0)
-
-    wanted, pilot = resume.sampled(done, has_tail), range(min(done, job.pilot))
-    samples, rest = resume.after(done, texts, {*wanted, *pilot}, too_few)
-    with warnings.catch_warnings(action="ignore"):
-        collections.deque(job.results(samples[number] for number in pilot), maxlen=0)
-        again = {n: list(as_written(n, samples[n])) for n in sorted(wanted & samples.keys())}
-    if kept:
-        kept.require_ours(again)
-    return rest
+def _kept_rows(
+    job: "Job", examples: Iterator[Example], progress: Progress
+) -> Iterator[tuple[Example, Result | None]]:
+    """Takes the examples that have rows already. Those that are decoded again have a result."""
+    for number, example in enumerate(itertools.islice(examples, progress.rows)):
+        if number in progress.decode_again:
+            with warnings.catch_warnings(action="ignore"):  # The earlier run gave these warnings.
+                [(_, result)] = job.run([example], first=number)
+            yield example, result
+        else:
+            yield example, None
 
 
-def _written(
-    rows: Iterator[tuple[Any, Result]],
-    args: Arguments,
-    record: JobRecord,
-    done: int,
-    total: int | None,
-) -> Iterator[tuple[Any, Result]]:
+def _as_ever_written(result: Result, model: "Generator") -> list[dict[str, Any]]:
+    """Returns its fields, and the same with no unknown tokens, as releases without records had."""
+    fields, known = as_record(result), model.model.tokenizer.decode_known(result.ids)
+    return [fields, fields | {"text": " ".join(known.split())}]
+
+
+def _check_trace_is_free(args: Arguments, progress: Progress) -> None:
+    require(
+        not (progress.rows and args.trace and has_content(args.trace)),
+        f"{args.trace} shows the earlier rows; give --trace a new file for the rest",
+    )
+
+
+def _tracer(args: Arguments, stack: contextlib.ExitStack) -> Callable[[int, Result], None]:
+    """Returns a function that adds a result to the trace. The first result opens the page."""
+    add = None
+
+    def add_result(number: int, result: Result) -> None:
+        nonlocal add
+        if args.trace is None:
+            return
+        if add is None:
+            add = stack.enter_context(open_page(args.trace, label_of(vars(args))))
+        if trace := trace_of(result):
+            add(number, trace)
+
+    return add_result
+
+
+def _progress_bar(args: Arguments, writes: bool, done: int, total: int | None) -> tqdm:
     # Rows that scroll by on a terminal are progress enough, and a bar would garble them.
-    quiet = True if args.output is None and sys.stdout.isatty() else None
-    # A job that fails before its first row leaves the files as they were.
-    first, formatter = list(itertools.islice(rows, 1)), Formatter(args.format)
-    for path in () if first or args.resume or args.overwrite else (args.output, args.trace):
-        require(
-            not (path and has_content(path)), f"{args.rows} has no rows, so {path} is left alone"
-        )
-    with contextlib.ExitStack() as stack:
-        add = args.trace and stack.enter_context(open_page(args.trace))
-        write = stack.enter_context(open_output(args.output, args.resume, args.format == "table"))
-        if args.output:
-            record.write(args.output)
-        rows = itertools.chain(first, rows)
-        bar = tqdm(rows, "decoding", total, leave=False, unit="row", initial=done, disable=quiet)
-        for number, (source, result) in enumerate(stack.enter_context(bar), done + 1):
-            write(formatter.row(result, source.record, number == 1))
-            if add and (trace := trace_of(result)):
-                add(number, trace)
-            yield source, result
-    if args.output:
-        record.finish(args.output)
+    hidden = not writes or (args.output is None and sys.stdout.isatty())
+    disable = True if hidden else None  # With None, tqdm shows the bar only on a terminal.
+    return tqdm(None, "decoding", total, leave=False, unit="row", initial=done, disable=disable)

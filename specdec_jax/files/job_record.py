@@ -1,46 +1,143 @@
-"""The hidden file beside a `decode` output, which says whose rows those are."""
+"""The hidden file beside a job's output, which says exactly what the job read and wrote.
+
+It is JSON Lines, and a running job only appends to it:
+
+    {"format_version": 2, "settings": {...}, "unverified": false, "always_quote": false}
+    [2339913412, 917205113, 58]     One line for each row, written before the row. See `RowEntry`.
+    {"drafts": {...}}               The job's choice of drafts, at most once.
+    {"finished": true}
+
+Version 1 was one indented JSON object, with the settings and the checksum of a finished output.
+"""
 
 import dataclasses
+import json
 import zlib
-from typing import Any
+from collections.abc import Iterator
+from typing import IO, Any, NamedTuple
 
-from specdec_jax.errors import explained
-from specdec_jax.files.paths import Path, absolute, is_stream, open_bytes
-from specdec_jax.files.stored import is_record, read_record, write_record
+from specdec_jax.errors import SpecDecError
+from specdec_jax.files.examples import Example
+from specdec_jax.files.job_input import checksum_of_example
+from specdec_jax.files.paths import Path, absolute, open_bytes
+from specdec_jax.files.stored import check_version
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+_LARGEST_ROW = 1 << 31  # A greater size in bytes can only come from damage.
 
 
-@dataclasses.dataclass(frozen=True)
-class JobRecord:
-    settings: dict[str, Any]  # all that decides the rows
-    checksum: int | None = None  # of the output, once the job has finished
+class RowEntry(NamedTuple):
+    input_checksum: int
+    output_checksum: int
+    output_size: int
 
     @classmethod
-    def read(cls, output: Path) -> "JobRecord | None":
-        path = _beside(output)
-        if not is_record(path, "settings"):
-            return None
-        with explained(f"{path} is damaged"):
-            return cls(**read_record(path, FORMAT_VERSION)[0])
-
-    def write(self, output: Path) -> None:
-        if not is_stream(output):
-            write_record(_beside(output), FORMAT_VERSION, vars(self))
-
-    def finish(self, output: Path) -> None:
-        if not is_stream(output):
-            dataclasses.replace(self, checksum=checksum_of(output)).write(output)
+    def of(cls, example: Example, row: bytes) -> "RowEntry":
+        return cls(checksum_of_example(example), zlib.crc32(row), len(row))
 
 
-def checksum_of(path: Path) -> int:
-    checksum = 0
-    with open_bytes(path, "r") as file:
-        while chunk := file.read(1 << 20):
-            checksum = zlib.crc32(chunk, checksum)
-    return checksum
+@dataclasses.dataclass
+class JobRecord:
+    """All of a record but its row entries, which `row_entries` reads one at a time."""
+
+    settings: dict[str, Any]
+    """All that decides the rows."""
+    unverified: bool = False
+    """True if the job kept rows that had no checksums, which someone may have corrected."""
+    always_quote: bool = False
+    """True if the job began under version 1, and so goes on writing tables as that did."""
+    drafts: dict[str, Any] | None = None
+    finished: bool = False
+    version: int = FORMAT_VERSION
+    whole_checksum: int | None = None
+    """Version 1 has this CRC-32 of the finished output, in the place of row entries."""
+
+    def opening_lines(self) -> bytes:
+        """Returns what comes before the row entries."""
+        names = ("settings", "unverified", "always_quote")
+        header = {"format_version": FORMAT_VERSION} | {name: getattr(self, name) for name in names}
+        if self.drafts is None:
+            return as_line(header)
+        return as_line(header) + as_line({"drafts": self.drafts})
 
 
-def _beside(output: Path) -> Path:
+def as_line(item: RowEntry | dict[str, Any]) -> bytes:
+    return json.dumps(item, separators=(",", ":")).encode() + b"\n"
+
+
+def record_path(output: Path) -> Path:
     output = absolute(output)
     return output.with_name(f".{output.name}.specdec.json")
+
+
+def read_job_record(output: Path) -> JobRecord | None:
+    path = record_path(output)
+    if not path.exists():
+        return None
+    with open_bytes(path, "r") as file:
+        record = _read_header(file, path)
+        for number, item in _items(file, path):
+            match item:
+                case [int(), int(), int(size)] if 0 < size < _LARGEST_ROW and not record.finished:
+                    pass
+                case {"drafts": dict(drafts)} if record.drafts is None:
+                    record.drafts = drafts
+                case {"finished": True}:
+                    record.finished = True
+                case _:
+                    raise _damaged(path, f"line {number} is not an entry of a job record")
+    return record
+
+
+def row_entries(output: Path) -> Iterator[RowEntry]:
+    """Yields the entries of a record that `read_job_record` has accepted."""
+    path = record_path(output)
+    with open_bytes(path, "r") as file:
+        _read_header(file, path)
+        for _, item in _items(file, path):
+            if isinstance(item, list):
+                yield RowEntry(*item)
+
+
+def _read_header(file: IO[bytes], path: Path) -> JobRecord:
+    text = file.readline()
+    if text.strip() == b"{":  # Version 1 is one object over many lines.
+        text += file.read()
+    header = _parse(text, path, "its header")
+    if not (isinstance(header, dict) and isinstance(header.get("format_version"), int)):
+        raise _damaged(path, "it has no format version")
+    check_version(header["format_version"], FORMAT_VERSION, path)
+    if not (isinstance(header.get("settings"), dict) and header["settings"]):
+        raise _damaged(path, "it has no settings")
+    match header:
+        case {"format_version": 1, "checksum": int() | None as checksum}:
+            return JobRecord(
+                header["settings"],
+                always_quote=True,
+                finished=checksum is not None,
+                version=1,
+                whole_checksum=checksum,
+            )
+        case {"format_version": 2, "unverified": bool(unverified), "always_quote": bool(quote)}:
+            return JobRecord(header["settings"], unverified, quote)
+    raise _damaged(path, "its header lacks a value, or has one of the wrong type")
+
+
+def _items(file: IO[bytes], path: Path) -> Iterator[tuple[int, Any]]:
+    for number, line in enumerate(file, 2):
+        if line.endswith(b"\n"):  # A killed job may leave a part of a line, whose row never began.
+            yield number, _parse(line, path, f"line {number}")
+
+
+def _parse(text: bytes, path: Path, part: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise _damaged(path, f"{part} is not valid JSON") from error
+
+
+def _damaged(path: Path, cause: str) -> SpecDecError:
+    return SpecDecError(
+        f"the job record {path} is damaged: {cause}; delete it and give --resume to go on from "
+        "the output's rows, or give --overwrite to start again"
+    )

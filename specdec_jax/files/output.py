@@ -1,113 +1,114 @@
-"""Where a job's rows go. A file holds whole rows whenever it is closed."""
+"""Files that grow a piece at a time: local ones, objects in a bucket, and standard output."""
 
-import codecs
 import contextlib
 import os
 import shutil
 import sys
 import tempfile
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from typing import IO, Protocol
 
 from specdec_jax.errors import SpecDecError
-from specdec_jax.files.paths import Path, has_content, is_remote, open_bytes
-
-Write = Callable[[bytes], None]
-# A bucket's object is sent whole: at most this often, and for at most this share of the time.
-_UPLOAD_SECONDS, _UPLOAD_SHARE = 60, 0.05
+from specdec_jax.files.paths import PARTIAL, Path, has_content, is_remote, open_bytes
 
 
-def stored_rows(path: Path, table: bool = False) -> Iterator[bytes]:
-    """What an earlier run wrote. The last row may be a part of one, with no newline.
+class GrowingFile(Protocol):
+    def write(self, piece: bytes) -> None:
+        """Appends the whole piece or, if the disk is full, none of it."""
 
-    A table's row goes on while a quote is open, and its first has the header before it.
+    def publish(self) -> None:
+        """Makes all that was written so far outlast this process."""
+
+
+@contextlib.contextmanager
+def open_growing(path: Path | None, keep: int = 0, advice: str = "") -> Iterator[GrowingFile]:
+    """Cuts the file to its first `keep` bytes, and appends to those. None is standard output.
+
+    `advice` ends the message of a failed write. The caller must `publish` before it leaves.
     """
-    if not has_content(path):
-        return
-    row, owed = b"", 1 + table  # the lines that must end outside quotes
-    with open_bytes(path, "r") as file:
-        for line in file:
-            hint = (
-                not row and owed == 2 and line.removeprefix(codecs.BOM_UTF8)[:4].lower() == b"sep="
-            )
-            row += line
-            owed -= not (table and (hint or row.count(b'"') % 2))
-            if not owed:
-                yield row
-                row, owed = b"", 1
-    if row:
-        yield row.rstrip(b"\n")
-
-
-def open_output(
-    path: Path | None, resume: bool, table: bool = False
-) -> contextlib.AbstractContextManager[Write]:
-    """Gives a function that writes one row. With `resume`, it goes after the file's whole rows."""
     if path is None:
-        return contextlib.nullcontext(_to_stdout)
-    kept = (row for row in stored_rows(path, table) if row.endswith(b"\n")) if resume else None
-    return _in_a_bucket(path, kept) if is_remote(path) else _in_a_file(path, kept)
+        yield _StandardOutput()
+    elif is_remote(path):
+        with tempfile.TemporaryFile() as copy:
+            yield _BucketObject(path, copy, keep, advice)
+    else:
+        with open(path, "ab", buffering=0) as file:  # noqa: PTH123
+            yield _LocalFile(path, file, keep, advice)
 
 
-def _to_stdout(row: bytes) -> None:
+def replace_with(path: Path, content: IO[bytes]) -> None:
+    """Copies `content` from its start. An interruption leaves the old file or the new one."""
+    # A bucket's object appears only once it is whole.
+    target = path if is_remote(path) else path.with_name(f"{path.name}{PARTIAL}")
+    content.seek(0)
+    with naming_failures(path), open_bytes(target, "w") as file:
+        shutil.copyfileobj(content, file)
+    if target != path:
+        target.replace(path)
+
+
+@contextlib.contextmanager
+def naming_failures(path: Path, advice: str = "") -> Iterator[None]:
+    """The error of a full disk names no file, so this gives one that does."""
     try:
-        sys.stdout.buffer.write(row)
-        sys.stdout.buffer.flush()
-    except OSError:
-        # Point it at nothing, or Python tries again at exit and complains.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        yield
+    except BrokenPipeError:
         raise
+    except OSError as error:
+        raise SpecDecError(f"cannot write {path}: {error.strerror or error}{advice}") from error
 
 
-@contextlib.contextmanager
-def _in_a_file(path: Path, kept: Iterator[bytes] | None) -> Iterator[Write]:
-    size = sum(map(len, kept or ()))
-
-    def write(row: bytes) -> None:
-        nonlocal size
+class _StandardOutput:
+    def write(self, piece: bytes) -> None:
         try:
-            written = 0
-            while written < len(row):
-                written += file.write(row[written:])
-        except OSError as error:
-            if isinstance(error, BrokenPipeError):
-                raise
-            with contextlib.suppress(OSError):  # a device cannot be cut
-                file.truncate(size)
-            raise SpecDecError(
-                f"cannot write {path}: {error.strerror}; the finished rows are kept, "
-                "and --resume goes on from them"
-            ) from error
-        size += written
+            sys.stdout.buffer.write(piece)
+            sys.stdout.buffer.flush()
+        except OSError:
+            # Point it at nothing, or Python tries again at exit and complains.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            raise
 
-    with open(path, "ab" if kept else "wb", buffering=0) as file:  # noqa: PTH123
+    def publish(self) -> None:
+        """Each write has been flushed already."""
+
+
+class _LocalFile:
+    def __init__(self, path: Path, file: IO[bytes], keep: int, advice: str):
+        self._path, self._file, self._size, self._advice = path, file, keep, advice
         if has_content(path):
-            file.truncate(size)
-        yield write
+            file.truncate(keep)
+
+    def write(self, piece: bytes) -> None:
+        written = 0
+        with naming_failures(self._path, self._advice):
+            try:
+                while written < len(piece):
+                    written += self._file.write(piece[written:])
+            except OSError:
+                if has_content(self._path):
+                    self._file.truncate(self._size)
+                raise
+        self._size += written
+
+    def publish(self) -> None:
+        """The file has no buffer, so each write has reached the operating system already."""
 
 
-@contextlib.contextmanager
-def _in_a_bucket(path: Path, kept: Iterator[bytes] | None) -> Iterator[Write]:
-    """An object cannot grow, so the rows gather in a local file."""
-    due = time.monotonic() + _UPLOAD_SECONDS
+class _BucketObject:
+    """An object cannot grow, so the pieces gather in a local copy, which is uploaded whole."""
 
-    def upload() -> None:
-        nonlocal due
-        began = time.monotonic()
-        rows.seek(0)
-        with open_bytes(path, "w") as file:
-            shutil.copyfileobj(rows, file)
-        due = began + max(_UPLOAD_SECONDS, (time.monotonic() - began) / _UPLOAD_SHARE)
+    def __init__(self, path: Path, copy: IO[bytes], keep: int, advice: str):
+        self._path, self._copy, self._advice = path, copy, advice
+        if keep:
+            with open_bytes(path, "r") as file:
+                shutil.copyfileobj(file, copy)
+            copy.truncate(keep)
+        self.publish()
 
-    def write(row: bytes) -> None:
-        rows.write(row)
-        if time.monotonic() >= due:
-            upload()
+    def write(self, piece: bytes) -> None:
+        with naming_failures(self._path, self._advice):
+            self._copy.seek(0, os.SEEK_END)  # An interrupted upload leaves it elsewhere.
+            self._copy.write(piece)
 
-    with tempfile.TemporaryFile() as rows:
-        rows.writelines(kept or ())
-        upload()  # so that no earlier job's rows are left for this one to resume from
-        try:
-            yield write
-        finally:
-            upload()
+    def publish(self) -> None:
+        replace_with(self._path, self._copy)

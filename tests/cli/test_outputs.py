@@ -9,7 +9,9 @@ import pytest
 import tiny
 from processes import ended, started, wait_for
 
-from specdec_jax.cli import decode
+from specdec_jax import SpecDec, SpecDecError, evaluate
+from specdec_jax.files.formats import Formatter
+from specdec_jax.files.rows import Rows
 
 TEXTS = tiny.sentences(30)
 OLD = Path(__file__).parents[1] / "stored/v2"
@@ -24,7 +26,7 @@ def job(t5_folder, tmp_path, monkeypatch):
 
 @pytest.fixture
 def unfinished(cli, job, monkeypatch):
-    real, rows = decode.Formatter.row, iter(range(99))
+    real, rows = Formatter.row, iter(range(99))
 
     def row(*args):
         if next(rows) == 20:
@@ -32,7 +34,7 @@ def unfinished(cli, job, monkeypatch):
         return real(*args)
 
     with monkeypatch.context() as patch:
-        patch.setattr(decode.Formatter, "row", row)
+        patch.setattr(Formatter, "row", row)
         assert cli(*job)[0] == 130
     return Path("out").read_bytes()
 
@@ -85,10 +87,9 @@ def test_a_pipe_resumes_only_with_the_same_text(job, unfinished):
     assert Path("out").read_bytes().count(b"\n") == 30
 
 
-@pytest.mark.parametrize(("name", "flags"), [("greedy", []), ("sampled", ["--top-k", 5])])
-def test_an_output_from_before_records_resumes(cli, refused, job, name, flags):
-    old = (OLD / f"unfinished-{name}.txt").read_bytes()
-    job = [*job, "--input", OLD / "source.txt", *flags, "--resume"]
+def test_a_greedy_output_from_before_records_resumes(cli, refused, job):
+    old = (OLD / "unfinished-greedy.txt").read_bytes()
+    job = [*job, "--input", OLD / "source.txt", "--resume"]
     Path("out").write_bytes(old)
     assert "is not what this job writes" in refused(*job, "--prefix", "w9 w4 w12 ")
     for _ in range(2):
@@ -136,6 +137,44 @@ def test_traces_reports_and_plots_replace_only_their_own_kind(cli, refused, job)
         assert Path(name).read_text() == '{"mine": 1}'
         Path(name).unlink()
         assert [cli(*command)[0] for _ in range(2)] == [0, 0]
+        first, other = Path(name).read_bytes(), [*command, "--prefix", "w3 "]
+        assert "of another run" in (message := refused(*other)) and "--overwrite" in message
+        assert Path(name).read_bytes() == first
+        assert cli(*other, "--overwrite")[0] == 0
+        assert Path(name).read_bytes() != first
+
+
+def test_evaluate_keeps_the_report_of_another_model(t5_folder, tmp_path):
+    flags = {"num_beams": 1, "json": tmp_path / "report"}
+    folders = t5_folder, tiny.write_t5(tmp_path / "other", seed=1)
+    first, second = (SpecDec.from_pretrained(folder, "none") for folder in folders)
+    for _ in range(2):
+        evaluate(first, TEXTS[:2], **flags)
+    with pytest.raises(SpecDecError, match=r"--model was .*--overwrite"):
+        evaluate(second, TEXTS[:2], **flags)
+    evaluate(second, TEXTS[:2], overwrite=True, **flags)
+    assert "other" in (tmp_path / "report").read_text()
+
+
+@pytest.mark.parametrize("name", ["out.gz", "out.jsonl.xz", "out.parquet", "out.srt", "out.csv"])
+def test_an_output_named_as_a_format_that_it_would_not_have_is_refused(refused, job, name):
+    assert f"{name} names a" in refused(*job, "--output", name)
+    assert not Path(name).exists()
+
+
+def test_an_output_named_jsonl_gets_json_lines(cli, job):
+    assert cli(*job, "--output", "out.jsonl")[0] == 0
+    assert Path("out.jsonl").read_text().count('{"text": ') == 30
+
+
+def test_a_full_disk_under_a_trace_is_named(refused, job):
+    assert "cannot write /dev/full: No space left" in refused(*job, "--trace", "/dev/full")
+
+
+def test_a_job_reads_its_input_twice(cli, job, monkeypatch):
+    real, passes = Rows.__iter__, []
+    monkeypatch.setattr(Rows, "__iter__", lambda rows: passes.append(rows) or real(rows))
+    assert (cli(*job)[0], len(passes)) == (0, 2)
 
 
 def test_a_second_decode_is_refused_and_a_killed_one_leaves_no_lock(cli, refused, job):

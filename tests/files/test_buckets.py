@@ -8,8 +8,10 @@ import stand_in_bucket
 from processes import ended, started, wait_for
 from runs import saved_steps, scalars
 
-from specdec_jax.files import output
+from specdec_jax.files import job_output
+from specdec_jax.files.job_input import JobInput
 from specdec_jax.files.paths import Path
+from specdec_jax.files.rows import Rows
 from specdec_jax.training.data.corpus import Corpus
 from specdec_jax.training.records import Manifest
 
@@ -37,14 +39,24 @@ def test_decoding_reads_and_resumes_in_a_bucket(cli, bucket, t5_folder, source_f
     assert (bucket / "out").read_text() == expected
 
 
-def test_rows_reach_a_bucket_before_the_job_ends(bucket, monkeypatch):
-    monkeypatch.setattr(output, "_UPLOAD_SECONDS", 0)
-    monkeypatch.setattr(output, "_UPLOAD_SHARE", float("inf"))
-    with output.open_output(Path("gs://b/out"), resume=False) as write:
-        write(b"first\n")
+def test_rows_and_their_record_reach_a_bucket_before_the_job_ends(bucket, monkeypatch):
+    monkeypatch.setattr(job_output, "_UPLOAD_SECONDS", 0)
+    monkeypatch.setattr(job_output, "_UPLOAD_SHARE", float("inf"))
+    path, source = Path("gs://b/out"), JobInput(Rows(Path("gs://b/source.txt")))
+    with job_output.JobOutput(path) as output:
+        output.start({"format": "text"}, source)
+        output.write(source.first(), {"text": "first"})
         assert (bucket / "out").read_bytes() == b"first\n"
-        write(b"second\n")
-    assert (bucket / "out").read_bytes() == b"first\nsecond\n"
+        with job_output.JobOutput(path, resumes=True) as after_a_kill:
+            assert after_a_kill.start({"format": "text"}, source) == (1, frozenset(), None)
+
+
+def test_a_recorded_job_in_a_bucket_resumes_from_a_cut(cli, bucket):
+    job = ["decode", *JOB, "--output", "gs://b/out"]
+    assert cli(*job)[0] == 0
+    whole = (bucket / "out").read_bytes()
+    (bucket / "out").write_bytes(whole[:-100])
+    assert (cli(*job, "--resume")[0], (bucket / "out").read_bytes()) == (0, whole)
 
 
 def test_a_host_sees_the_shards_that_another_wrote_after_it_looked(cli, bucket):

@@ -1,0 +1,65 @@
+"""A job's input. A file is read once to check it and once to decode it, and a pipe only once."""
+
+import itertools
+import zlib
+from collections.abc import Iterator
+
+from specdec_jax.errors import SpecDecError
+from specdec_jax.files.examples import Example
+from specdec_jax.files.json_records import to_json
+from specdec_jax.files.rows import ParallelRows, Rows
+from specdec_jax.files.tables import TableRow
+
+
+def checksum_of_example(example: Example, start: int = 0) -> int:
+    """Returns the CRC-32 of the texts, and of all else in the row that could be written back."""
+    record = example.record
+    if isinstance(record, TableRow):
+        record = [record.header, record.cells, record.delimiter]
+    try:
+        text = to_json([example.source, example.target, record])
+    except RecursionError as error:
+        raise SpecDecError(f"{example.place} is nested too deeply") from error
+    return zlib.crc32(text.encode(errors="surrogatepass"), start)
+
+
+class JobInput:
+    def __init__(self, rows: Rows | ParallelRows):
+        self._rows = rows
+        self._unread = iter(rows)
+        self._peeked: list[Example] = []
+        self.count: int | None = None
+        """The number of examples, once the check has run to its end."""
+        self.checksum = 0
+        self.text_checksum = 0
+        """It covers the texts alone, as the checksum in a job record of version 1 does."""
+        if rows.repeatable:
+            self.first()  # A missing file or a wrong --field is refused before a model is loaded.
+
+    def __str__(self) -> str:
+        return str(self._rows)
+
+    def first(self) -> Example | None:
+        """Returns the first example without using it up. For a pipe, it waits for that."""
+        if not self._peeked:
+            self._peeked = list(itertools.islice(self._unread, 1))
+        return self._peeked[0] if self._peeked else None
+
+    def check(self) -> Iterator[Example] | None:
+        """Returns a pass over a file that also counts and checksums it, or None for a pipe."""
+        return self._checking_pass() if self._rows.repeatable else None
+
+    def examples(self) -> Iterator[Example]:
+        """Returns the pass that is decoded. It can be made once."""
+        return itertools.chain(self._peeked, self._unread)
+
+    def _checking_pass(self) -> Iterator[Example]:
+        count = checksum = text_checksum = 0
+        for example in self._rows:
+            texts = [text for text in (example.source, example.target) if text is not None]
+            lines = "".join(f"{text}\n" for text in texts)
+            count += 1
+            checksum = checksum_of_example(example, checksum)
+            text_checksum = zlib.crc32(lines.encode(), text_checksum)
+            yield example
+        self.count, self.checksum, self.text_checksum = count, checksum, text_checksum
