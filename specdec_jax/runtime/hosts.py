@@ -1,4 +1,4 @@
-"""What the processes of one job say to each other. With one process, none of it costs anything.
+"""Communication between the processes of one job. With one process, it costs nothing.
 
 Every host must make the same calls in the same order.
 """
@@ -14,6 +14,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from numpy.typing import ArrayLike
 
 from specdec_jax.errors import explained
+from specdec_jax.runtime import gpu_assignment
 
 T = TypeVar("T")
 # A host that is silent for this long is taken for dead, and the others stop.
@@ -21,21 +22,36 @@ _HEARTBEAT_SECONDS = 40
 
 
 def join(coordinator: str | None, count: int | None, index: int | None) -> None:
-    """Starts JAX's runtime for many hosts. It asks the cluster only for what is not given."""
+    """Starts JAX's runtime for many hosts, and gives this process its part of the machine's GPUs.
+
+    Without a coordinator's address, JAX asks the TPU pod or the launcher for all three values.
+    """
     if jax.distributed.is_initialized():
         return
+    gpus = gpu_assignment.assignable_gpus()
+    assignment = gpu_assignment.from_launcher(len(gpus), count) if gpus else None
+    peers = None
+    if gpus and assignment is None and coordinator and index is not None:
+        peers = gpu_assignment.LocalPeers(coordinator, index, gpus)
     with explained(
         "cannot join the other hosts; outside a TPU pod or Slurm, give --coordinator, "
         "--num-processes and --process-id"
     ):
-        jax.config.update("jax_enable_preemption_service", False)  # or it would catch SIGTERM
+        # The preemption service would catch SIGTERM, which training handles itself.
+        jax.config.update("jax_enable_preemption_service", False)
         jax.distributed.initialize(
             coordinator,
             count,
             index,
+            local_device_ids=assignment.device_ids if assignment else None,
             cluster_detection_method="deactivate" if coordinator else None,
             heartbeat_timeout_seconds=_HEARTBEAT_SECONDS,
         )
+    if peers:  # JAX has not opened any GPU yet, so it still follows this setting.
+        assignment = peers.assignment()
+        jax.config.update("jax_cuda_visible_devices", ",".join(map(str, assignment.device_ids)))
+    if assignment and jax.default_backend() == "gpu":
+        assignment.require_even()
 
 
 def is_first() -> bool:
@@ -43,12 +59,12 @@ def is_first() -> bool:
 
 
 def highest(values: ArrayLike) -> np.ndarray:
-    """The greatest that any host has, for each element. Numbers travel in 32 bits."""
+    """Returns the elementwise maximum over all hosts. Numbers are sent in 32 bits."""
     return np.asarray(highest_later(values))
 
 
 def highest_later(values: ArrayLike) -> Any:
-    """The same, as an array that nobody waits for until it is read."""
+    """Does what `highest` does, but returns an array that blocks only when it is read."""
     values = np.asarray(values)
     if jax.process_count() == 1:
         return values
@@ -63,11 +79,12 @@ def _greatest(rows: jax.Array) -> jax.Array:
 
 
 def pooled(items: Iterable[T]) -> Iterator[T]:
-    """Every host's items, once all have them. A single process has them as they come."""
+    """Returns the items of all hosts, in host order. A single process yields its own lazily."""
     if jax.process_count() == 1:
         return iter(items)
     data = pickle.dumps(list(items))
-    size = 1 << int(highest(len(data))).bit_length()  # a power of two, since each size is compiled
+    # The size is rounded up to a power of two, because each size compiles a program.
+    size = 2 ** int(highest(len(data))).bit_length()
     rows = multihost_utils.process_allgather(np.frombuffer(data.ljust(size), np.uint8))
     return (item for row in rows for item in pickle.loads(row.tobytes()))
 
