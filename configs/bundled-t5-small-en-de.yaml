@@ -7,7 +7,7 @@ distill_batch_size: 64
 distill_dtype: bfloat16
 dtype: bfloat16
 width: 256
-tree_depth: 0  # its README has the second run, which adds the head for trees
+start_from: none
 batch_tokens: 2048
 accumulate: 2
 learning_rate: 3e-3

@@ -1,5 +1,6 @@
 """Two real processes on loopback, with two devices each unless a test says otherwise."""
 
+import shutil
 import signal
 
 import jax
@@ -99,3 +100,59 @@ def test_a_kill_and_a_termination_lose_nothing(training, unbroken, tmp_path):
     assert max(saved_steps(tmp_path)) < 16
     on_two_hosts(*training, "--output", tmp_path)
     jax.tree.map(np.testing.assert_array_equal, *map(last_checkpoint, (tmp_path, unbroken)))
+
+
+def test_a_checkpoint_that_cannot_be_read_is_set_aside_by_both(training, unbroken, tmp_path):
+    run = shutil.copytree(unbroken, tmp_path / "run")
+    (run / "checkpoints/16/default/_METADATA").write_text("{")
+    first, _ = on_two_hosts(*training, "--output", run)
+    assert "going on from step 15" in first[2]
+    assert (run / "unreadable-checkpoints/16/default/_METADATA").read_text() == "{"
+    jax.tree.map(np.testing.assert_array_equal, *map(last_checkpoint, (run, unbroken)))
+
+
+JOIN_AND_COMPILE = """
+import sys, jax
+from specdec_jax.runtime import compilation_cache, hosts
+hosts.join(sys.argv[-5], 2, int(sys.argv[-1]))
+compilation_cache.keep_compiled_code()
+hosts.wait()
+print(jax.config.values["jax_cuda_visible_devices"])
+"""
+
+
+@pytest.mark.parametrize(
+    ("visible", "opened"),
+    [(["0,1,2,3", "0,1,2,3"], ["0,1", "2,3"]), (["0,1", "2,3"], ["0,1", "0,1"])],
+    ids=["the same GPUs", "their own GPUs"],
+)
+def test_processes_divide_the_gpus_and_none_gets_a_cache_that_the_other_lacks(
+    tmp_path, visible, opened
+):
+    variables = [
+        {"CUDA_VISIBLE_DEVICES": gpus, "SPECDEC_CACHE": str(tmp_path / f"home-{index}")}
+        for index, gpus in enumerate(visible)
+    ]
+    results = on_two_hosts(runner=("-c", JOIN_AND_COMPILE), variables=variables, devices=1)
+    assert [out.splitlines()[-1] for _, out, _ in results] == opened
+    assert not list(tmp_path.glob("home-*/compiled/*"))
+
+
+SAVE_AND_RESUME = """
+import sys, jax, numpy as np
+from specdec_jax.files.paths import Path
+from specdec_jax.runtime import hosts
+from specdec_jax.training.checkpoints import Checkpoints, RunState
+hosts.join(sys.argv[-5], 2, int(sys.argv[-1]))
+sharding = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), "data"), jax.P("data"))
+for value in (7.0, 0.0):
+    weights = {"w": jax.device_put(np.full(2, value, np.float32), sharding)}
+    with Checkpoints.open(Path(sys.argv[1])) as checkpoints:
+        state = checkpoints.resume(RunState(weights, {}, (), np.zeros(2, np.uint32)))
+print(state.trained["w"].addressable_data(0))
+"""
+
+
+def test_two_processes_save_a_checkpoint_and_read_it(tmp_path):
+    results = on_two_hosts(tmp_path, runner=("-c", SAVE_AND_RESUME), devices=1)
+    assert [out.splitlines()[-1] for _, out, _ in results] == ["[7.]", "[7.]"]

@@ -4,16 +4,24 @@ import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 import tiny
-from runs import scalars
+from runs import last_checkpoint, scalars
 
 from specdec_jax import SpecDec
+from specdec_jax.drafters.card import Card
 from specdec_jax.training.data.shards import Shard
 from specdec_jax.training.drafter import best
 from specdec_jax.training.drafter.replay import Acceptance
 
 VERSIONS = sorted((Path(__file__).parent / "stored").iterdir())
+
+# The other tests of training write and read the newest version, so the costlier ones here skip it.
+earlier_versions = pytest.mark.parametrize(
+    "stored", VERSIONS[:-1], ids=lambda path: path.name, indirect=True
+)
+version_3 = pytest.mark.parametrize("stored", [VERSIONS[1]], ids=["v3"], indirect=True)
 
 
 @pytest.fixture(params=VERSIONS, ids=lambda path: path.name)
@@ -53,6 +61,7 @@ def test_the_run_goes_on_from_its_config_checkpoint_and_distilled_data(cli, stor
     assert sum(len(r.ids) for r in results) > 1.5 * sum(r.steps for r in results)
 
 
+@earlier_versions
 def test_the_run_distils_again_and_keeps_its_drafter_until_it_has_a_better(
     cli, stored, monkeypatch
 ):
@@ -67,11 +76,13 @@ def test_the_run_distils_again_and_keeps_its_drafter_until_it_has_a_better(
     assert drafted() == before
 
 
+@earlier_versions
 def test_the_run_still_refuses_other_input(refused, stored):
     flags = ["--config", "config.yaml", "--input", "config.yaml", "--output", "run"]
     assert "--input was" in refused("train", *flags)
 
 
+@earlier_versions
 def test_a_run_that_was_still_distilling_keeps_its_shards(cli, stored):
     shutil.rmtree(stored / "run/checkpoints")
     for name in ("drafter.json", "weights.safetensors", "run.json"):
@@ -89,6 +100,7 @@ def test_the_verifier_decodes_as_it_did_and_trains_on(cli, stored):
     assert "for 301 steps" in cli("train", *flags)[2]
 
 
+@earlier_versions
 def test_the_drafter_can_be_adapted(cli, stored):
     flags = [
         "--config",
@@ -101,6 +113,33 @@ def test_the_drafter_can_be_adapted(cli, stored):
         "adapted",
     ]
     assert cli("train", *flags, "--steps", 1)[0] == 0
+
+
+@version_3
+def test_a_run_that_trained_its_tree_head_alone_goes_on_with_all_its_weights(cli, stored):
+    run = stored / "tree-run"
+    before, card = last_checkpoint(run), json.loads((run / "drafter.json").read_text())
+    (run / "drafter.json").write_text(json.dumps(card | {"tokens_per_step": 9.0}))
+    flags = ["train", "--input", "source.txt", "--output", run, "--learning-rate", 1e-6]
+    status, _, err = cli(*flags, "--steps", 21)
+    assert (status, "began with --trains tree" in err) == (0, True)
+    after = last_checkpoint(run)
+    weights = [name.removeprefix("trained.") for name in after if name.startswith("trained.")]
+    assert any(f"frozen.{name}" in before for name in weights)
+    for name in weights:
+        earlier = before.get(f"trained.{name}", before.get(f"frozen.{name}"))
+        np.testing.assert_allclose(after[f"trained.{name}"], earlier, atol=1e-4)
+    assert Card.read(run).tokens_per_step <= 4  # A chain of 3 cannot reach a tree's figure.
+
+
+@version_3
+def test_a_student_of_data_with_unknown_tokens_trains_on(cli, refused, stored):
+    flags = ["train", "--output", "student", "--distilled"]
+    digest = json.loads(Path("student/run.json").read_text())["input"]
+    assert "--input was" in refused(*flags, "run/distilled")
+    for steps in (4, 5):  # The first of these converts the record.
+        assert f"on 3 pairs for {steps} steps" in cli(*flags, "student-data", "--steps", steps)[2]
+    assert json.loads(Path("student/run.json").read_text())["input"] != digest
 
 
 def test_data_of_version_2_goes_on_cutting_where_it_did(cli, tmp_path, monkeypatch):

@@ -6,6 +6,7 @@ from typing import Any
 
 from specdec_jax.cli.arguments import join_hosts, parse
 from specdec_jax.drafters.kinds import config_of
+from specdec_jax.errors import flag_names
 from specdec_jax.options.training import DistillConfig
 from specdec_jax.training import settings
 
@@ -19,7 +20,7 @@ def main(argv: list[str], **given: Any) -> None:
     config = parse(DistillConfig, "distill", description, flags, **values | given)
     config_of(config.kind)
     rows, reports = config.rows, join_hosts(config)
-    for unused in config.unused():
+    for unused in config.unused({*values, *given, *flag_names(flags)}):
         warnings.warn(unused, stacklevel=1)
 
     from specdec_jax.runtime.pretrained import Pretrained

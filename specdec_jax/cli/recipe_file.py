@@ -42,6 +42,8 @@ def read_recipe(
         common = {key: value for key, value in shared.items() if key in names(config)}
         if "model" in wired:  # the model is an earlier stage's folder, which has no revision
             common.pop("revision", None)
+        if "distilled" in wired:  # This stage reads no input file, so it has no field to pick.
+            common.pop("field", None)
         if name == "eval":
             common.pop("batch_size", None)
             require("input" in own, f"{path}: eval needs an input of its own")
@@ -74,10 +76,17 @@ def _wiring(
     }
 
 
+def _with_underscores(values: dict[Any, Any]) -> dict[str, Any]:
+    return {str(key).replace("-", "_"): value for key, value in values.items()}
+
+
 def _changed(path: Path, changes: Iterable[str]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The sections, and the keys beside them."""
-    shared = {str(key).replace("-", "_"): value for key, value in read_yaml(path).items()}
-    sections = {name: shared.pop(name) for name in SECTIONS if isinstance(shared.get(name), dict)}
+    """Returns the sections and the keys that they share, with the changes of --set applied."""
+    shared = _with_underscores(read_yaml(path))
+    sections = {}
+    for name in SECTIONS:
+        if isinstance(shared.get(name), dict):
+            sections[name] = _with_underscores(shared.pop(name))
     require(sections, f"{path} has none of the sections {', '.join(SECTIONS)}")
     for change in changes:
         place, equals, text = change.partition("=")

@@ -5,23 +5,43 @@ import time
 from typing import Any
 
 from specdec_jax.cli.arguments import join_hosts, parse
+from specdec_jax.errors import flag_names
 from specdec_jax.options.training import TrainConfig
 from specdec_jax.training import settings
+from specdec_jax.training.orbax_logging import silence_orbax
+from specdec_jax.training.run_kinds import CONFIGS
 
 
-def read_config(argv: list[str], **given: Any) -> TrainConfig:
-    stored, flags = settings.split_config(argv)
-    kind, values = settings.inherited(stored | given, flags)
+def read_config(argv: list[str], **values: Any) -> TrainConfig:
+    return _read_settings(argv, values)[0]
+
+
+def _read_settings(argv: list[str], values: dict[str, Any]) -> tuple[TrainConfig, set[str]]:
+    """Returns the run's settings, and the names of those that the user gave."""
+    from_file, flags = settings.split_config(argv)
+    kind, inherited = settings.inherited(from_file | values, flags)
     about = f"{__doc__} {settings.CONFIG_HELP} These are the flags of --kind {kind}."
-    return parse(settings.CONFIGS[kind], "train", about, flags, **values)
+    config = parse(CONFIGS[kind], "train", about, flags, **inherited)
+    return config, {*from_file, *values, *flag_names(flags)}
 
 
-def main(argv: list[str], **given: Any) -> None:
-    started, config = time.monotonic(), read_config(argv, **given)
+def main(argv: list[str], **values: Any) -> None:
+    started = time.monotonic()
+    config, given = _read_settings(argv, values)
     reports = join_hosts(config)
 
+    from specdec_jax.training.checkpoints import CheckpointWriteError
     from specdec_jax.training.start import run
 
-    summary = run(config, started)
+    restore_logging, save_failed = silence_orbax(), False
+    try:
+        summary = run(config, given, started)
+    except CheckpointWriteError:
+        save_failed = True
+        raise
+    finally:
+        # The other writes of a failed save go on logging tracebacks until the process exits.
+        if not save_failed:
+            restore_logging()
     if reports:
         print(summary, file=sys.stderr)

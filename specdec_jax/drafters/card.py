@@ -6,12 +6,13 @@ import re
 from typing import Any
 
 from specdec_jax.drafters.kinds import KINDS
-from specdec_jax.errors import explained, require
+from specdec_jax.errors import require
 from specdec_jax.files.paths import Path, matching, path_of
-from specdec_jax.files.stored import read_record, write_record
+from specdec_jax.files.stored import as_dataclass, check_types, read_record, write_record
+from specdec_jax.options.checks import option_types
 
 FORMAT_VERSION = 3
-_OLDEST_VERSION = 2  # its attached drafters have no tree head
+_OLDEST_VERSION = 2
 BUNDLED = Path(__file__).parent.parent / "bundled"
 _FILE, WEIGHTS = "drafter.json", "weights.safetensors"
 
@@ -22,9 +23,12 @@ class Card:
     model: str
     fingerprint: str
     prefix: str
-    network: dict[str, Any]  # the fields of its kind's shape
-    tokens_per_step: float | None = None  # on its run's held-out lines
-    design: str | None = None  # of the model, which fine-tuning does not change; new in version 3
+    network: dict[str, Any]
+    """The sizes of the network, as the fields of its kind's shape."""
+    tokens_per_step: float | None = None
+    """What it reached on its run's held-out lines."""
+    design: str | None = None
+    """The model's sizes and vocabulary, which fine-tuning does not change. Version 2 lacks it."""
 
     @classmethod
     def read(cls, folder: Path) -> "Card":
@@ -33,18 +37,28 @@ class Card:
             holds_drafter(folder),
             f"{folder} has no {_FILE}, as the output folder of `specdec train` does",
         )
-        record, _ = read_record(path, FORMAT_VERSION, _OLDEST_VERSION)
-        kind = record.get("kind")
-        require(str(kind) in KINDS, f"{path} is of the unknown kind {kind!r}; upgrade specdec_jax")
-        with explained(f"{path} is damaged"):
-            return cls(**record)
+        record, version = read_record(path, FORMAT_VERSION, _OLDEST_VERSION)
+        card = as_dataclass(cls, record, path)
+        require(
+            card.kind in KINDS, f"{path} is of the unknown kind {card.kind!r}; upgrade specdec_jax"
+        )
+        check_network(card.network, card.kind, path)
+        if version == 2 and card.kind == "attached":  # That version had no head for trees.
+            card.network.setdefault("tree_depth", 0)
+        return card
 
     def write(self, folder: Path) -> None:
         write_record(folder / _FILE, FORMAT_VERSION, dataclasses.asdict(self))
 
 
+def check_network(network: dict[str, Any], kind: str, path: Path) -> None:
+    """Refuses a stored network shape that has a field of the wrong type."""
+    config = KINDS[kind]
+    check_types(network, option_types(config) | config.DERIVED_SIZES, path)
+
+
 def locate(name: str | os.PathLike[str]) -> Path:
-    """The folder of that name or, if there is none, a bundled drafter's or a copy of the hub's."""
+    """Returns a drafter's folder. It tries a path, then a bundled name, then a hub id."""
     folder = path_of(name)
     if folder.exists():
         return folder

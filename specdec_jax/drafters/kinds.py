@@ -5,8 +5,8 @@ Reading the table imports no JAX. A kind's folder has these four files:
     config.py    a subclass of `DrafterConfig`, whose fields become the flags of `specdec train`
     network.py   `build(builder, shape, model)`, which gives a module with a `config` dataclass
     drafter.py   `as_drafter(network, verifier)`, which gives a `Drafter`
-    training.py  `shape_of(config, model, shortlist)`, `new_network(config, verifier, text)`,
-                 `loss`, and `with_new_parts(weights)`, which fetches them for `--start-from`
+    training.py  `shape_of(config, model, shortlist)`, `new_network(config, verifier, text)`
+                 and `loss`
 """
 
 import importlib
@@ -34,5 +34,5 @@ def part(kind: str, name: Literal["network", "drafter", "training"]) -> ModuleTy
 
 
 def recorded_width(kind: str, model_width: int) -> int:
-    """The width of the verifier's states in the data for this kind: 0 if it reads none."""
+    """Returns the width of the verifier's states in this kind's data, or 0 if it reads none."""
     return model_width if config_of(kind).READS_STATES else 0

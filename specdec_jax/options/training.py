@@ -2,12 +2,13 @@
 
 import dataclasses
 import math
+from collections.abc import Collection
 from typing import Annotated, Any, ClassVar, Literal
 
-from specdec_jax.errors import require
+from specdec_jax.errors import flag, require
 from specdec_jax.files.paths import Path, at_revision
 from specdec_jax.files.rows import Rows
-from specdec_jax.options.checks import Range, without_effect
+from specdec_jax.options.checks import Range
 from specdec_jax.options.decoding import (
     BATCH_SIZES,
     BEAM_SIZES,
@@ -21,8 +22,10 @@ from specdec_jax.options.decoding import (
     SetupOptions,
     check_dtype,
 )
+from specdec_jax.options.text_list import TextList, rows_of
 
 DEFAULT_MINUTES = 20.0
+FROM_SCRATCH = "none"  # This value of --start-from asks for random weights.
 LAYER_COUNTS = Range(1, 128)
 WIDTHS = Range(1, 8192)
 HEAD_COUNTS = Range(1, 256)
@@ -46,21 +49,34 @@ class JobConfig(LengthOptions, SetupOptions, HostOptions):
         super().__post_init__()
         model = vars(self).get("model")
         require(model or not self.revision, "--revision needs --model")
-        object.__setattr__(self, "model", model and at_revision(model, self.revision))
+        if model:
+            object.__setattr__(self, "model", at_revision(model, self.revision))
 
-    def unused(self) -> list[str]:
-        """A sentence for each setting that was given and has no effect."""
-        settings = vars(self)
-        needs = {
-            "length_penalty": (settings.get("num_beams", 1) > 1, "--num-beams above 1"),
-            "adam_beta2": (settings.get("optimizer") == "adam", "--optimizer adam"),
-            "field": (not settings.get("distilled"), "--input"),
-        }
-        return without_effect(self, needs)
+    def unused(self, given: Collection[str]) -> list[str]:
+        """Returns a warning for each setting in `given` that has no effect."""
+        return [
+            f"{flag(name)} has no effect {reason}"
+            for name, reason in self._ineffective().items()
+            if name in given and getattr(self, name, None) is not None
+        ]
+
+    def _ineffective(self) -> dict[str, str]:
+        """Maps each setting that this job would ignore to the reason."""
+        settings, reasons = vars(self), {}
+        if settings.get("num_beams", 1) == 1:
+            reasons["length_penalty"] = "without --num-beams above 1"
+        if settings.get("optimizer") != "adam":
+            reasons["adam_beta2"] = "without --optimizer adam"
+        if settings.get("distilled"):
+            reasons["field"] = "without --input"
+        if settings.get("batch_size"):
+            reasons["batch_tokens"] = "with --batch-size"
+        return reasons
 
     @property
-    def rows(self) -> Rows:
-        rows = Rows(self.input, self.field)
+    def rows(self) -> Rows | TextList:
+        """The source texts. From Python, `input` may hold a `TextList` in the place of a path."""
+        rows = rows_of(self.input, self.field, "field")
         require(rows.repeatable or not self.distributed, "--distributed needs an --input file")
         return rows
 
@@ -152,22 +168,22 @@ class TrainConfig(JobConfig):
         return {name: value for name, value in vars(self).items() if name not in _NOT_RECORDED}
 
     @property
-    def trained_part(self) -> str | None:
-        """The one module that is trained, if the others are left alone."""
-        return None
-
-    @property
     def seconds(self) -> float | None:
         """The budget, if it is a time."""
         return None if self.steps else 60 * (self.minutes or DEFAULT_MINUTES)
 
     def spent(self, steps: int, seconds: float, setup: float) -> float:
-        """The fraction of the updates' budget that is used. `setup` is the time before them."""
+        """Returns the fraction of the budget that the updates have used.
+
+        `seconds` is the time of the updates, and `setup` is the time before them.
+        """
         if self.seconds is None:
             return min(steps / (self.steps or 1), 1)
-        # Some is kept for the last measurements, and some for updates however long the setup took.
-        left = self.seconds - setup - min(0.04 * self.seconds, 30) * (setup > 0)
-        return min(seconds / max(left, 0.2 * self.seconds), 1)
+        for_updates = self.seconds - setup
+        if setup > 0:  # A little time is reserved for the last measurements.
+            for_updates -= min(0.04 * self.seconds, 30)
+        # Updates get at least a fifth of the budget, however long the setup took.
+        return min(seconds / max(for_updates, 0.2 * self.seconds), 1)
 
     def rows_for(self, slots: int) -> int:
         """The sentences in a batch whose longer side has this many slots."""
@@ -181,17 +197,19 @@ class TrainConfig(JobConfig):
 class DrafterConfig(TrainConfig, DistillConfig):
     """What every kind of drafter shares."""
 
-    SLOTS_FOR_A_BLOCK: ClassVar[int]  # by default it learns from a block for each so many tokens
-    READS_STATES: ClassVar[bool] = False  # whether its data must hold the verifier's states
-    # Sizes of parts that a drafter may lack, and that a run which starts from it may add.
-    ADDED: ClassVar[tuple[str, ...]] = ()
+    # By default the drafter learns from one block for every so many output tokens.
+    SLOTS_FOR_A_BLOCK: ClassVar[int]
+    # This says whether its data must hold the verifier's states.
+    READS_STATES: ClassVar[bool] = False
+    # These are the types of the fields of its stored shape that come from the model.
+    DERIVED_SIZES: ClassVar[dict[str, type]] = {}
 
     model: str = ""
     """The verifier. By default that of --distilled, of --start-from, or of the run to resume."""
     kind: str = "attached"
     """What to train: attached, independent (the paper's Spec-Drafter) or verifier."""
-    start_from: Path | None = None
-    """Start from this drafter, a folder or a bundled one's name, to adapt it to other text."""
+    start_from: str | None = None
+    """A drafter to adapt, or `none` to train from scratch. By default a bundled one that fits."""
     block_size: Annotated[int, Range(1, MAX_BLOCK_SIZE)] = 7
     """The most tokens that the drafter can draft in one step."""
     shortlist: Annotated[int, Range(1, MAX_COUNT)] = 6144
@@ -209,4 +227,4 @@ class DrafterConfig(TrainConfig, DistillConfig):
         return False
 
     def blocks_for(self, output_slots: int) -> int:
-        return self.blocks or -(-output_slots // self.SLOTS_FOR_A_BLOCK)
+        return self.blocks or math.ceil(output_slots / self.SLOTS_FOR_A_BLOCK)

@@ -2,24 +2,33 @@
 
 import contextlib
 import dataclasses
-import functools
-import logging
-import sys
-import threading
+import itertools
+import math
+import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 import orbax.checkpoint as ocp
 from flax import nnx
 
-from specdec_jax.errors import SpecDecError, explained
-from specdec_jax.files.paths import Path, absolute
+from specdec_jax.errors import SpecDecError, explained, first_line
+from specdec_jax.files.paths import Path, absolute, is_remote
+from specdec_jax.runtime import hosts
+from specdec_jax.training.migrations import checkpoint_sources
+from specdec_jax.training.orbax_logging import silence_orbax
+from specdec_jax.training.progress import say
 
-_FOLDER = "checkpoints"
+_FOLDER, _SET_ASIDE_FOLDER = "checkpoints", "unreadable-checkpoints"
+_RETRY_PAUSES = (0.5, 2.0)  # These are the seconds to wait before each further attempt to read.
+
+
+class CheckpointWriteError(SpecDecError):
+    """A checkpoint could not be saved."""
 
 
 @dataclasses.dataclass
@@ -27,17 +36,25 @@ class RunState:
     trained: nnx.State
     frozen: nnx.State
     moments: optax.OptState
-    key: np.ndarray  # the run's random key; each update folds its number into it
-    average: nnx.State | None = None  # of `trained`, at `averaged` times near the end
+    key: np.ndarray
+    """The run's random key. Each update folds its own number into it."""
+    average: nnx.State | None = None
+    """The mean of `trained` at several points near the end of the run."""
     averaged: int = 0
+    """The number of those points so far."""
     steps: int = 0
-    position: int = 0  # the batches used
-    seconds: float = 0.0  # of updating, from the second update on
-    setup: float = 0.0  # the seconds before that: loading, distilling and compiling
+    position: int = 0
+    """The number of batches that have been used."""
+    seconds: float = 0.0
+    """The time spent on updates, from the second update on."""
+    setup: float = 0.0
+    """The seconds before that, which went into loading, distilling and compiling."""
+    baseline: float = math.nan
+    """The held-out metric of the weights that the run started from, if they were measured."""
 
 
 def has_checkpoint(run: Path) -> bool:
-    """Whether the run has a whole checkpoint. A save that was cut short is not one."""
+    """Returns whether the run has a complete checkpoint. A save that was cut short is not one."""
     return bool(ocp.utils.checkpoint_steps(run / _FOLDER))
 
 
@@ -53,31 +70,38 @@ class Checkpoints:
         """On any exit, it waits for a save that is under way."""
         options = ocp.CheckpointManagerOptions(max_to_keep=2, cleanup_tmp_directories=True)
         handler, folder = ocp.StandardCheckpointHandler(), absolute(run) / _FOLDER
-        with _no_tracebacks():
+        with contextlib.ExitStack() as stack:
+            restore_logging = silence_orbax()
+            stack.callback(restore_logging)
             with explained(f"cannot open the checkpoints in {folder}"):
                 manager = ocp.CheckpointManager(folder, options=options, item_handlers=handler)
             checkpoints = cls(manager)
-            try:
-                yield checkpoints
-            finally:
-                with checkpoints._writing():
-                    manager.close()
+            stack.callback(checkpoints._close)
+            yield checkpoints
 
-    def _writing(self) -> contextlib.AbstractContextManager[None]:
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
         """A save goes on in the background, so its error comes out of a later call."""
-        return explained(
-            f"cannot write a checkpoint in {self._manager.directory}; the same command resumes "
-            "from the one before. The cause"
-        )
+        try:
+            yield
+        except Exception as error:
+            raise CheckpointWriteError(
+                f"cannot write a checkpoint in {self._manager.directory}; the same command resumes "
+                f"from the one before. The cause: {first_line(error)}"
+            ) from error
 
     def save(self, state: RunState) -> None:
-        """Returns once the arrays have left the devices, and writes them meanwhile."""
+        """Returns once the arrays have left the devices, and writes them in the background."""
         with self._writing():
             self._manager.save(state.steps, args=ocp.args.StandardSave(_named(vars(state))))
 
     def _wait(self) -> None:
         with self._writing():
             self._manager.wait_until_finished()
+
+    def _close(self) -> None:
+        with self._writing():
+            self._manager.close()
 
     def discard(self, steps: int) -> None:
         """Deletes this step's checkpoint, unless it is the oldest."""
@@ -86,7 +110,7 @@ class Checkpoints:
             self._manager.delete(steps)
 
     def resume(self, fresh: RunState) -> RunState:
-        """The latest state that can be read, sharded as `fresh` is. A new run saves `fresh`."""
+        """Returns the latest readable state, sharded as `fresh` is. A new run saves `fresh`."""
         steps = sorted(self._manager.all_steps())
         if not steps:
             self.save(fresh)
@@ -94,34 +118,67 @@ class Checkpoints:
             return fresh
         arrays = {"trained": fresh.trained, "frozen": fresh.frozen, "moments": fresh.moments}
         shapes = jax.tree.map(ocp.utils.to_shape_dtype_struct, arrays)
-        for array in jax.tree.leaves(arrays):  # or memory would have to hold both states
+        for array in jax.tree.leaves(arrays):  # Otherwise memory would have to hold both states.
             array.delete()
+        problems = []
         try:
-            return self._restored(steps[-1], shapes)
+            state = self._read_with_retries(steps[-1], shapes)
         except SpecDecError as error:
             if len(steps) == 1:
                 raise
-            state = self._restored(steps[-2], shapes)
-            warnings.warn(f"{error}; going on from step {steps[-2]}", stacklevel=2)
-            self._manager.delete(steps[-1])
+            problems.append(str(error))
+            state = self._read_with_retries(steps[-2], shapes)
+        problems = list(hosts.pooled(problems))
+        if not problems:
             return state
+        if jax.process_count() > 1:  # Some hosts may have read the later step, and all must agree.
+            del state
+            state = self._read_with_retries(steps[-2], shapes)
+        moved_to = self._set_aside(steps[-1])
+        warnings.warn(
+            f"{problems[0]}; it is kept in {moved_to}, and the run is going on from step "
+            f"{steps[-2]}",
+            stacklevel=2,
+        )
+        return state
 
-    def _restored(self, step: int, shapes: dict[str, Any]) -> RunState:
-        try:
-            stored = dict(self._manager.item_metadata(step).tree)
-            averaged = any(name.startswith("average.") for name in stored)
-            trees = shapes | {"average": shapes["trained"] if averaged else None}
-            wanted = {name: np.zeros(part.shape, part.dtype) for name, part in stored.items()}
-            restore = ocp.args.StandardRestore(wanted | _named(trees))
-            saved = self._manager.restore(step, args=restore)
-            arrays = [saved[name] for name in _named(trees)]
-        except Exception as error:  # Orbax's and TensorStore's own words would not help
-            if "RESOURCE_EXHAUSTED" in str(error):
-                raise
-            raise SpecDecError(
-                f"the checkpoint {self._manager.directory / str(step)} cannot be read: "
-                "it is cut short, damaged or another run's"
-            ) from error
+    def _read_with_retries(self, step: int, shapes: dict[str, Any]) -> RunState:
+        """Retries any failure, since a storage fault and damage raise the same kinds of error."""
+        pauses = list(_RETRY_PAUSES)
+        while True:
+            try:
+                return self._read(step, shapes)
+            except Exception as error:
+                if isinstance(error, MemoryError) or _is_out_of_device_memory(error):
+                    raise
+                path = self._manager.directory / str(step)
+                problem = f"the checkpoint {path} cannot be read ({first_line(_innermost(error))})"
+                if not pauses:
+                    raise SpecDecError(problem) from error
+            say(f"{problem}; trying again")
+            time.sleep(pauses.pop(0))
+
+    def _read(self, step: int, shapes: dict[str, Any]) -> RunState:
+        metadata = self._manager.item_metadata(step)
+        if metadata is None:
+            raise ValueError("its list of arrays is missing or cut short")
+        stored = dict(metadata.tree)
+        has_average = any(name.startswith("average.") for name in stored)
+        trees = shapes | {"average": shapes["trained"] if has_average else None}
+        wanted = _named(trees)
+        sources = checkpoint_sources(wanted, stored)
+        targets = {name: np.zeros(part.shape, part.dtype) for name, part in stored.items()}
+        targets |= {source: wanted[name] for name, source in sources.items() if source}
+        saved = self._manager.restore(step, args=ocp.args.StandardRestore(targets))
+        arrays = []
+        for name, source in sources.items():
+            if source is None:
+                shape = wanted[name]
+                arrays.append(jnp.zeros(shape.shape, shape.dtype, device=shape.sharding))
+            elif source == name:
+                arrays.append(saved[name])
+            else:  # Two names may have one source, and an update overwrites the weights in place.
+                arrays.append(saved[source].copy())
         return RunState(
             **jax.tree.unflatten(jax.tree.structure(trees), arrays),
             key=saved["key"],
@@ -129,45 +186,53 @@ class Checkpoints:
             position=int(saved["position"]),
             steps=step,
             seconds=float(saved["seconds"]),
-            setup=float(saved.get("setup", 0)),  # version 2 did not count it
+            setup=float(saved.get("setup", RunState.setup)),
+            baseline=float(saved.get("baseline", RunState.baseline)),
         )
 
-
-@contextlib.contextmanager
-def _no_tracebacks() -> Iterator[None]:
-    """Orbax logs a failure from each of its threads, and then raises it where we report it."""
-    loggers = [logging.getLogger(name) for name in ("absl", "asyncio")]
-    levels, hook = [logger.level for logger in loggers], threading.excepthook
-
-    def unless_orbax(event: threading.ExceptHookArgs) -> None:
-        if not type(event.thread).__module__.startswith("orbax"):
-            hook(event)
-
-    unraisable = sys.unraisablehook
-    threading.excepthook = unless_orbax
-    sys.unraisablehook = functools.partial(_unless_late, unraisable)
-    for logger in loggers:
-        logger.setLevel(logging.CRITICAL)
-    try:
-        yield
-    finally:
-        threading.excepthook = hook
-    # After a failure the rest stay quiet, since the save's other writes report theirs later.
-    sys.unraisablehook = unraisable
-    for logger, level in zip(loggers, levels, strict=True):
-        logger.setLevel(level)
+    def _set_aside(self, step: int) -> Path:
+        """Moves a checkpoint to where Orbax neither reads nor deletes it, and returns that path."""
+        checkpoints = Path(self._manager.directory)
+        folder = checkpoints.parent / _SET_ASIDE_FOLDER
+        names = itertools.chain([str(step)], (f"{step}-{n}" for n in itertools.count(2)))
+        destination = next(folder / name for name in names if not (folder / name).exists())
+        hosts.once(lambda: _move(checkpoints / str(step), destination))
+        self._manager.reload()
+        return destination
 
 
-def _unless_late(hook: Callable[[Any], object], event: Any) -> None:
-    """The other writes of a failed save end later, and find that nobody waits for them."""
-    if str(event.exc_value) != "Event loop is closed":
-        hook(event)
+def _move(source: Path, destination: Path) -> None:
+    """A bucket cannot rename a folder, so there the files are moved one by one."""
+    if is_remote(source) and source.is_dir():
+        for child in list(source.iterdir()):
+            _move(child, destination / child.name)
+        if source.exists():
+            source.rmtree()
+    else:
+        destination.parent.mkdir(parents=True, exist_ok=True)
+        source.rename(destination)
+
+
+def _is_out_of_device_memory(error: Exception) -> bool:
+    """Tells a full device from a storage service's rate limit, which has the same error code."""
+    cause = _innermost(error)
+    said = str(cause)
+    from_jax = isinstance(cause, jax.errors.JaxRuntimeError) or "memory" in said.lower()
+    return from_jax and "RESOURCE_EXHAUSTED" in said
+
+
+def _innermost(error: BaseException) -> BaseException:
+    """Orbax wraps a storage error in errors of its own, which do not repeat the cause."""
+    while error.__cause__ is not None:
+        error = error.__cause__
+    return error
 
 
 def _named(tree: Any) -> dict[str, Any]:
-    return {
-        jax.tree_util.keystr(path, simple=True, separator="."): (
-            leaf if isinstance(leaf, jax.Array | jax.ShapeDtypeStruct) else np.asarray(leaf)
-        )
-        for path, leaf in jax.tree.leaves_with_path(tree)
-    }
+    """Returns a tree's leaves as arrays, by their dotted paths."""
+    named = {}
+    for path, leaf in jax.tree.leaves_with_path(tree):
+        name = jax.tree_util.keystr(path, simple=True, separator=".")
+        is_array = isinstance(leaf, jax.Array | jax.ShapeDtypeStruct)
+        named[name] = leaf if is_array else np.asarray(leaf)
+    return named

@@ -84,4 +84,8 @@ def _converted(name: str, value: Any, kind: Any) -> Any:
         require(value in choices, f"{flag(name)} must be {' or '.join(choices)}, not {value!r}")
         return value
     with explained(f"{flag(name)} has a value of the wrong kind"):
-        return value if kind is bool else (path_of if kind is Path else kind)(str(value))
+        if kind is bool:
+            return value
+        if kind is Path:
+            return path_of(str(value))
+        return kind(str(value))

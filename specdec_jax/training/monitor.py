@@ -1,7 +1,6 @@
 """A run's progress, shown by the first host: a bar, lines of text, and TensorBoard's scalars."""
 
 import contextlib
-import sys
 from collections.abc import Iterator
 from tempfile import TemporaryDirectory
 from typing import Protocol
@@ -11,7 +10,7 @@ from tqdm.auto import tqdm
 
 from specdec_jax.files.paths import Path, absolute, is_remote, write_whole
 from specdec_jax.runtime import hosts
-from specdec_jax.training.progress import progress_bar
+from specdec_jax.training.progress import progress_bar, say
 
 _BAR = "{l_bar}{bar}| [{elapsed}<{remaining}{postfix}]"
 
@@ -53,15 +52,11 @@ class Monitor:
         self._board.add_scalar("train/loss", loss, steps)
         self._board.add_scalar("train/learning_rate", rate, steps)
         self._bar.set_postfix_str(f"step {steps}, loss {loss:.2f}", refresh=False)
-        if steps > 1:  # the first update is all compiling, and would foretell years
+        if steps > 1:  # The first update includes compiling, which would distort the estimate.
             self._bar.update(spent - self._bar.n)
 
     def measured(self, steps: int, name: str, figures: Measurement) -> None:
         for tag, value in figures.scalars().items():
             self._board.add_scalar(f"{name}/{tag}", value, steps)
         self.flush()
-        self.say(f"step {steps}, {name.replace('_', ' ')}: {figures}")
-
-    def say(self, line: str) -> None:
-        if hosts.is_first():
-            (tqdm.write if sys.stderr.isatty() else print)(line, file=sys.stderr)
+        say(f"step {steps}, {name.replace('_', ' ')}: {figures}")

@@ -1,4 +1,4 @@
-"""A progress bar that is a line now and then where it goes to a log."""
+"""Shows progress on standard error. In a log file, a bar becomes an occasional line."""
 
 import sys
 from typing import Any
@@ -17,6 +17,16 @@ class _Lines:
 
     def flush(self) -> None:
         pass
+
+
+def say(line: str) -> None:
+    """Prints a line from the first host, above any progress bar."""
+    if not hosts.is_first():
+        return
+    if sys.stderr.isatty():
+        tqdm.write(line, file=sys.stderr)
+    else:
+        print(line, file=sys.stderr)
 
 
 def progress_bar(name: str, total: float, **settings: Any) -> tqdm:

@@ -3,27 +3,45 @@
 import dataclasses
 from typing import Any, ClassVar, NamedTuple
 
-from specdec_jax.errors import explained, require
+from specdec_jax.drafters.card import check_network, holds_drafter
+from specdec_jax.drafters.kinds import KINDS
+from specdec_jax.errors import require, shown
 from specdec_jax.files.paths import Path, matching, prepare_for_writing
-from specdec_jax.files.stored import differences, is_record, read_record, write_record
+from specdec_jax.files.stored import (
+    as_dataclass,
+    check_types,
+    differences,
+    is_record,
+    is_truncated_record,
+    read_record,
+    write_record,
+)
+from specdec_jax.options.checks import option_types
+from specdec_jax.training.migrations import upgraded_run
+from specdec_jax.training.run_kinds import CONFIGS
 
 
 class Record(NamedTuple):
     file: str
-    version: int  # also that of the files beside it
+    version: int
+    """The format version of the record, and of the files beside it."""
     what: str
-    free: tuple[str, ...]  # the names that may differ when a job resumes
+    """How a refusal describes a folder whose record differs."""
+    free: tuple[str, ...]
+    """The settings that may differ when a job resumes."""
 
 
 _PACING = "minutes", "steps", "learning_rate", "evaluations", "checkpoint_seconds"
 _DISTILLING = "distill_batch_size", "distill_dtype"
 _CUTTING = "truncate", "max_source_tokens"  # the input's digest shows any change that these make
-RUN = Record("run.json", 3, "another run", ("model", *_DISTILLING, *_PACING, *_CUTTING))
+RUN = Record("run.json", 4, "another run", ("model", *_DISTILLING, *_PACING, *_CUTTING))
 DATA = Record(
     "distilled.json", 3, "other distilled data", ("model", "lines", "shards", "states", *_CUTTING)
 )
 OWN_DATA = "distilled"  # where a run keeps the data that it distils itself
 _OLDEST_VERSION = 2
+# Beside its settings, a run's record holds these fields.
+_RUN_FIELDS = {"input": str, "fingerprint": str, "digest": str, "network": dict, "one_shape": bool}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,12 +76,12 @@ class Manifest:
 
     @classmethod
     def read(cls, folder: Path) -> "Manifest":
+        values = recorded(folder, DATA)
         require(
-            is_record(folder / DATA.file, "kind"),
+            values,
             f"{folder} has no {DATA.file}: --distilled takes the output of `specdec distill`",
         )
-        with explained(f"{folder / DATA.file} is damaged"):
-            return cls(**recorded(folder, DATA))
+        return cls(**values)
 
     def paths(self, folder: Path) -> list[Path]:
         paths = [shard_path(folder, number) for number in range(self.shards)]
@@ -81,37 +99,59 @@ def shard_path(folder: Path, number: int) -> Path:
 
 
 def recorded(folder: Path, record: Record) -> dict[str, Any]:
-    """What the folder's record says; nothing if it has none of ours."""
-    if not is_record(folder / record.file, "kind"):
+    """Returns the folder's record, checked and in today's form. It is empty if there is none."""
+    path = folder / record.file
+    if not is_record(path, "kind"):
+        require(
+            not is_truncated_record(path),
+            f"{path} is damaged: it is cut short or is not valid JSON; restore it from a copy, "
+            f"or begin again in a new folder{_start_from_hint(folder)}",
+        )
         return {}
-    values, version = read_record(folder / record.file, record.version, _OLDEST_VERSION)
-    if version == 2 and record is RUN:  # that version cut long sources without being asked
-        values["truncate"] = True
-    if record is RUN and values["kind"] == "attached":  # and its drafters had no tree head
-        values.setdefault("tree_depth", 0)
+    values, version = read_record(path, record.version, _OLDEST_VERSION)
+    check_types(values, {"kind": str}, path)
+    kind = values["kind"]
+    require(
+        kind in (CONFIGS if record is RUN else KINDS),
+        f"{path} is of the unknown kind {shown(kind)}; upgrade specdec_jax",
+    )
+    if record is DATA:
+        as_dataclass(Manifest, values, path)
+        return values
+    values = upgraded_run(values, version)
+    check_types(values, option_types(CONFIGS[kind]) | _RUN_FIELDS, path)
+    if kind in KINDS:
+        require("network" in values, f"{path} is damaged: it lacks the field 'network'")
+        check_network(values["network"], kind, path)
     return values
 
 
 def require_ours(folder: Path, record: Record) -> None:
     """Refuses to write among someone's other files."""
     prepare_for_writing(folder)
-    hint = ", and name this one in --start-from" * (folder / "drafter.json").exists()
     require(
         _is_ours(folder, record),
         f"{folder} holds other files, and no {record.file} of ours; "
-        f"give --output a new or empty folder{hint}",
+        f"give --output a new or empty folder{_start_from_hint(folder)}",
     )
+
+
+def _start_from_hint(folder: Path) -> str:
+    return ", and name this one in --start-from" if holds_drafter(folder) else ""
 
 
 def _is_ours(folder: Path, record: Record) -> bool:
-    """A run distils before it writes its record, so its data may be there alone."""
-    # Hidden files are our locks and partial files, or a desktop's, which we never replace.
-    return is_record(folder / record.file, "kind") or all(
-        path.name.startswith(".")
-        or path.name == f"{record.file}.partial"
-        or (record is RUN and path.name == OWN_DATA and path.is_dir() and _is_ours(path, DATA))
-        for path in matching(folder, "*")
-    )
+    if recorded(folder, record):
+        return True
+    for path in matching(folder, "*"):
+        # Hidden files are our locks and partial files, or a desktop's, which we never replace.
+        if path.name.startswith(".") or path.name == f"{record.file}.partial":
+            continue
+        # A run distils before it writes its record, so its data may be there alone.
+        is_data = record is RUN and path.name == OWN_DATA and path.is_dir()
+        if not (is_data and _is_ours(path, DATA)):
+            return False
+    return True
 
 
 def check(folder: Path, record: Record, values: dict[str, Any]) -> None:

@@ -5,15 +5,14 @@ import dataclasses
 from typing import Any
 
 from specdec_jax.drafters.card import Card, locate
-from specdec_jax.drafters.kinds import KINDS
 from specdec_jax.errors import flag_names, require
 from specdec_jax.files.paths import path_of
-from specdec_jax.options.training import TrainConfig
+from specdec_jax.options.text_list import TextList
+from specdec_jax.options.training import FROM_SCRATCH, TrainConfig
 from specdec_jax.training.config_file import checked, read_yaml, typed
 from specdec_jax.training.records import RUN, Manifest, recorded
-from specdec_jax.training.verifier.config import VerifierConfig
+from specdec_jax.training.run_kinds import CONFIGS
 
-CONFIGS: dict[str, type[TrainConfig]] = {**KINDS, "verifier": VerifierConfig}
 CONFIG_HELP = "`--config FILE` reads settings from YAML, and flags override them."
 # Only one of each pair may be set, so giving one drops the other from a config or a record.
 _EITHER = ({"minutes", "steps"}, {"input", "distilled"}, {"batch_size", "batch_tokens"})
@@ -26,7 +25,7 @@ def names(config: type) -> list[str]:
 
 
 def split_config(argv: list[str]) -> tuple[dict[str, Any], list[str]]:
-    """The settings in the `--config` file that no flag displaces, and the other flags."""
+    """Returns the settings in the `--config` file that no flag displaces, and the other flags."""
     found, flags = _peek(argv, "config")
     if not found:
         return {}, argv
@@ -36,7 +35,7 @@ def split_config(argv: list[str]) -> tuple[dict[str, Any], list[str]]:
 
 
 def inherited(stored: dict[str, Any], flags: list[str]) -> tuple[str, dict[str, Any]]:
-    """A run's kind, and `stored` together with the settings that its folders imply.
+    """Returns a run's kind, and `stored` together with the settings that its folders imply.
 
     The drafter that it starts from gives a shape, and its data gives a prefix. Its own record gives
     the settings that it began with, so it resumes unchanged even if a default has changed since.
@@ -46,7 +45,7 @@ def inherited(stored: dict[str, Any], flags: list[str]) -> tuple[str, dict[str, 
     values: dict[str, Any] = {}
     if given.get("kind") == "verifier" and "model" in given:
         values |= _FINE_TUNING
-    if "start_from" in given and not run:
+    if given.get("start_from", FROM_SCRATCH) != FROM_SCRATCH and not run:
         card = Card.read(locate(str(given["start_from"])))
         values |= {"kind": card.kind, "model": card.model, "prefix": card.prefix, **card.network}
     # A verifier reads distilled data as plain text, and takes no settings from it.
@@ -63,14 +62,23 @@ def inherited(stored: dict[str, Any], flags: list[str]) -> tuple[str, dict[str, 
     return kind, {name: values[name] for name in known if values.get(name) is not None} | stored
 
 
-def from_keywords(given: dict[str, Any]) -> TrainConfig:
-    """The run that Python's keywords describe. `config` names a YAML file, which they override."""
-    values = {name: value for name, value in given.items() if name != "config"}
-    stored = split_config(["--config", str(given["config"])])[0] if "config" in given else {}
-    kind, values = inherited(without_displaced(stored, list(values)) | values, [])
+def from_keywords(keywords: dict[str, Any]) -> tuple[TrainConfig, set[str]]:
+    """Returns the run that Python's keywords describe, and the names of the settings given.
+
+    The keyword `config` names a YAML file, which the others override.
+    """
+    given = {name: value for name, value in keywords.items() if name != "config"}
+    if "config" in keywords:
+        from_file, _ = split_config(["--config", str(keywords["config"])])
+        given = without_displaced(from_file, list(given)) | given
+    kind, values = inherited(given, [])
     require("output" in values, "give `output`, the folder for the run")
     require(values.keys() & {"input", "distilled"}, "give `input`: a file, or a list of texts")
-    return CONFIGS[kind](**typed(CONFIGS[kind], values))
+    lists: dict[str, Any] = {
+        name: value for name, value in values.items() if isinstance(value, TextList)
+    }
+    others = {name: value for name, value in values.items() if name not in lists}
+    return CONFIGS[kind](**typed(CONFIGS[kind], others), **lists), set(given)
 
 
 def without_displaced(values: dict[str, Any], given: list[str]) -> dict[str, Any]:
@@ -79,7 +87,7 @@ def without_displaced(values: dict[str, Any], given: list[str]) -> dict[str, Any
 
 
 def _peek(argv: list[str], *wanted: str) -> tuple[dict[str, str], list[str]]:
-    """The values of some flags, and the other arguments."""
+    """Returns the values of the wanted flags, and the other arguments."""
     parser = argparse.ArgumentParser(
         "specdec", add_help=False, allow_abbrev=False, argument_default=argparse.SUPPRESS
     )

@@ -1,21 +1,31 @@
 """Starts or resumes a run of any kind, for the command and for Python."""
 
 import warnings
+from collections.abc import Collection
 
 from specdec_jax.options.training import DrafterConfig, TrainConfig
 from specdec_jax.training.claim import claimed
 from specdec_jax.training.drafter.run import train_drafter
+from specdec_jax.training.progress import say
 from specdec_jax.training.records import RUN
 from specdec_jax.training.verifier.config import VerifierConfig
 from specdec_jax.training.verifier.run import train_verifier
 
 
-def run(config: TrainConfig, started: float) -> str:
-    """Gives its summary. `started` is when it was asked for, by `time.monotonic`."""
-    for unused in config.unused():
+def run(config: TrainConfig, given: Collection[str], started: float) -> str:
+    """Returns the run's summary.
+
+    `given` names the settings that the user chose, even if at their default values. `started` is
+    when the run was asked for, by `time.monotonic`.
+    """
+    for unused in config.unused(given):
         warnings.warn(unused, stacklevel=2)
-    with claimed(config.output, RUN):
-        if isinstance(config, VerifierConfig):
-            return train_verifier(config, started)
-        assert isinstance(config, DrafterConfig)
-        return train_drafter(config, started)
+    try:
+        with claimed(config.output, RUN):
+            if isinstance(config, VerifierConfig):
+                return train_verifier(config, started)
+            assert isinstance(config, DrafterConfig)
+            return train_drafter(config, given, started)
+    except KeyboardInterrupt:
+        say(f"to resume from what is saved in {config.output}, train again with the same settings")
+        raise

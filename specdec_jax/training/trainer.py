@@ -22,6 +22,7 @@ from specdec_jax.training.checkpoints import Checkpoints, RunState
 from specdec_jax.training.data.stream import Stream
 from specdec_jax.training.monitor import Measurement, Monitor
 from specdec_jax.training.optimizer import learning_rate
+from specdec_jax.training.progress import say
 from specdec_jax.training.update import Updater
 
 _LESS_MEMORY = (
@@ -35,20 +36,21 @@ def fit(
     updater: Updater,
     stream: Stream,
     consider: Callable[[Any], Measurement],
-    consider_start: bool,
+    baseline_metric: str | None,
     started: float,
 ) -> RunState:
     """Trains until the budget is spent, resuming if it can.
 
-    `consider` measures each candidate, and keeps the best. With `consider_start` the first weights
-    are a candidate, so the result is never worse than they are. `started` is when the run
-    began, by `time.monotonic`.
+    `consider` measures each candidate, and keeps the best. With a `baseline_metric` the first
+    weights are a candidate, so the result is never worse than they are, and their value of that
+    metric becomes the state's `baseline`. `started` is when the run began, by `time.monotonic`.
     """
 
-    def evaluate(averaged: bool = False) -> None:
+    def evaluate(averaged: bool = False) -> Measurement:
         weights = state.average if averaged and state.average else state.trained
         figures = consider(updater.network(weights, state.frozen))
         monitor.measured(state.steps, "average" if averaged else "held_out", figures)
+        return figures
 
     unread: collections.deque[tuple[int, float, jax.Array, float]] = collections.deque()
 
@@ -72,8 +74,8 @@ def fit(
         spent = config.spent(state.steps, state.seconds, state.setup)
         monitor = stack.enter_context(Monitor.open(config.output, state.steps, spent))
         batches = stack.enter_context(stream.open(state.position))
-        if consider_start and not state.steps:
-            evaluate()
+        if baseline_metric and state.steps == 0:
+            state.baseline = evaluate().scalars()[baseline_metric]
         began, saved = time.monotonic() - state.seconds, state.seconds
         agreed, evaluations = None, config.evaluations
         if config.seconds:  # measuring must not take a short run's time
@@ -82,7 +84,7 @@ def fit(
             rate = learning_rate(config, spent)
             drawn = list(itertools.islice(batches, config.accumulate))
             loss = updater.step(state, drawn, spent)
-            if state.steps == 1:  # it was compiled, which must not eat the warm-up
+            if state.steps == 1:  # The time of compiling must not count towards the warm-up.
                 state.setup = float(hosts.highest(time.monotonic() - started))
                 began = time.monotonic()
             # Hosts must act alike, so they share one clock and one signal. They act on the last
@@ -104,7 +106,7 @@ def fit(
                 monitor.flush()
                 saved = state.seconds
             if stopping:
-                monitor.say(f"terminated: saving step {state.steps}; the same command resumes it")
+                say(f"terminated: saving step {state.steps}; the same command resumes it")
                 raise SystemExit(128 + signal.SIGTERM)
         evaluate()
         if state.averaged > 1:
@@ -129,8 +131,8 @@ def _deferred(number: signal.Signals) -> Iterator[threading.Event]:
 
 
 def _marks(spent: float, count: int) -> int:
-    """How many of `count` evenly spaced marks lie in this fraction of the budget."""
-    return int(spent * count + 1e-9)  # 0.29 * 100 is under 29
+    """Returns how many of `count` evenly spaced marks lie in this fraction of the budget."""
+    return int(spent * count + 1e-9)  # In floating point, 0.29 * 100 is under 29.
 
 
 def _average(state: RunState, count: int, before: float, spent: float) -> None:

@@ -24,12 +24,6 @@ Loss = Callable[[Any, Any, Batch, Array, float], tuple[Array, Array]]
 _Totals = tuple[tuple[Array, Array], nnx.State]
 
 
-def trained_by(config: TrainConfig) -> Any:
-    """A filter for `nnx.split`."""
-    part = config.trained_part
-    return nnx.All(nnx.Param, nnx.PathContains(part)) if part else nnx.Param
-
-
 class Updater:
     """The gradients are compiled for each length bucket, and the optimiser's step only once."""
 
@@ -38,7 +32,7 @@ class Updater:
     ):
         """`fixed` is what the loss reads and does not train: a drafter's verifier."""
         self._config, self._layout, self._loss, self.fixed = config, layout, loss, fixed
-        self._graph, *self._first = nnx.split(network, trained_by(config), ...)
+        self._graph, *self._first = nnx.split(network, nnx.Param, ...)
         self.optimizer, whole = new_optimizer(config), layout.sharding()
         weights = layout.shardings(self._first[0])
         self._moments = layout.shardings(jax.eval_shape(self.optimizer.init, self._first[0]))

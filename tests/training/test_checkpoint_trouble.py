@@ -1,10 +1,36 @@
 """A run's own checkpoints, when a disk fails them."""
 
+import logging
 import resource
+import sys
+import threading
 
+import orbax.checkpoint as ocp
 import pytest
+import stand_in_bucket
 from processes import ended, started, wait_for
 from runs import saved_steps
+
+import specdec_jax
+from specdec_jax.files.paths import Path
+from specdec_jax.training import checkpoints
+from specdec_jax.training.update import Updater
+
+
+@pytest.fixture(autouse=True)
+def no_pauses(monkeypatch):
+    monkeypatch.setattr(checkpoints, "_RETRY_PAUSES", (0, 0))
+
+
+def fail_reads(monkeypatch, count):
+    real, failures = ocp.CheckpointManager.restore, [ValueError("UNAVAILABLE: try later")] * count
+
+    def restore(*args, **options):
+        if failures:
+            raise failures.pop()
+        return real(*args, **options)
+
+    monkeypatch.setattr(ocp.CheckpointManager, "restore", restore)
 
 
 @pytest.mark.parametrize("pattern", ["default/_METADATA", "_CHECKPOINT_METADATA", "**/d/*"])
@@ -15,10 +41,43 @@ def test_a_last_checkpoint_that_is_cut_short_gives_way_to_the_one_before(
     assert cli(*flags, 301)[0] == 0
     for path in (copy / "checkpoints/301").glob(pattern):
         path.write_bytes(path.read_bytes()[:50])
+    files = {path.name for path in copy.glob("checkpoints/301/**/*")}
     status, _, err = cli(*flags, 302)
     assert (status, "for 302 steps" in err) == (0, True)
     assert "pybind" not in err and "Traceback" not in err
-    assert "going on from step 300" in err or pattern == "_CHECKPOINT_METADATA"
+    if pattern != "_CHECKPOINT_METADATA":
+        assert "going on from step 300" in err
+        assert {path.name for path in copy.glob("unreadable-checkpoints/301/**/*")} == files
+
+
+def test_a_passing_fault_is_named_and_costs_no_checkpoint(cli, command, copy, monkeypatch):
+    before, flags = saved_steps(copy), [*command, "--output", copy, "--steps", 300]
+    fail_reads(monkeypatch, 100)
+    status, _, err = cli(*flags)
+    assert (status, "UNAVAILABLE" in err.splitlines()[-1]) == (2, True)
+    monkeypatch.undo()
+    fail_reads(monkeypatch, 1)
+    status, _, err = cli(*flags)
+    assert (status, "UNAVAILABLE" in err, "going on from" in err) == (0, True, False)
+    assert saved_steps(copy) == before
+
+
+def test_an_interrupt_in_python_restores_logging_and_says_how_to_resume(
+    copy, source_file, monkeypatch, capsys
+):
+    def process_state():
+        levels = [logging.getLogger(name).level for name in ("absl", "asyncio")]
+        return levels, threading.excepthook, sys.unraisablehook
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    before = process_state()
+    monkeypatch.setattr(Updater, "step", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        specdec_jax.train(input=source_file, output=copy, steps=301)
+    assert process_state() == before
+    assert f"to resume from what is saved in {copy}" in capsys.readouterr().err
 
 
 def test_with_no_good_checkpoint_none_is_deleted(cli, command, copy):
@@ -47,3 +106,12 @@ def test_a_write_that_fails_gives_one_message(cli, command, copy):
     assert "cannot write a checkpoint" in err
     assert len(err) < 3000
     assert cli(*flags, "--steps", max(saved_steps(copy)) + 1)[0] == 0
+
+
+def test_a_checkpoint_in_a_bucket_is_moved_whole(tmp_path, monkeypatch):
+    stand_in_bucket.install(tmp_path, monkeypatch)
+    run = Path("gs://b/run")
+    (run / "checkpoints/3/default/d/data").write_text("weights")
+    checkpoints._move(run / "checkpoints/3", run / "unreadable-checkpoints/3")
+    assert (run / "unreadable-checkpoints/3/default/d/data").read_text() == "weights"
+    assert not (run / "checkpoints/3").exists()

@@ -1,7 +1,7 @@
 """The settings of a run that trains an attached drafter. Imports no JAX."""
 
 import dataclasses
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 from specdec_jax.errors import require
 from specdec_jax.options.checks import Range
@@ -18,7 +18,7 @@ from specdec_jax.options.training import (
 class AttachedConfig(DrafterConfig):
     SLOTS_FOR_A_BLOCK = 8
     READS_STATES = True
-    ADDED = ("tree_depth",)
+    DERIVED_SIZES: ClassVar = {"verifier_width": int}
 
     width: Annotated[int, WIDTHS] = 192
     """The width of its layers."""
@@ -28,8 +28,6 @@ class AttachedConfig(DrafterConfig):
     """Layers that run for each drafted token in turn. 0 runs an MLP alone, and accepts less."""
     tree_depth: Annotated[int, Range(0, 128)] = 1
     """Layers of the head that drafts trees, which suit accelerators. 0 leaves it out."""
-    trains: Literal["all", "tree"] = "all"
-    """With --start-from, `tree` trains that head alone, and changes no chain."""
     heads: Annotated[int, HEAD_COUNTS] = 4
     """Attention heads in each layer."""
     mlp_dim: Annotated[int, MLP_WIDTHS] = 512
@@ -43,13 +41,6 @@ class AttachedConfig(DrafterConfig):
             self.width % (2 * self.heads) == 0,
             f"--width must be a multiple of twice --heads ({2 * self.heads}), not {self.width}",
         )
-        require(
-            self.tree_depth or self.trains == "all", "--trains tree needs a --tree-depth above 0"
-        )
-
-    @property
-    def trained_part(self) -> str | None:
-        return "tree" if self.trains == "tree" else None
 
     @property
     def copies(self) -> bool:

@@ -1,7 +1,5 @@
 """How the attached drafter starts, and what it is trained to do."""
 
-import re
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -18,7 +16,7 @@ from specdec_jax.drafters.attached.network import (
 from specdec_jax.drafters.parts import TextStatistics, shortlist_places
 from specdec_jax.kernels.xla import XlaKernels
 from specdec_jax.models.batch import Batch
-from specdec_jax.models.builder import Builder, Fetch, Fill, Shape, random_weights
+from specdec_jax.models.builder import Builder, random_weights
 from specdec_jax.models.config import ModelConfig
 from specdec_jax.models.sublayers import all_live
 from specdec_jax.models.transformer import EncoderDecoder
@@ -29,7 +27,7 @@ _DECAY = 0.8
 # A batch with more targets than this needs much of the shortlist anyway, and scores all of it.
 _MOST_TARGETS, _FEWEST_CANDIDATES = 4096, 1024
 _SAMPLES = 256
-_BLOCKS_FOR_A_TREE = 4  # beside the chain's head, the tree's learns from one block in so many
+_BLOCKS_FOR_A_TREE = 4  # The tree head learns from one block in this many.
 
 
 def shape_of(config: AttachedConfig, model: ModelConfig, shortlist: int) -> AttachedShape:
@@ -103,16 +101,14 @@ def loss(
         weights = jnp.cumprod(possible, axis=2) * _DECAY ** (first + jnp.arange(targets.shape[2]))
         return jnp.stack([(weights * (total - right).reshape(weights.shape)).sum(), weights.sum()])
 
-    sums = jnp.zeros(2)
-    if config.trains != "tree":
-        pairs = jnp.concatenate([embedded[:, :, :-1], embedded[:, :, 1:]], axis=-1)
-        matched = guesses(reading, recent.reshape(size, -1, RECENT))
-        sums += summed(network.head(reading, hidden, pairs)[0], matched, targets)
+    pairs = jnp.concatenate([embedded[:, :, :-1], embedded[:, :, 1:]], axis=-1)
+    matched = guesses(reading, recent.reshape(size, -1, RECENT))
+    sums = summed(network.head(reading, hidden, pairs)[0], matched, targets)
     if network.tree and k > 2:
-        if config.trains != "tree":
-            own = jnp.arange(0, blocks, _BLOCKS_FOR_A_TREE) + jax.random.randint(key, (), 0, blocks)
-            parts = hidden, embedded, recent, targets
-            hidden, embedded, recent, targets = (part[:, own % blocks] for part in parts)
+        offset = jax.random.randint(key, (), 0, blocks)
+        chosen = (jnp.arange(0, blocks, _BLOCKS_FOR_A_TREE) + offset) % blocks
+        parts = hidden, embedded, recent, targets
+        hidden, embedded, recent, targets = (part[:, chosen] for part in parts)
         # The chain's head adds the last token of a path, so the tree's has one place fewer.
         hidden, embedded, targets = (part[:, :, :-1] for part in (hidden, embedded, targets))
         filled = network.tree.places(hidden, reading.for_tree)
@@ -125,29 +121,11 @@ def loss(
     return sums[0], sums[1]
 
 
-def with_new_parts(weights: dict[str, np.ndarray]) -> Fetch:
-    """For a run that adds a tree head. Each of its parts starts as the like part of the chain's."""
-    random = random_weights(0, gain=0.5)
-
-    def fetch(name: str, shape: Shape, fill: Fill) -> np.ndarray:
-        if (
-            name == "tree.link_input.weight" and name not in weights
-        ):  # it reads the last token alone
-            last = np.asarray(weights["head_input.weight"])[:, shape[0] :]
-            return np.concatenate([last, np.zeros_like(last)], axis=1)
-        like = re.sub(r"^tree\.(link_)?norm", "head_norm", name)
-        like = re.sub(r"^tree\.(layers\.\d+\.)?", "head_layers.0.", like)
-        found = weights.get(name, weights.get(like))
-        return random(name, shape, fill) if found is None else np.asarray(found)
-
-    return fetch
-
-
 def candidates(key: Array, needed: Array, frequencies: Array, count: int) -> tuple[Array, Array]:
     """Picks `count` places of the shortlist, since scoring all would cost more than the layers do.
 
     It takes the `needed` places, draws the rest by frequency, and gives the log of each one's
-    chance of being picked. With that subtracted, their softmax estimates the whole list's.
+    probability of being picked. With that subtracted, their softmax estimates the whole list's.
     """
     if count >= len(frequencies):
         return jnp.arange(len(frequencies)), jnp.zeros(len(frequencies))

@@ -1,7 +1,7 @@
 """The settings of a run that trains the Spec-Drafter. Imports no JAX."""
 
 import dataclasses
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 from specdec_jax.options.checks import Range
 from specdec_jax.options.training import (
@@ -17,6 +17,7 @@ class SpecDrafterConfig(DrafterConfig):
 
     SLOTS_FOR_A_BLOCK = 4  # its encoder is costly, so each pass of it should serve many blocks
     COPIED = ("encoder.", "embedding.weight")
+    DERIVED_SIZES: ClassVar = {"embedding_scale": float}
 
     kind: str = "independent"
     """What to train: attached, independent (the paper's Spec-Drafter) or verifier."""
@@ -43,4 +44,4 @@ class SpecDrafterConfig(DrafterConfig):
     glancing: Annotated[float, FRACTIONS] = 0.5
     """Masks revealed for each that a first pass got wrong, at the start of the run."""
     glancing_end: Annotated[float, FRACTIONS] = 0.3
-    """The same at its end."""
+    """The value of --glancing at the end of the run."""

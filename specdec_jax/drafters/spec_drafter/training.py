@@ -19,7 +19,7 @@ from specdec_jax.errors import require
 from specdec_jax.kernels.protocol import Span
 from specdec_jax.kernels.xla import XlaKernels
 from specdec_jax.models.batch import Batch
-from specdec_jax.models.builder import Builder, Fill, Shape, given_weights, random_weights
+from specdec_jax.models.builder import Builder, Fill, Shape, random_weights
 from specdec_jax.models.config import ModelConfig
 from specdec_jax.models.layers import Dropout, keep_all
 from specdec_jax.models.regularization import dropout, smoothed_cross_entropy
@@ -64,9 +64,6 @@ def new_network(
     return SpecDrafterNetwork(Builder(fetch, XlaKernels()), shape, verifier.config)
 
 
-with_new_parts = given_weights  # it has no part that a later run could add
-
-
 def _plain(linear: Linear) -> np.ndarray:
     return whole(linear.rows(jnp.arange(linear.columns)))
 
@@ -89,7 +86,7 @@ def _from_encoder(verifier: EncoderDecoder, name: str, shape: Shape, depth: int)
         # Where the norm follows the sum, its gain and offset must apply once in a run of repeats.
         spare = {"attention_norm": before == own, "mlp_norm": after == own}
         if not stack.layer.norm_first and spare.get(path[0]):
-            return np.full(shape, leaf == "weight", np.float32)
+            return np.ones(shape, np.float32) if leaf == "weight" else np.zeros(shape, np.float32)
     module = functools.reduce(getattr, path, owner)
     if isinstance(module, Linear) and leaf == "weight":
         return _plain(module)
@@ -126,7 +123,7 @@ def loss(
         revealed = glance(glance_key, wrong, scored, ratio)
         inputs, scored = jnp.where(revealed, tokens, MASK), scored & ~revealed
     losses = smoothed_cross_entropy(logits(inputs, drop), targets, config.label_smoothing)
-    return (losses * scored).sum(), scored.sum(dtype=jnp.float32)
+    return jnp.where(scored, losses, 0).sum(), scored.sum(dtype=jnp.float32)
 
 
 def glance(key: Array, wrong: Array, scored: Array, ratio: float) -> Array:

@@ -7,7 +7,6 @@ import itertools
 import json
 import math
 import shutil
-import sys
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from typing import IO, NamedTuple
@@ -26,13 +25,14 @@ from specdec_jax.training.claim import claimed
 from specdec_jax.training.data.sample import Spool, affordable
 from specdec_jax.training.data.shards import Shard, write_shard
 from specdec_jax.training.data.teacher import Teacher
-from specdec_jax.training.progress import progress_bar
+from specdec_jax.training.migrations import recorded_source_limit
+from specdec_jax.training.progress import progress_bar, say
 from specdec_jax.training.records import DATA, RUN, Manifest, shard_path
 
 # A shard closes at this many source tokens: for t5-small, 2,000 sentences and 200 MB.
 # Resuming finds shards by number, so a change here needs a new format version.
 _SHARD_TOKENS = 65_536
-_VERSION_2_LIMIT = 1024  # where that version cut the sources of a model with no position table
+_BYTES_PER_VALUE = 2  # States are stored in float16.
 
 
 class _Window(NamedTuple):
@@ -65,8 +65,7 @@ def distill(
     # The whole input is checked before hours go into it, and standard input can be read only once.
     with claimed(folder, DATA), tempfile.TemporaryFile("w+") as file:
         spool, earlier = Spool(model.fitting(texts, options), file), records.recorded(folder, DATA)
-        stores = earlier.get("states", True) if earlier else _stores_states(config, model)
-        width = recorded_width(config.kind, model.config.width) * stores
+        width = _stored_width(config, model, folder)
 
         def teacher_for(width: int) -> Teacher:
             return Teacher(model, options, width, config.distill_batch_size, spool.count)
@@ -77,7 +76,7 @@ def distill(
         with tempfile.TemporaryFile("w+") as windows:
             sources = (tuple(source.ids) for source in model.encode(spool.sample(size), options))
             survey = _survey(sources, folder, model.policy(options).rules, windows)
-            needed = survey.missing_vectors * width * 2
+            needed = survey.missing_vectors * width * _BYTES_PER_VALUE
             if (
                 width
                 and not earlier
@@ -94,10 +93,8 @@ def distill(
                 f"{_room(folder) / 1e9:.1f} GB is free; use another disk, or --states recomputed",
             )
             hosts.once(lambda: records.write(folder, DATA, vars(manifest)))
-            if size and hosts.is_first():
-                print(
-                    f"the time allows a random {size} of the {spool.count} lines", file=sys.stderr
-                )
+            if size:
+                say(f"the time allows a random {size} of the {spool.count} lines")
             windows.seek(0)
             done = survey.lines - survey.missing
             with progress_bar("distilling", survey.lines, initial=done, unit="line") as bar:
@@ -107,17 +104,32 @@ def distill(
     return manifest
 
 
-def _stores_states(config: DistillConfig, model: Pretrained) -> bool:
-    """An accelerator computes them again faster than a host could read them."""
-    on_cpu = model.layout.mesh.devices.flat[0].platform == "cpu"
-    return config.states == "stored" or (config.states == "auto" and on_cpu)
+def _stored_width(config: DistillConfig, model: Pretrained, folder: Path) -> int:
+    """Returns the width of the states to store, or 0 if the data holds token ids alone."""
+    width = recorded_width(config.kind, model.config.width)
+    if not width:
+        return 0
+    if records.recorded(folder, DATA):
+        states = "stored" if Manifest.read(folder).states else "recomputed"
+        require(
+            config.states in ("auto", states),
+            f"{folder} holds {DATA.what} (--states was {states!r} and is now {config.states!r}); "
+            "give --output a new folder",
+        )
+    elif config.states == "auto":
+        # An accelerator computes the states again faster than a host could read them.
+        on_cpu = model.layout.mesh.devices.flat[0].platform == "cpu"
+        states = "stored" if on_cpu else "recomputed"
+    else:
+        states = config.states
+    return width if states == "stored" else 0
 
 
 def _options(config: DistillConfig, model: Pretrained, folder: Path) -> DecodeOptions:
     """Data that is being resumed goes on cutting its sources where it began to."""
     limit = config.max_source_tokens
     if not limit and (earlier := records.recorded(folder, DATA)):
-        limit = earlier.get("max_source_tokens", model.config.max_positions or _VERSION_2_LIMIT)
+        limit = recorded_source_limit(earlier, model.config.max_positions)
     return dataclasses.replace(config.decoding, max_source_tokens=limit)
 
 
@@ -156,20 +168,22 @@ def _write_shards(
     """In each round every host takes a window. It writes one shard while it decodes the next."""
     missing = (window for window in windows if window.missing)
     with concurrent.futures.ThreadPoolExecutor(1) as writer:
-        writing: concurrent.futures.Future[object] = writer.submit(int)
+        writing = None
         while taken := list(itertools.islice(missing, share.count)):
             own = taken[share.index] if share.index < len(taken) else _Window(-1, False, [])
             sentences = {}
             for index, sentence in teacher.decode(own.sources):
                 sentences[index] = sentence
                 count(1)
-            writing.result()
+            if writing:
+                writing.result()
             if sentences and share.leads:
                 ordered = [sentences[index] for index in sorted(sentences)]
                 writing = writer.submit(write_shard, shard_path(folder, own.number), ordered)
                 del ordered
             count(sum(len(other.sources) for other in taken if other is not own))
-        writing.result()
+        if writing:
+            writing.result()
 
 
 def _survey(

@@ -3,7 +3,7 @@
 import json
 import random
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from typing import IO
 
 from specdec_jax.runtime import hosts
@@ -17,24 +17,24 @@ class Spool:
 
     def __init__(self, texts: Iterable[str], file: IO[str]):
         self._file = file
-        self.count = sum(bool(file.write(f"{json.dumps(text)}\n")) for text in texts)
+        self.count = 0
+        for text in texts:
+            print(json.dumps(text), file=file)
+            self.count += 1
 
     def sample(self, size: int | None) -> Iterator[str]:
-        """In the input's order, and the same in every run. All of them if `size` is None."""
-        chosen = (
-            None
-            if size is None
-            else {*random.Random(0).sample(range(self.count), min(size, self.count))}
-        )
+        """Returns the same sample in every run, in the input's order. None takes every text."""
+        chosen: Container[int] = range(self.count)
+        if size is not None:
+            chosen = set(random.Random(0).sample(range(self.count), min(size, self.count)))
         self._file.seek(0)
-        numbered = enumerate(self._file)
-        return (json.loads(line) for n, line in numbered if chosen is None or n in chosen)
+        return (json.loads(line) for number, line in enumerate(self._file) if number in chosen)
 
 
 def affordable(
     teacher: Teacher, spool: Spool, encode: Callable[[str], list[int]], deadline: float
 ) -> int | None:
-    """How many lines the hosts can distil by then, going by a few; None if they can do all."""
+    """Times a few lines, and returns how many can be distilled by the deadline, or None if all."""
     size = _PILOT_BATCHES * teacher.batch
     if spool.count <= 8 * size * teacher.shares:
         return None
@@ -42,5 +42,5 @@ def affordable(
     count = sum(1 for _ in teacher.decode([encode(text) for text in spool.sample(size)]))
     seconds = time.monotonic() - began - (teacher.compiling - compiled)
     lines = int(count * teacher.shares / seconds * (deadline - time.monotonic()))
-    lines = max(-int(hosts.highest(-min(lines, spool.count))), size)
+    lines = max(min(hosts.pooled([lines])), size)  # The slowest host decides.
     return lines if lines < spool.count else None

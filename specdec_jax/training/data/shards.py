@@ -7,7 +7,7 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from specdec_jax.errors import explained
+from specdec_jax.errors import SpecDecError, explained, first_line
 from specdec_jax.files.paths import Path, write_whole
 from specdec_jax.files.stored import check_version
 
@@ -46,7 +46,10 @@ class Shard:
 
     def __init__(self, path: Path):
         with explained(f"{path} is damaged; delete it to distil it again"):
-            self._file = safetensors.safe_open(path, framework="numpy")
+            try:
+                self._file = safetensors.safe_open(path, framework="numpy")
+            except OSError as error:  # The storage failed, which says nothing about the file.
+                raise SpecDecError(f"cannot read {path}: {first_line(error)}") from error
             check_version(int(self._file.metadata()["format_version"]), FORMAT_VERSION, path)
             self.lengths: np.ndarray = self._file.get_tensor("lengths")  # [sentences, 2]
         self._ends = self.lengths.cumsum(axis=0)

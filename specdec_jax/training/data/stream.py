@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import sys
 from collections.abc import Iterator
 
@@ -31,7 +32,7 @@ class Stream:
             rows = config.rows_for(max(slots))
             self._shapes[bucket] = BatchShape(rows, slots[0], slots[1], width, corpus.start_token)
             seed = int(np.random.default_rng([config.seed, bucket]).integers(2**32))
-            run = -(-rows // _MOST_RUNS)
+            run = math.ceil(rows / _MOST_RUNS)
             self._orders[bucket] = run, grain.MapDataset.range(0, size, run).shuffle(seed).repeat()
             turns.append(grain.MapDataset.range(sys.maxsize).map(lambda n, b=bucket: (b, n)))
         weights = [size / self._shapes[bucket].sentences for bucket, size in corpus.sizes.items()]
@@ -48,7 +49,7 @@ class Stream:
         """This host's rows of a batch. `turn` is a bucket, and the batch's number within it."""
         (bucket, nth), layout = turn, self._layout
         shape, (run, starts_of_runs) = self._shapes[bucket], self._orders[bucket]
-        each = -(-shape.sentences // layout.data)
+        each = math.ceil(shape.sentences / layout.data)
         rows = np.add.outer(np.multiply(layout.share.shards, each), np.arange(each)).ravel()
         real = rows[rows < shape.sentences]
         places = (divmod(nth * shape.sentences + row, run) for row in real.tolist())

@@ -7,7 +7,7 @@ from flax import nnx
 
 from specdec_jax.drafters.card import Card, holds_drafter
 from specdec_jax.drafters.protocol import Drafter
-from specdec_jax.drafters.storage import build_drafter, export_weights, save_drafter
+from specdec_jax.drafters.storage import build_drafter, export_weights, load_drafter, save_drafter
 from specdec_jax.models.batch import Batch
 from specdec_jax.options.training import DrafterConfig
 from specdec_jax.runtime import hosts
@@ -16,7 +16,7 @@ from specdec_jax.training.data.corpus import Corpus
 from specdec_jax.training.data.teacher import Teacher
 from specdec_jax.training.drafter.replay import Acceptance, replay
 
-_TREE_SIZE = 31  # by which a run that trains a tree head alone is measured
+_AS_A_CHAIN = 0  # This tree size makes `replay` draft chains.
 
 
 class BestDrafter:
@@ -32,15 +32,22 @@ class BestDrafter:
         """`width` is that of the states that are stored."""
         self._folder, self._card, self._verifier = config.output, card, model.verifier
         self._sentences, self._start_token, self._width = corpus.held_out, corpus.start_token, width
-        self.tree_size = _TREE_SIZE if config.trained_part == "tree" else 0
         self._with_states = with_states
         if config.num_beams > 1:  # in exact mode drafts must match greedy's output, not the beam's
             greedy = dataclasses.replace(config.decoding, num_beams=1)
             sources = [sentence.source.tolist() for sentence in corpus.held_out]
             decoded = Teacher(model, greedy, width, None, len(sources)).decode(sources)
             self._sentences = [sentence for _, sentence in decoded]
-        saved = holds_drafter(self._folder) and Card.read(self._folder).tokens_per_step
-        self.best = saved or 0.0
+        self.best = self._saved_tokens_per_step()
+
+    def _saved_tokens_per_step(self) -> float:
+        """Returns what a candidate must match to replace the drafter that is in the folder."""
+        if not holds_drafter(self._folder):
+            return 0.0
+        card = Card.read(self._folder)
+        if card.tokens_per_step is None:
+            return self.measure(load_drafter(self._folder, card, self._verifier)).tokens_per_step
+        return card.tokens_per_step
 
     def consider(self, network: nnx.Module) -> Acceptance:
         """Measures the drafter as it would be saved, and saves it unless a better one is there."""
@@ -54,4 +61,4 @@ class BestDrafter:
 
     def measure(self, drafter: Drafter) -> Acceptance:
         data = self._sentences, self._start_token, self._width
-        return replay(drafter, self._verifier, *data, self.tree_size, self._with_states)
+        return replay(drafter, self._verifier, *data, _AS_A_CHAIN, self._with_states)

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from specdec_jax.errors import require
 from specdec_jax.files.paths import Path
-from specdec_jax.options.checks import Range, without_effect
+from specdec_jax.options.checks import Range
 from specdec_jax.options.decoding import MAX_NEW_TOKENS
 from specdec_jax.options.training import (
     FRACTIONS,
@@ -15,6 +15,8 @@ from specdec_jax.options.training import (
     WIDTHS,
     TrainConfig,
 )
+
+_SHAPE = ("vocab_size", "width", "encoder_depth", "depth", "heads", "mlp_dim", "norm", "positions")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -61,7 +63,8 @@ class VerifierConfig(TrainConfig):
             "a verifier learns from --input with --target or --target-field, or from --distilled",
         )
 
-    def unused(self) -> list[str]:
-        shape = "vocab_size width encoder_depth depth heads mlp_dim norm positions"
-        needs = dict.fromkeys(shape.split(), (not self.model, "a new model: --model keeps its own"))
-        return super().unused() + without_effect(self, needs)
+    def _ineffective(self) -> dict[str, str]:
+        reasons = super()._ineffective()
+        if self.model:
+            reasons |= dict.fromkeys(_SHAPE, "without a new model: --model keeps its own")
+        return reasons

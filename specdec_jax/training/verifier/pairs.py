@@ -3,6 +3,7 @@
 import hashlib
 import itertools
 import json
+import math
 import warnings
 from collections.abc import Iterator
 
@@ -16,7 +17,10 @@ from specdec_jax.files.paths import Path, local_copy, write_whole
 from specdec_jax.files.rows import place_of
 from specdec_jax.models.importers.checkpoint import Checkpoint
 from specdec_jax.models.importers.families import load_tokenizer
+from specdec_jax.options.text_list import rows_of
 from specdec_jax.runtime.pretrained import Conventions
+from specdec_jax.text import unknown
+from specdec_jax.text.tokenizer import Tokenizer
 from specdec_jax.training.data.shards import Sentence, Shard, write_shard
 from specdec_jax.training.records import Manifest, shard_path
 from specdec_jax.training.verifier.config import VerifierConfig
@@ -26,44 +30,55 @@ _SHARD_LINES = 4096
 
 
 def pairs(config: VerifierConfig) -> Iterator[tuple[str, str]]:
-    """Each source and its output as text, without the pairs that have a blank side."""
+    """Returns each source and its output as text, without the pairs that have a blank side."""
     if config.distilled:
-        return (pair for pair, _ in _distilled(config.distilled))
-    sources, targets = config.rows, rows.Rows(config.target or config.input, config.target_field)
+        return _distilled_pairs(config.distilled)
+    sources = config.rows
+    targets = rows_of(config.target or config.input, config.target_field, "target_field")
     require(
         sources.repeatable and targets.repeatable,
         "a verifier reads its text more than once, so give --input and --target as files",
     )
-    return filter(all, rows.pairs(sources, targets))
+    return (
+        (source, target) for source, target in rows.pairs(sources, targets) if source and target
+    )
 
 
-def _distilled(folder: Path) -> Iterator[tuple[tuple[str, str], tuple[str, str]]]:
+def distilled_tokenizer(folder: Path) -> tuple[Tokenizer, str]:
+    """Returns the tokenizer and the prefix that this data was distilled with."""
+    manifest = Manifest.read(folder)
+    return load_tokenizer(Checkpoint(manifest.model)), manifest.prefix
+
+
+def distilled_ids(folder: Path) -> Iterator[tuple[list[int], list[int]]]:
+    """Yields the token ids of each source and its output."""
+    for path in Manifest.read(folder).paths(folder):
+        shard = Shard(Path(local_copy(path)))
+        for source, output in zip(shard.sources(), shard.outputs(), strict=True):
+            yield source.tolist(), output.tolist()
+
+
+def _distilled_pairs(folder: Path) -> Iterator[tuple[str, str]]:
     """Reads distilled data as text, so a student needs neither the teacher's vocabulary nor prefix.
 
-    Each pair also comes without its unknown tokens, since a run's record holds a digest of that.
+    A side that holds only unknown tokens counts as blank.
     """
-    manifest = Manifest.read(folder)
-    tokenizer = load_tokenizer(Checkpoint(manifest.model))
-
-    def tidied(source: str, output: str) -> tuple[str, str]:
-        return source.removeprefix(manifest.prefix).strip(), output.strip()
-
-    for shard in (Shard(Path(local_copy(path))) for path in manifest.paths(folder)):
-        for sides in zip(shard.sources(), shard.outputs(), strict=True):
-            source, output = (side.tolist() for side in sides)
-            known = tidied(tokenizer.decode_known(source), tokenizer.decode_known(output))
-            if all(known):
-                yield tidied(tokenizer.decode_source(source), tokenizer.decode(output)), known
+    tokenizer, prefix = distilled_tokenizer(folder)
+    for source_ids, output_ids in distilled_ids(folder):
+        source = tokenizer.decode_source(source_ids).removeprefix(prefix).strip()
+        output = tokenizer.decode(output_ids).strip()
+        if source.replace(unknown.MARK, "").strip() and output.replace(unknown.MARK, "").strip():
+            yield source, output
 
 
 def survey(config: VerifierConfig) -> tuple[str, int]:
-    """A digest of the pairs, and the number of shards that they fill."""
-    digest, count, data = hashlib.sha256(), 0, config.distilled
-    for pair in (known for _, known in _distilled(data)) if data else pairs(config):
+    """Returns a digest of the pairs, and the number of shards that they fill."""
+    digest, count = hashlib.sha256(), 0
+    for pair in pairs(config):
         digest.update(json.dumps(pair).encode())
         count += 1
     require(count >= 2, f"training needs at least 2 pairs of lines, and got {count}")
-    return digest.hexdigest()[:16], -(-count // _SHARD_LINES)
+    return digest.hexdigest()[:16], math.ceil(count / _SHARD_LINES)
 
 
 def learn_vocabulary(config: VerifierConfig, path: Path) -> None:
@@ -88,7 +103,10 @@ def write_shards(config: VerifierConfig, model: Conventions, folder: Path) -> No
     rules, encode = model.policy(options).rules, model.encoder(options)
     frame = model.target_frame(rules)
     texts, cut, longest = pairs(config), 0, max(rules.max_new_tokens, rules.longest_output)
-    for number, part in enumerate(iter(lambda: list(itertools.islice(texts, _SHARD_LINES)), [])):
+    for number in itertools.count():
+        part = list(itertools.islice(texts, _SHARD_LINES))
+        if not part:
+            break
         if shard_path(folder, number).exists():
             continue
         sentences = []
@@ -99,7 +117,8 @@ def write_shards(config: VerifierConfig, model: Conventions, folder: Path) -> No
                 f"{place_of(target)} is over the cap of {longest} tokens for an output; "
                 "give --truncate to cut it, or raise the cap and start in a new folder",
             )
-            cut += any(side.truncated for side in sides)
+            if any(side.truncated for side in sides):
+                cut += 1
             sentences.append(Sentence.of_ids(*(np.array(side.ids, np.int32) for side in sides)))
         write_shard(shard_path(folder, number), sentences)
     if cut:

@@ -1,6 +1,7 @@
 """From parallel text to a saved verifier, new or fine-tuned."""
 
 import functools
+import math
 
 from specdec_jax.errors import require
 from specdec_jax.kernels.cpu import limit_threads
@@ -19,6 +20,7 @@ from specdec_jax.training import records
 from specdec_jax.training.checkpoints import has_checkpoint
 from specdec_jax.training.data.corpus import Corpus
 from specdec_jax.training.data.stream import Stream
+from specdec_jax.training.migrations import is_old_run_on
 from specdec_jax.training.records import RUN, shard_path
 from specdec_jax.training.trainer import fit
 from specdec_jax.training.update import Updater
@@ -46,8 +48,10 @@ def train_verifier(config: VerifierConfig, started: float) -> str:
     limit_threads(config.threads)
     layout = Layout(make_mesh(config.mesh), over_data=config.shard_weights)
     digest, shards = pairs.survey(config)
+    if not (config.distilled and is_old_run_on(folder / RUN.file, config.distilled)):
+        records.check(folder, RUN, {"input": digest})
+    records.check(folder, RUN, config.settings)
     settings = config.settings | {"input": digest}
-    records.check(folder, RUN, settings)
     keep_compiled_code()
     warn_of_idle_accelerator()
     checkpoint = Checkpoint(config.model) if config.model else None
@@ -59,8 +63,8 @@ def train_verifier(config: VerifierConfig, started: float) -> str:
     model, identity = build_model(build, conventions.config)
     if checkpoint:
         checkpoint.warn_of_unread()
+    records.check(folder, RUN, vars(identity))
     settings |= vars(identity)
-    records.check(folder, RUN, settings)
 
     def prepare() -> None:
         records.write(folder, RUN, settings)
@@ -73,15 +77,18 @@ def train_verifier(config: VerifierConfig, started: float) -> str:
     corpus = Corpus(paths, model.vocab_size, start_token, config.seed)
     updater = Updater(config, layout, model, functools.partial(loss, config), None)
     kept = BestVerifier(config, conventions, corpus, checkpoint)
-    state = fit(
-        config, updater, Stream(corpus, config, layout), kept.consider, bool(config.model), started
-    )
-    return (
+    stream, baseline_metric = Stream(corpus, config, layout), "loss" if config.model else None
+    state = fit(config, updater, stream, kept.consider, baseline_metric, started)
+    lines = [
         f"trained on {corpus.lines} pairs for {state.steps} steps "
         f"({(state.setup + state.seconds) / 60:.1f} min); "
-        f"the best model's loss is {kept.best:.3f} on {len(corpus.held_out)} held-out pairs\n"
-        f"decode with --model {folder}; the folders inside it are needed only to train on"
-    )
+        f"the best model's loss is {kept.best:.3f} on {len(corpus.held_out)} held-out pairs"
+    ]
+    if not math.isnan(state.baseline):
+        start = f"it started from {config.model}, whose loss was {state.baseline:.3f}"
+        lines.append(start if kept.best < state.baseline else f"nothing improved: {start}")
+    lines.append(f"decode with --model {folder}; the folders inside it are needed only to train on")
+    return "\n".join(lines)
 
 
 def _new(config: VerifierConfig, settings: dict[str, object]) -> tuple[Conventions, Fetch]:
