@@ -36,22 +36,31 @@ class Result(_Traced):
     logprobs: list[float] | None = None
     """If asked for: the model's log-probability of each of `ids`, before any generation rule."""
     score: float | None = None
-    """Their sum."""
+    """Their sum, or None for a blank source, which is not decoded."""
     alternatives: "list[Result] | None" = None
     """With `num_return_sequences` above 1: the best beams or the samples, this one first."""
 
     def __repr__(self) -> str:
-        return f"Result({', '.join(f'{name}={value!r}' for name, value in _given(self).items())})"
+        return (
+            f"Result({', '.join(f'{name}={value!r}' for name, value in _asked_for(self).items())})"
+        )
 
 
 def as_record(result: Result) -> dict[str, Any]:
-    """For JSON, without the fields that were not asked for."""
-    others = result.alternatives and {"alternatives": list(map(as_record, result.alternatives))}
-    return _given(result) | (others or {})
+    """Returns its fields for JSON, without those that were not asked for."""
+    fields = _asked_for(result)
+    if result.alternatives:
+        fields["alternatives"] = [as_record(each) for each in result.alternatives]
+    return fields
 
 
-def _given(result: Result) -> dict[str, Any]:
-    return {name: value for name, value in vars(result).items() if value is not None}
+def _asked_for(result: Result) -> dict[str, Any]:
+    fields = dict(vars(result))
+    if result.logprobs is None:
+        del fields["logprobs"], fields["score"]
+    if result.alternatives is None:
+        del fields["alternatives"]
+    return fields
 
 
 def with_trace(result: Result, trace: Trace | None) -> Result:

@@ -13,7 +13,7 @@ _LONGEST = 64
 @jax.jit
 def _all_logits(model, source, tokens):
     cache = model.new_cache(model.encode(source), source.lengths, _LONGEST)
-    return model.score(cache, tokens, Span.leading(jnp.array([_LONGEST])))[0].logits[0]
+    return model.decode(cache, tokens, Span.leading(jnp.array([_LONGEST])))[0].logits[0]
 
 
 def logits_after(model, source, tokens):

@@ -7,13 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from specdec_jax import functional as F
 from specdec_jax.drafters.protocol import Tree
-from specdec_jax.functional import loop
-from specdec_jax.functional.prefill import Arrivals, StateShape, prefill
-from specdec_jax.kernels import choose_kernels
-from specdec_jax.models.protocol import Scored
 from specdec_jax.runtime.batching import pad_sources
-from specdec_jax.runtime.search import Decoded
+from specdec_jax.runtime.scheduler import Decoded
 
 SLOTS = 40
 
@@ -57,18 +54,17 @@ class ScriptedVerifier:
     """Gives `logits[i]` for output position i, whatever came before."""
 
     logits: jax.Array
-    vocab_size = 10
-    kernels = choose_kernels()
+
+    @property
+    def vocab_size(self):
+        return self.logits.shape[1]
 
     @classmethod
     def wanting(cls, tokens):
         """Likes `tokens[i]` best at position i, and then the highest ids."""
-        logits = np.tile(np.linspace(0.1, 1, cls.vocab_size, dtype=np.float32), (128, 1))
+        logits = np.tile(np.linspace(0.1, 1, 10, dtype=np.float32), (128, 1))
         logits[np.arange(len(tokens)), tokens] = 1.5
         return cls(jnp.array(logits))
-
-    def as_output(self, ids):
-        return ids
 
     def encode(self, source):
         return jnp.zeros((*source.ids.shape, 1))
@@ -76,45 +72,22 @@ class ScriptedVerifier:
     def new_cache(self, *_):
         return ()
 
-    empty_cache = follow = new_cache
+    keep_path = new_cache
 
-    def score(self, cache, tokens, span):
-        logits = self.logits[span.positions(tokens.shape[1])]
-        return Scored(logits, logits, logits), cache
-
-    def best(self, scored, limits, live):
-        return self.kernels.argmax(limits.applied(scored.logits))
+    def decode(self, cache, tokens, span):
+        return self.logits[span.positions(tokens.shape[1])], cache
 
 
-def first_state(verifier, drafter, source, policy):
-    rows, slots = source.ids.shape
-    shape = StateShape(
-        rows, slots, SLOTS, policy.drafts, True, policy.rules.start_token, policy.logprobs
-    )
-    state = prefill(
-        verifier,
-        drafter,
-        Arrivals(source, pad_sources([], rows, 0), jnp.arange(rows), jnp.arange(rows)),
-        shape,
-    )
-    cache = verifier.new_cache(verifier.encode(source), source.lengths, shape.cache_slots)
-    return dataclasses.replace(state, cache=cache)
+def sized(policy):
+    """Caps are traced, so tests that vary them share one compiled loop."""
+    return dataclasses.replace(policy, slots=SLOTS)
 
 
-def outputs(state):
-    rows = jax.device_get((state.progress.tokens, state.progress.cursor, state.history.settled))
-    return [
-        Decoded(tokens[1 : cursor + 1].tolist(), np.count_nonzero(settled))
-        for tokens, cursor, settled in zip(*rows, strict=True)
-    ]
-
-
-@jax.jit
-def _decode(verifier, drafter, source, policy):
-    state = first_state(verifier, drafter, source, policy)
-    return loop.run(verifier, drafter, state, policy, SLOTS, len(source.ids))[1]
+def outputs(output):
+    rows = jax.device_get((output.ids, output.lengths, output.steps))
+    return [Decoded(ids[:length].tolist(), steps) for ids, length, steps in zip(*rows, strict=True)]
 
 
 def decode(verifier, drafter, sources, policy):
-    """Weights, scripts and caps are traced, so tests that vary them share one compiled loop."""
-    return outputs(_decode(verifier, drafter, pad_sources(sources, len(sources)), policy))
+    source = pad_sources(sources, len(sources))
+    return outputs(F.generate(verifier, drafter, source, sized(policy)))

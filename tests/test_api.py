@@ -32,7 +32,7 @@ def ids(results):
 
 
 def test_greedy_is_the_plain_loop(model, greedy):
-    loaded = model._generator.model
+    loaded = model._pretrained
     sources = [loaded.tokenizer.encode_source(text, 99).ids for text in TEXTS]
     assert ids(greedy) == [
         oracle.greedy(loaded.verifier, s, loaded.policy(DecodeOptions()).rules) for s in sources
@@ -120,9 +120,9 @@ def test_the_cap_is_256_for_a_short_source_where_the_checkpoint_names_none(tmp_p
 
 
 def test_rules_that_are_not_applied_are_named(tmp_path):
-    rules = {"force_words_ids": [[3, 4]], "num_beams": 4, "encoder_repetition_penalty": 1.0}
+    rules = {"max_time": 9, "num_beams": 4, "encoder_repetition_penalty": 1.0}
     rules |= {"a_new_rule": 2, "top_k": 5, "use_cache": True, "pad_token_id": 0}
-    with pytest.warns(UserWarning, match=r": a_new_rule=2, force_words_ids=\[\[3, 4\]\]$"):
+    with pytest.warns(UserWarning, match=r": a_new_rule=2, max_time=9$"):
         model = SpecDec.from_pretrained(tiny.write_t5(tmp_path, generation=rules))
     with pytest.warns(UserWarning, match="decoding is greedy, though .* asks for --num-beams 4"):
         model.generate([])
@@ -148,8 +148,8 @@ def test_smaller_weights_are_their_own_greedy_and_the_same_model(
 ):
     monkeypatch.setenv("SPECDEC_KERNELS", path)
     half = SpecDec.from_pretrained(t5_folder, **smaller)
-    assert half._generator.model.verifier.embedding.weight.dtype in smaller.values()
-    assert half._generator.model.identity == model._generator.model.identity
+    assert half.verifier.embedding.weight.dtype in smaller.values()
+    assert half._pretrained.identity == model._pretrained.identity
     own = ids(half.generate(TEXTS, block_size=0))
     assert ids(half.generate(TEXTS, block_size=3)) == own
     assert sum(map(list.__eq__, own, ids(greedy))) > len(TEXTS) / 2

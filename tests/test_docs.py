@@ -33,7 +33,7 @@ def test_links_lead_somewhere(page):
 
 
 def test_help_needs_no_jax():
-    commands = ["decode", "score", "train", "distill", "eval", "recipe", "bench", "compile"]
+    commands = ["decode", "score", "tune", "train", "distill", "eval", "recipe", "bench", "compile"]
     script = "import contextlib, sys; sys.modules['jax'] = None; from specdec_jax.cli import main\n"
     script += "for name in sys.argv[1:]:\n"
     script += "    with contextlib.suppress(SystemExit): main.main([name, '--help'])"

@@ -92,7 +92,7 @@ def test_so_does_every_other_mode(eight, model, options):
 
 
 def shard_shapes(folder, mesh):
-    verifier = SpecDec.from_pretrained(folder, mesh=mesh)._generator.model.verifier
+    verifier = SpecDec.from_pretrained(folder, mesh=mesh).verifier
     layer = verifier.decoder.layers[0]
     tables = verifier.embedding, layer.attention.qkv, layer.attention.out, layer.mlp.down
     arrays = [table.weight[...] for table in tables]

@@ -8,7 +8,7 @@ import tiny
 
 from specdec_jax import SpecDec
 from specdec_jax.result import trace_of
-from specdec_jax.text.trace import Step, Trace, as_html
+from specdec_jax.text.trace import Step, Steps, Trace, as_html
 
 HOSTILE = '</p><script>alert("x")</script> & <img src=x>'
 
@@ -31,8 +31,8 @@ class Page(html.parser.HTMLParser):
 
 def test_steps_part_accepted_rejected_and_own_tokens():
     drafts = {0: [5, 9, 9], 2: [-1, -1, -1], 3: [8, 3, 4], 7: [1, 6, 6]}
-    settled = [2, 0, 1, 4, 0, 0, 0, 1]
-    steps = Trace("", [5, 6, 7, 8, 3, 4, 2, 1], settled, drafts, None).steps()
+    counts = [2, 0, 1, 4, 0, 0, 0, 1]
+    steps = Trace("", [5, 6, 7, 8, 3, 4, 2, 1], Steps(counts, drafts), None).steps()
     expected = [([5], [9, 9], [6]), ([], [], [7]), ([8, 3, 4], [], [2]), ([1], [], [])]
     assert list(steps) == [Step(*step) for step in expected]
 
@@ -66,7 +66,7 @@ def test_the_page_stands_alone_and_counts_what_was_decoded(cli, t5_folder, train
 def test_outputs_and_drafts_are_escaped_too(tmp_path):
     tokenizer = tiny.byte_tokenizer(tmp_path)
     ids = tokenizer.encode_source(HOSTILE, 99).ids
-    trace = Trace("", ids, [len(ids)], [ids[:-1] + ids], tokenizer)
+    trace = Trace("", ids, Steps([len(ids)], [ids[:-1] + ids]), tokenizer)
     page = Page(as_html(trace))
     assert "script" not in page.tags
     assert {("ins", HOSTILE[:-1]), ("del", HOSTILE), ("b", ">")} <= set(page.texts)

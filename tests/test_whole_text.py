@@ -60,7 +60,7 @@ def test_a_long_target_is_refused(refused, t5_folder, tmp_path):
     (tmp_path / "target").write_text("w3\n" + "w4 " * 20)
     flags = ["--input", tmp_path / "in", "--target", tmp_path / "target", "--model", t5_folder]
     message = refused("train", "--kind", "verifier", *flags, "--output", tmp_path / "out")
-    assert "target, line 2 is over the cap of 20" in message
+    assert "the target of" in message and "in, line 2 is over the cap of 20" in message
 
 
 def test_t5_reads_a_source_past_1024_tokens_whole(t5_folder):

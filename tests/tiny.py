@@ -46,9 +46,7 @@ def model(family, kernels=None, dtype="float32"):
     config = ModelConfig(VOCAB, stack, stack, positions, tied_head=False, embedding_scale=4.0)
     config = dataclasses.replace(config, embedding_norm=family == "bart")
     build = Builder(random_weights(1), kernels or choose_kernels(), dtype)
-    verifier = EncoderDecoder(build, config)
-    verifier.make_screen()
-    return verifier
+    return EncoderDecoder(build, config).with_screen()
 
 
 def sentences(count, seed=0, longest=12):

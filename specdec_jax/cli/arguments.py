@@ -9,12 +9,12 @@ import tyro
 from specdec_jax.errors import flag, flag_names, require
 from specdec_jax.files.paths import Path, matching, path_of
 from specdec_jax.files.rows import Rows
-from specdec_jax.options.checks import OUR_NAMES
+from specdec_jax.options.checks import OUR_NAMES, option_types
 from specdec_jax.options.decoding import DecodeOptions, HostOptions, LoadOptions
 from specdec_jax.training.config_file import typed
 
 if TYPE_CHECKING:
-    from specdec_jax.runtime.generator import Generator
+    from specdec_jax.api import SpecDec
 
 Arguments = TypeVar("Arguments")
 _MODEL_FILE = re.compile(
@@ -119,10 +119,11 @@ class Inputs(ModelAndInput):
         files = (path for folder in folders for path in matching(folder, "*"))
         return [path for path in files if _MODEL_FILE.fullmatch(path.name)]
 
-    def load(self) -> "Generator":
-        from specdec_jax.runtime.generator import Generator
+    def load(self) -> "SpecDec":
+        from specdec_jax.api import SpecDec
 
-        return Generator.load(self.model, self.drafter, self)
+        loading = {name: getattr(self, name) for name in option_types(LoadOptions)}
+        return SpecDec.from_pretrained(self.model, self.drafter, **loading)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -11,6 +11,8 @@ from specdec_jax.cli import bench_shape
 from specdec_jax.cli.arguments import Decoding, parse
 from specdec_jax.errors import flag_names, require, require_extra
 from specdec_jax.files.destinations import REPORT_VERSION, check_report
+from specdec_jax.files.paths import Path
+from specdec_jax.files.rows import Rows, pairs
 from specdec_jax.files.stored import write_record
 from specdec_jax.options.checks import Range
 from specdec_jax.options.decoding import MAX_COUNT
@@ -30,20 +32,25 @@ class Arguments(ReportOptions, Decoding):
     """Timed passes over the sources. The spread is their lowest and highest figure."""
     peers: bool = False
     """Also time transformers, and CTranslate2 in our type and in int8. Needs the `peers` extra."""
+    target: Path | None = None
+    """Time the scoring of these outputs, one for each source, in the place of decoding."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_report(vars(self), self.input)
-        require(self.num_beams == 1, "`specdec eval` times beam search; this command does not")
-        plain = not (self.samples or self.split or self.target_prefix or self.bad_words)
-        require(plain or not self.peers, "the peers are timed on greedy decoding alone")
+        check_report(vars(self), self.input, self.target)
+        is_plain = not (self.split or self.target_prefix or self.bad_words)
+        require(
+            (is_plain and self.num_return_sequences == 1) or not self.peers,
+            "the peers are timed with no --split, --target-prefix, --bad-words or alternatives",
+        )
 
 
 def main(argv: list[str]) -> None:
     if "shape" in flag_names(argv):
         return bench_shape.main(argv)
     args = parse(Arguments, "bench", __doc__, argv)
-    with_text = (example for example in args.rows if not example.is_blank)
+    rows = pairs(args.rows, Rows(args.target)) if args.target else args.rows
+    with_text = (example for example in rows if not example.is_blank)
     examples = list(itertools.islice(with_text, args.limit))
     require(examples, "the input has no text to decode")
     if args.peers:
@@ -52,7 +59,7 @@ def main(argv: list[str]) -> None:
     from specdec_jax.evaluation.bench.benchmark import benchmark
 
     peers = (args.quantize or "float32") if args.peers else None
-    report = benchmark(args.load(), examples, args, args.repeats, peers)
+    report = benchmark(args.load().job, examples, args, args.repeats, peers)
     print(_table(report, args))
     if args.json:
         write_record(
@@ -71,7 +78,7 @@ def _table(report: "Report", args: Arguments) -> str:
         f"{report.sources} sources, median (lowest-highest) of {args.repeats} passes; "
         f"the weights take {report.weight_bytes / 1e6:.0f} MB",
         "",
-        f"{'':17}{'tokens/s':>9}{'tokens/step':>13}{'same as greedy':>16}"
+        f"{'':17}{'tokens/s':>9}{'tokens/step':>13}{'same output':>16}"
         f"{'peak MB':>9}{'compile s':>11}{'inter x intra':>15}",
     ]
     for name, system in report.systems.items():

@@ -60,6 +60,7 @@ def main(argv: list[str]) -> None:
     from specdec_jax.models.importers.shapes import ConfigOnly
     from specdec_jax.options.decoding import mesh_sizes
     from specdec_jax.runtime.compilation_cache import keep_compiled_code
+    from specdec_jax.sharding import Layout, make_mesh
 
     limit_threads(args.threads)
     keep_compiled_code()
@@ -88,7 +89,11 @@ def main(argv: list[str]) -> None:
             f"{row.batch_size:5}{row.block_size:4}{row.milliseconds:9.2f}{row.verify:9.2f}"
             f"{row.draft_and_verify:18.2f}{row.bandwidth_share:14.0%}"
         )
-    record = {"settings": vars(args), "machine": machine(kernels), **dataclasses.asdict(costs)}
+    record = {
+        "settings": vars(args),
+        "machine": machine(kernels.name, Layout(make_mesh(args.mesh))),
+        **dataclasses.asdict(costs),
+    }
     if args.peers:
         config = ConfigOnly(args.shape).config
         peer = 1000 * random_step_seconds(config, args.source_tokens, STEPS, args.repeats)

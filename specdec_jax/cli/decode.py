@@ -15,7 +15,7 @@ from tqdm import tqdm
 
 from specdec_jax.cli.arguments import Decoding, RowJob, join_hosts, parse
 from specdec_jax.cli.summary import Summary
-from specdec_jax.errors import require
+from specdec_jax.errors import explained, require
 from specdec_jax.files import suffixes
 from specdec_jax.files.destinations import check_destination, check_trace, label_of
 from specdec_jax.files.examples import Example
@@ -30,7 +30,7 @@ from specdec_jax.result import Result, as_record, trace_of
 from specdec_jax.text.trace import open_page
 
 if TYPE_CHECKING:
-    from specdec_jax.runtime.generator import Generator, Job
+    from specdec_jax.runtime.job import Job
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -76,25 +76,26 @@ def run(args: Arguments, targets: Rows | None = None) -> None:
         row_format = _format(args, output) if writes else "text"
 
         # Making the job reads and checks the whole of a file, before any output is touched.
-        model = args.load()
-        make_job = model.scoring_job if targets else model.decoding_job
-        job = make_job(args, source.check(), source.first())
+        job = args.load().job(
+            args, source.check(), source.first(), scoring=bool(targets), resumable=bool(args.output)
+        )
         require(len({*hosts.pooled([source.checksum])}) == 1, f"{source} differs between the hosts")
 
-        progress = output.start(_settings(args, model, row_format), source)
+        progress = output.start(_settings(args, job, row_format), source)
         progress = next(hosts.pooled([progress]))  # Only the first host has seen the output.
         _check_trace_is_free(args, progress)
         examples = source.examples()
         for example, result in _kept_rows(job, examples, progress):
             if writes:
-                output.keep(example, _as_ever_written(result, model) if result else [])
+                output.keep(example, _as_ever_written(result, job) if result else [])
 
-        began, summary = time.perf_counter(), Summary(args, model.model, job)
+        began, summary = time.perf_counter(), Summary(args, job)
         add_to_trace = _tracer(args, stack)
         bar = stack.enter_context(_progress_bar(args, writes, progress.rows, source.count))
         results = stack.enter_context(contextlib.closing(job.run(examples, first=progress.rows)))
         for number, (example, result) in enumerate(results, progress.rows + 1):
             if writes:
+                output.record_drafts(job.choice.as_record())
                 output.write(example, as_record(result))
                 add_to_trace(number, result)
             summary.add(example, result)
@@ -126,14 +127,14 @@ def _format(args: Arguments, output: JobOutput) -> str:
     return output.earlier_format or default_format(args.rows.suffix, args.output, args.has_scores)
 
 
-def _settings(args: Arguments, model: "Generator", row_format: str) -> dict[str, Any]:
+def _settings(args: Arguments, job: "Job", row_format: str) -> dict[str, Any]:
     """Returns all that decides the output's rows. The drafts do so only in relaxed mode."""
     names = {*vars(DecodeOptions()), "dtype", "quantize", "field"}
-    names -= {"batch_size", "block_size", "tree_size", "truncate"}
+    names -= {"batch_size", "block_size", "tree_size", "truncate", "ignore_settings"}
     if args.beta > 1:
         names |= {"drafter", "block_size", "tree_size"}
     settings = {name: getattr(args, name) for name in sorted(names)}
-    settings |= {"format": row_format, "model": f"weights {model.model.identity.digest}"}
+    settings |= {"format": row_format, "model": f"weights {job.model.identity.digest}"}
     return json.loads(json.dumps(settings))
 
 
@@ -141,18 +142,30 @@ def _kept_rows(
     job: "Job", examples: Iterator[Example], progress: Progress
 ) -> Iterator[tuple[Example, Result | None]]:
     """Takes the examples that have rows already. Those that are decoded again have a result."""
-    for number, example in enumerate(itertools.islice(examples, progress.rows)):
+    from specdec_jax.runtime.chooser import Choice
+
+    def decode_again(some: list[Example], first: int) -> list[Result]:
+        with warnings.catch_warnings(action="ignore"):  # The earlier run gave these warnings.
+            return [result for _, result in job.run(some, first)]
+
+    if not progress.rows:
+        return
+    with explained("the job record's choice of drafts is damaged"):
+        job.planner.resume(Choice.from_record(progress.drafts) if progress.drafts else None)
+    kept = itertools.islice(examples, progress.rows)
+    # If the earlier run had not chosen its drafts yet, the same first rows decide them now.
+    pilot = list(itertools.islice(kept, job.planner.chooser.pilot_rows))
+    decode_again(pilot, first=0)
+    for number, example in enumerate(itertools.chain(pilot, kept)):
         if number in progress.decode_again:
-            with warnings.catch_warnings(action="ignore"):  # The earlier run gave these warnings.
-                [(_, result)] = job.run([example], first=number)
-            yield example, result
+            yield example, decode_again([example], first=number)[0]
         else:
             yield example, None
 
 
-def _as_ever_written(result: Result, model: "Generator") -> list[dict[str, Any]]:
+def _as_ever_written(result: Result, job: "Job") -> list[dict[str, Any]]:
     """Returns its fields, and the same with no unknown tokens, as releases without records had."""
-    fields, known = as_record(result), model.model.tokenizer.decode_known(result.ids)
+    fields, known = as_record(result), job.model.tokenizer.decode_known(result.ids)
     return [fields, fields | {"text": " ".join(known.split())}]
 
 

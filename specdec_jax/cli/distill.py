@@ -27,7 +27,7 @@ def main(argv: list[str], **given: Any) -> None:
     from specdec_jax.training.data.distill import distill
 
     model = Pretrained.load(config.model, config.loading, bulk=True)
-    manifest = distill(config, model, filter(None, rows), config.output)
+    manifest = distill(config, model, rows, config.output)
     if reports:
         next_step = f"train with --distilled {config.output}"
         print(f"{manifest.lines} lines are distilled; {next_step}", file=sys.stderr)

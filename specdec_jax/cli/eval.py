@@ -15,7 +15,7 @@ from specdec_jax.options.decoding import (
 )
 
 if TYPE_CHECKING:
-    from specdec_jax.evaluation.study.table import Study
+    from specdec_jax.evaluation.study.outcomes import Study
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -51,13 +51,12 @@ def main(argv: list[str], **given: Any) -> None:
 
     from specdec_jax.evaluation.study.table import run_study, save_study
 
-    generator = args.load()
-    study = run_study(generator, examples, args)
+    study = run_study(args.load().job, examples, args)
     if reports:
-        kernels = generator.model.verifier.kernels.name
+        kernels = study.machine["kernels"]
         print(f"{args.model}, drafter {study.drafter}, {args.quantize or args.dtype}, {kernels}")
         print(_table(study))
-        save_study(study, vars(args), generator)
+        save_study(study, vars(args))
 
 
 def _table(study: "Study") -> str:

@@ -18,6 +18,7 @@ from specdec_jax.errors import SpecDecError, first_line, if_out_of_memory
 _COMMANDS = {
     "decode": "Decode each line of a file.",
     "score": "Give the model's log-probability of given outputs.",
+    "tune": "Time the ways to draft on this device, and store the costs for later jobs.",
     "train": "Train a drafter from source text, or a verifier from parallel text.",
     "distill": "Decode source text once, as data for any number of training runs.",
     "eval": "Compare greedy, beam, exact and relaxed decoding in quality and speed.",

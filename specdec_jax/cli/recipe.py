@@ -26,12 +26,15 @@ class Arguments(HostOptions):
     """The folder for each stage's own folder, results.json and plots/."""
     set: tuple[str, ...] = ()
     """Changes to the config, each as SECTION.KEY=VALUE, or KEY=VALUE for all sections."""
+    overwrite: bool = False
+    """Replace results.json and the plots, if they were made with other settings."""
 
 
 def main(argv: list[str]) -> None:
     args = parse(Arguments, "recipe", __doc__, argv)
     hosts = {name: vars(args)[name] for name in vars(HostOptions()) if vars(args)[name] is not None}
-    stages = read_recipe(args.config, args.output, args.set, hosts)
+    everywhere = hosts | {"overwrite": True} if args.overwrite else hosts
+    stages = read_recipe(args.config, args.output, args.set, everywhere)
     prepare_for_writing(args.output)
     with lock_folder(args.output) if join_hosts(args) else contextlib.nullcontext():
         for name, stage in stages.items():  # every stage is checked before the first one runs

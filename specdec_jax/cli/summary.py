@@ -3,57 +3,46 @@
 import collections
 from typing import TYPE_CHECKING, Any
 
+from specdec_jax.files.examples import Example
 from specdec_jax.result import Result
-from specdec_jax.text.sentences import sentences_of
 
 if TYPE_CHECKING:
-    from specdec_jax.runtime.job import DecodeJob
-    from specdec_jax.runtime.pretrained import Pretrained
+    from specdec_jax.runtime.job import Job
 
-_LOOKED_AT = 1000  # the first rows, for whether they hold several sentences
-_LITTLE_GAIN = 1.15  # tokens per step
+_ROWS_TO_INSPECT = 1000  # This many first rows are checked for holding several sentences.
+_LITTLE_GAIN = 1.15  # Fewer tokens per step than this hardly repay drafting.
 
 
 class Summary:
-    def __init__(self, args: Any, model: "Pretrained", job: "DecodeJob"):
-        self._args, self._model, self._job = args, model, job
+    def __init__(self, args: Any, job: "Job"):
+        self._args, self._job = args, job
         self._counts: collections.Counter[str] = collections.Counter()
+        self._splitter = job.model.tokenizer.splitter(args.source_lang)
+        self._earlier_compile_seconds = job.engine.programs.compile_seconds
 
-    def add(self, source: str, result: Result) -> None:
-        counts, args = self._counts, self._args
-        counts.update([result.finish_reason, "rows"], tokens=len(result.ids), steps=result.steps)
-        if counts["rows"] <= _LOOKED_AT and not args.split and self._translates(source):
-            counts["documents"] += len(sentences_of(source, args.source_lang)[0]) > 1
+    def add(self, example: Example, result: Result) -> None:
+        counts, source = self._counts, str(example.source)
+        counts.update([result.finish_reason, "rows"], tokens=len(result.ids))
+        if counts["rows"] <= _ROWS_TO_INSPECT and not self._args.split and self._translates(source):
+            counts["documents"] += len(self._splitter.split(source)[0]) > 1
 
     def text(self, seconds: float) -> str:
-        args, counts, engine, layout = (
-            self._args,
-            self._counts,
-            self._job.engine,
-            self._model.layout,
-        )
-        tokens, seconds = counts["tokens"], seconds - engine.compiling
-        gain = tokens / max(counts["steps"], 1)
-        used = [drafts for drafts, steps in engine.steps.most_common() if steps]
-        sizes = f" at {' and '.join(dict.fromkeys(map(str, used)))}" if used else ""
+        args, counts, job, layout = self._args, self._counts, self._job, self._job.model.layout
+        compiling = job.engine.programs.compile_seconds - self._earlier_compile_seconds
+        tokens, seconds = counts["tokens"], seconds - compiling
+        gain = job.acceptance.tokens_per_step
+        used = [drafts for drafts, steps in job.scheduler.steps.most_common() if steps]
         drafted = any(drafts.size for drafts in used)
-        mode = (
-            "sampling"
-            if args.samples
-            else "relaxed mode"
-            if args.beta > 1 and drafted
-            else "exact mode"
-        )
-        mode = f"drafter {engine.name}, {mode}"
-        if args.num_beams > 1:
-            mode = f"beam search of {args.num_beams}, which uses no drafter"
+        sizes = f" at {' and '.join(map(str, used))}" if used and args.num_beams == 1 else ""
         mesh = f", mesh data={layout.data},model={layout.model}" if layout.mesh.size > 1 else ""
         lines = [
             f"{counts['rows']} rows, {tokens} tokens in {seconds:.2f} s ({tokens / seconds:.0f} "
-            f"tokens/s) and {engine.compiling:.1f} s of compiling; "
-            f"{gain:.2f} tokens per step{sizes}; {mode}, "
-            f"{args.quantize or args.dtype}, {self._model.verifier.kernels.name}{mesh}"
+            f"tokens/s) and {compiling:.1f} s of compiling; "
+            f"{gain:.2f} tokens per step{sizes}; {self._mode(drafted)}, "
+            f"{args.quantize or args.dtype}, {job.model.kernels_name}{mesh}"
         ]
+        if job.engine.drafter is not None and args.num_beams == 1:
+            lines.append(str(job.choice))
         if counts["length"]:
             lines.append(
                 f"{counts['length']} of {counts['rows']} outputs were cut at the cap; "
@@ -64,18 +53,23 @@ class Summary:
                 "the drafter gained little here; `specdec train --minutes 10` makes one from text "
                 "like this, and --drafter also takes a smaller model with the same vocabulary"
             )
-        if counts["documents"] * 5 >= min(counts["rows"], _LOOKED_AT) > 0:
+        if counts["documents"] * 5 >= min(counts["rows"], _ROWS_TO_INSPECT) > 0:
             lines.append(
                 "rows hold several sentences, of which a translation model may drop some; "
                 "--split sentences translates each by itself"
             )
         return "\n".join(lines)
 
+    def _mode(self, drafted: bool) -> str:
+        args, drafter = self._args, f"drafter {self._job.engine.drafter_name}"
+        if args.num_beams > 1:
+            return f"beam search of {args.num_beams}, which uses no drafter"
+        if args.samples:
+            return f"{drafter}, sampling"
+        return f"{drafter}, {'relaxed' if args.beta > 1 and drafted else 'exact'} mode"
+
     def _translates(self, source: str) -> bool:
-        """Whether the task is plainly translation."""
-        asked = (self._args.prefix + source).lstrip().lower().startswith("translate ")
-        return (
-            asked
-            or self._model.tokenizer.kind.startswith(("Marian", "M2M100", "Nllb"))
-            or bool(self._args.target_lang)
-        )
+        """Returns whether the task is plainly translation."""
+        is_asked = (self._args.prefix + source).lstrip().lower().startswith("translate ")
+        is_translator = self._job.model.tokenizer.kind.startswith(("Marian", "M2M100", "Nllb"))
+        return is_asked or is_translator or bool(self._args.target_lang)

@@ -28,7 +28,7 @@ class _Chain(NamedTuple):
     state: AssistantState
     drafts: Array  # [B, k]
     length: Array  # [B]: of the drafts so far
-    chance: Array  # [B]: that they all pass; 0 once a row has stopped
+    probability: Array  # [B]: that they all pass; 0 once a row has stopped
 
 
 @flax.struct.dataclass
@@ -48,10 +48,15 @@ class Assistant:
     def draft(
         self, verifier: Any, state: AssistantState, progress: Progress, k: int
     ) -> tuple[Array, AssistantState]:
-        return self.draft_likely(verifier, state, progress, k, least=0)
+        return self.draft_likely(verifier, state, progress, k, min_probability=0)
 
     def draft_likely(
-        self, verifier: Any, state: AssistantState, progress: Progress, k: int, least: float
+        self,
+        verifier: Any,
+        state: AssistantState,
+        progress: Progress,
+        k: int,
+        min_probability: float,
     ) -> tuple[Array, AssistantState]:
         """In each turn a row reads what it has not read yet, and drafts if that was all.
 
@@ -61,37 +66,38 @@ class Assistant:
 
         def turn(chain: _Chain) -> _Chain:
             read, places = chain.state.read, chain.state.read[:, None] + jnp.arange(_READ_AT_ONCE)
-            settled = jnp.take_along_axis(progress.tokens, places, axis=1, mode="clip")
+            accepted = jnp.take_along_axis(progress.tokens, places, axis=1, mode="clip")
             drafted = jnp.take_along_axis(
                 chain.drafts, (places - cursor - 1).clip(0), 1, mode="clip"
             )
             unread = progress.cursor + 1 + chain.length - read
-            live = jnp.where(chain.chance > 0, unread.clip(max=_READ_AT_ONCE), 0)
-            tokens = jnp.where(places <= cursor, settled, drafted).clip(0)
-            scored, cache = self.model.score(chain.state.cache, tokens, Span(read, live))
+            live = jnp.where(chain.probability > 0, unread.clip(max=_READ_AT_ONCE), 0)
+            tokens = jnp.where(places <= cursor, accepted, drafted).clip(0)
+            scored, cache = self.model.decode(chain.state.cache, tokens, Span(read, live))
+            assert scored.head_input is not None
             last = jnp.take_along_axis(
-                scored.final, (live - 1).clip(0)[:, None, None], 1, mode="clip"
+                scored.head_input, (live - 1).clip(0)[:, None, None], 1, mode="clip"
             )
             drafting = (live > 0) & (live == unread)
             logits = self.model.logits(last, drafting.astype(jnp.int32))
-            chance = chain.chance
-            if least:
-                chance = jnp.where(
-                    drafting, chance * jax.nn.softmax(logits).max(axis=(1, 2)), chance
+            probability = chain.probability
+            if min_probability:
+                probability = jnp.where(
+                    drafting, probability * jax.nn.softmax(logits).max(axis=(1, 2)), probability
                 )
-                chance = jnp.where(chance >= least, chance, 0)
+                probability = jnp.where(probability >= min_probability, probability, 0)
             here = drafting[:, None] & (jnp.arange(k) == chain.length[:, None])
             drafts = jnp.where(here, self.model.kernels.argmax(logits), chain.drafts)
             state = AssistantState(cache, read + live)
-            return _Chain(chain.turn + 1, state, drafts, chain.length + drafting, chance)
+            return _Chain(chain.turn + 1, state, drafts, chain.length + drafting, probability)
 
-        drafts, chance = (
+        drafts, probability = (
             jnp.full((len(cursor), k), NO_GUESS, jnp.int32),
             1 - progress.done.astype("float32"),
         )
-        chain = _Chain(jnp.int32(0), state, drafts, jnp.zeros_like(state.read), chance)
-        if least:
-            chain = jax.lax.while_loop(lambda c: (c.turn < k) & c.chance.any(), turn, chain)
+        chain = _Chain(jnp.int32(0), state, drafts, jnp.zeros_like(state.read), probability)
+        if min_probability:
+            chain = jax.lax.while_loop(lambda c: (c.turn < k) & c.probability.any(), turn, chain)
         else:
             chain = jax.lax.fori_loop(0, k, lambda _, chain: turn(chain), chain)
         return chain.drafts, chain.state

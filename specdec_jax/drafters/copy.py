@@ -19,7 +19,8 @@ _MISSES = np.array([1, 0.9, 0.55, 0.4, 0.3, 0.25, 0.2, 0.15, 0.12], np.float32)
 def copyable(verifier: Verifier, source: Source) -> Array:
     """The source's tokens as drafts, with NO_GUESS for padding."""
     real = jnp.arange(source.ids.shape[1]) < source.lengths[:, None]
-    return jnp.where(real, verifier.as_output(source.ids), NO_GUESS)
+    as_output = getattr(verifier, "as_output", None)  # Only a model with two vocabularies needs it.
+    return jnp.where(real, as_output(source.ids) if as_output else source.ids, NO_GUESS)
 
 
 def match_lengths(source: Array, recent: Array) -> Array:
@@ -57,7 +58,7 @@ class CopyDrafter:
 
     def start(self, verifier: Verifier, source: Source, memory: Array, slots: int) -> CopyState:
         tokens, zeros = copyable(verifier, source), jnp.zeros_like(source.lengths)
-        return CopyState(tokens, _ranks(0 * tokens, zeros - 1), zeros, zeros - 1, zeros)
+        return CopyState(tokens, _ranks(jnp.zeros_like(tokens), zeros - 1), zeros, zeros - 1, zeros)
 
     def draft(self, verifier: Verifier, state: CopyState, progress: Progress, k: int) -> Array:
         following = _following(state.source, state.place[:, None] + 1 + jnp.arange(k))

@@ -17,13 +17,13 @@ class Progress:
     """The output so far."""
 
     tokens: Array  # [B, slots]: the decoder's start token, and then the output up to the cursor
-    cursor: Array  # [B]: where the last settled token is, which is also the output's length
+    cursor: Array  # [B]: where the last accepted token is, which is also the output's length
     done: Array  # [B]
 
 
 @flax.struct.dataclass
 class Tree:
-    """Drafts that branch. Node 0 is the last settled token, and node i + 1 is draft i."""
+    """Drafts that branch. Node 0 is the last accepted token, and node i + 1 is draft i."""
 
     tokens: Array  # [B, N]; NO_GUESS leaves a draft out
     parents: Array  # [B, N]: the node that each follows, which must come before it
@@ -39,8 +39,8 @@ class Drafter(Protocol):
     It may also have any of these methods:
 
         draft_tree(verifier, state, progress, size) gives a Tree of that many drafts.
-        draft_likely(verifier, state, progress, k, least) gives a chain that stops where its chance
-            of passing falls below `least`.
+        draft_likely(verifier, state, progress, k, least) gives a chain that stops where its
+            probability of acceptance falls below `least`.
         costs(verifier) gives its arithmetic for a block, and for each draft in it, in multiples of
             the verifier's for one position. Without it, drafting is taken to be free.
     """
@@ -51,7 +51,7 @@ class Drafter(Protocol):
 
     @property
     def max_block_size(self) -> int | None:
-        """The largest k that it can draft, if there is one. With 0, it only watches the steps."""
+        """The largest k that it can draft, if there is one."""
 
     def start(self, verifier: Any, source: Source, memory: Array, slots: int) -> Any:
         """The first state. `memory[B, S, width]` is the output of the verifier's encoder."""
@@ -83,8 +83,3 @@ def checked_block_size(k: int, most: int | None, lenient: bool = False) -> int:
     require(lenient, problem)
     warnings.warn(problem, stacklevel=5)
     return most
-
-
-def is_watching(drafter: Drafter | None) -> bool:
-    """Whether it drafts nothing, and is there to see every step's states."""
-    return drafter is not None and drafter.max_block_size == 0

@@ -110,8 +110,8 @@ class JobOutput(contextlib.ExitStack):
         self._count += 1
 
     def record_drafts(self, drafts: dict[str, Any]) -> None:
-        """Stores the job's choice of drafts, unless this run or an earlier one has done so."""
-        if self._record.drafts is None:
+        """Stores the job's choice of drafts, if that has changed."""
+        if drafts != self._record.drafts:
             self._record.drafts = drafts
             self._append_to_record(as_line({"drafts": drafts}))
 

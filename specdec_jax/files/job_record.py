@@ -4,7 +4,7 @@ It is JSON Lines, and a running job only appends to it:
 
     {"format_version": 2, "settings": {...}, "unverified": false, "always_quote": false}
     [2339913412, 917205113, 58]     One line for each row, written before the row. See `RowEntry`.
-    {"drafts": {...}}               The job's choice of drafts, at most once.
+    {"drafts": {...}}               The job's choice of drafts. A later one replaces it.
     {"finished": true}
 
 Version 1 was one indented JSON object, with the settings and the checksum of a finished output.
@@ -80,7 +80,7 @@ def read_job_record(output: Path) -> JobRecord | None:
             match item:
                 case [int(), int(), int(size)] if 0 < size < _LARGEST_ROW and not record.finished:
                     pass
-                case {"drafts": dict(drafts)} if record.drafts is None:
+                case {"drafts": dict(drafts)}:
                     record.drafts = drafts
                 case {"finished": True}:
                     record.finished = True

@@ -7,7 +7,7 @@ import math
 import pathlib
 import sys
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import IO, Any
 
 from specdec_jax.errors import SpecDecError, explained, require, shown
@@ -188,9 +188,15 @@ class ParallelRows:
         return self.sources.repeatable and self.targets.repeatable
 
 
-def pairs(sources: Rows, targets: Rows) -> Iterator[Example]:
+def pairs(sources: Iterable[Example], targets: Iterable[Example]) -> Iterator[Example]:
     """Yields each source with its target. Files of unequal length are refused at the end."""
-    if sources.path == targets.path and sources.field and targets.field:
+    if (
+        isinstance(sources, Rows)
+        and isinstance(targets, Rows)
+        and sources.path == targets.path
+        and sources.field
+        and targets.field
+    ):
         yield from dataclasses.replace(sources, target_field=targets.field)
         return
     source_count = target_count = 0

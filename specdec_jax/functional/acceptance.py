@@ -1,7 +1,7 @@
 """The paper's Spec-Verification: which drafts stay.
 
 In exact mode a draft passes if it is the verifier's best token. In relaxed mode it may be a near
-second. Of a tree, one path is chosen, and is then settled as a chain is.
+second. Of a tree, one path is chosen, and is then accepted as a chain is.
 """
 
 from typing import Protocol
@@ -14,12 +14,13 @@ from jax import Array
 
 from specdec_jax.functional.block import Block, along
 from specdec_jax.functional.rules import among
+from specdec_jax.kernels.ranking import score_of
 
 # In relaxed mode, a path is worth its log-probability and this much for each of its tokens.
 TOKEN_REWARD = 0.5
 
 
-class Rule(Protocol):
+class AcceptanceRule(Protocol):
     """Which drafts pass, in the place of exact mode's rule. It is a pytree."""
 
     def passes(self, scores: Array, drafts: Array) -> Array:
@@ -44,12 +45,7 @@ class Relaxation:
         return (rank < self.beta) & (scores.max(axis=2) - score[:, :, 0] <= self.tau)
 
 
-def score_of(scores: Array, tokens: Array) -> Array:
-    """Each token's own entry of `scores[..., V]`; -inf for NO_GUESS."""
-    return jnp.where(jnp.arange(scores.shape[-1]) == tokens[..., None], scores, -jnp.inf).max(-1)
-
-
-def passes(block: Block, scores: Array, best: Array, rule: Rule | None) -> Array:
+def passes(block: Block, scores: Array, best: Array, rule: AcceptanceRule | None) -> Array:
     """Judges each draft by its parent's `scores[B, T, V]`, whose argmax is `best[B, T]`."""
     drafts = block.tokens[:, 1:]
     if rule is None or not drafts.size:
@@ -62,7 +58,11 @@ def passes(block: Block, scores: Array, best: Array, rule: Rule | None) -> Array
 
 
 def choose_path(
-    block: Block, passed: Array, scores: Array | None, room: Array, end_tokens: tuple[int, ...]
+    block: Block,
+    passed: Array,
+    scores: Array | None,
+    tokens_left: Array,
+    end_tokens: tuple[int, ...],
 ) -> tuple[Array, Array]:
     """The nodes of one path of a tree, by depth, and whether each of its drafts passed.
 
@@ -73,8 +73,8 @@ def choose_path(
     sees, depths, nodes = block.sees, block.depths, jnp.arange(block.tokens.shape[1])
     passed = jnp.pad(passed, ((0, 0), (1, 0)), constant_values=True)
     ended = among(block.tokens, end_tokens) & (nodes > 0)
-    # No node counts that lies past an end token, or whose parent was not computed for lack of room.
-    passed &= (depths <= room[:, None]) & (
+    # A node does not count if it lies past an end token, or if its parent lies past the cap.
+    passed &= (depths <= tokens_left[:, None]) & (
         (nodes == 0) | ~jnp.take_along_axis(ended, block.parents, 1, mode="clip")
     )
     # For each node, how many of the drafts on the way to it pass before one fails.
@@ -84,10 +84,10 @@ def choose_path(
     if scores is None:
         eligible, worth = passing >= 0, passing
     else:
-        last = _best_end(block, passing == depths, ended | (depths == room[:, None]), scores)
+        last = _best_end(block, passing == depths, ended | (depths == tokens_left[:, None]), scores)
         eligible = jnp.take_along_axis(sees, last[:, None, None], 2, mode="clip")[:, :, 0]
         passing = jnp.minimum(passing, along(depths, last[:, None]))
-        worth = 0 * passing
+        worth = jnp.zeros_like(passing)
     rank = jnp.where(eligible & (block.tokens >= 0), worth * len(nodes) + depths, -1)
     leaf = jnp.argmax(rank, axis=1)[:, None]
     on_path = jnp.take_along_axis(sees, leaf[:, :, None], axis=1, mode="clip")
@@ -114,13 +114,13 @@ def _best_end(block: Block, reached: Array, final: Array, scores: Array) -> Arra
     return jnp.argmax(jnp.where(reached & ~goes_on, worth, -jnp.inf), axis=1)
 
 
-def settle(
-    drafts: Array, passed: Array, best: Array, room: Array, end_tokens: tuple[int, ...]
+def accepted_tokens(
+    drafts: Array, passed: Array, best: Array, tokens_left: Array, end_tokens: tuple[int, ...]
 ) -> tuple[Array, Array, Array]:
     """Keeps the drafts before the first that failed, and the verifier's own token in its place.
 
-    Returns `[B, k + 1]` tokens, how many of them are settled, and whether the last of
-    those is an end token. At most `room[B]` are, and none after an end token.
+    Returns `[B, k + 1]` tokens, how many of them stay, and whether the last of
+    those is an end token. At most `tokens_left[B]` are, and none after an end token.
 
         drafts  5 8 3      passed  y y n      best  5 8 4 9   ->   tokens  5 8 4 _   count  3
     """
@@ -129,7 +129,7 @@ def settle(
     accepted = _first(~passed)
     tokens = jnp.where(places < accepted[:, None], jnp.pad(drafts, ((0, 0), (0, 1))), best)
     end = _first(among(tokens, end_tokens))
-    count = jnp.minimum(jnp.minimum(accepted, end) + 1, room)
+    count = jnp.minimum(jnp.minimum(accepted, end) + 1, tokens_left)
     return tokens, count, end < count
 
 

@@ -1,146 +1,246 @@
-"""Beam search, which ranks and stops as transformers does."""
+"""Beam search, which ranks and stops as transformers does.
+
+The beams of a source are one block of tokens, so they share the source's keys and values. In the
+KV cache they form a tree that gains one node for each beam in each step. A beam attends only to its
+own ancestors there, so reordering the beams changes a small table and never the cache.
+
+Shapes: B sources, n beams, N output positions, C candidates for each source.
+"""
 
 import dataclasses
+from typing import Any
 
 import flax.struct
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from specdec_jax.functional.rules import Prefixes, Rules, among, apply_rules
-from specdec_jax.functional.target import read_target
-from specdec_jax.kernels.protocol import Span
-from specdec_jax.models.protocol import Source
-from specdec_jax.models.transformer import Cache, EncoderDecoder
-
-
-@flax.struct.dataclass
-class Beam:
-    """A finished output ranks by its log-probability over `length ** length_penalty`."""
-
-    size: int = flax.struct.field(pytree_node=False)
-    length_penalty: float = 1.0
-    # "full", "likely" or "never", for transformers' True, False and "never".
-    early_stopping: str = flax.struct.field(pytree_node=False, default="likely")
-    renormalize: bool = flax.struct.field(pytree_node=False, default=False)  # after the rules
-    returned: int = flax.struct.field(
-        pytree_node=False, default=1
-    )  # the best outputs that it gives
+from specdec_jax.drafters.protocol import Progress
+from specdec_jax.functional.block import along
+from specdec_jax.functional.policies import Beam, Policy
+from specdec_jax.functional.rules import Prefixes, among, top_allowed
+from specdec_jax.functional.state import Output, zero_past
+from specdec_jax.functional.verifiers import (
+    log_probabilities,
+    run_decoder,
+    top_tokens,
+    verifies_trees,
+)
+from specdec_jax.kernels.limits import Limits
+from specdec_jax.kernels.protocol import Normalization, Span
+from specdec_jax.models.protocol import DecoderOutput, Source, Verifier
 
 
 @flax.struct.dataclass
 class Hypotheses:
-    tokens: Array  # [B, n, 1 + slots]: the start token, then the output
+    tokens: Array  # [B, n, 1 + N]: the start token, and then the output
     lengths: Array  # [B, n]
     scores: Array  # [B, n]; -inf marks an empty place
-    logprobs: Array | None  # [B, n, slots], if they are asked for
+    logprobs: Array | None  # [B, n, N], if the policy asks for them
 
     def pick(self, indices: Array) -> "Hypotheses":
-        return jax.tree.map(lambda part: part[jnp.arange(len(part))[:, None], indices], self)
+        return jax.tree.map(lambda part: along(part, indices), self)
 
 
 @flax.struct.dataclass
-class _Search:
-    running: Hypotheses
-    finished: Hypotheses
+class BeamState:
+    running: Hypotheses  # All n have the same length.
+    finished: Hypotheses  # The best come first.
+    # [B, n, N]: for each step after the target prefix, which beam was this one's ancestor then.
+    ancestors: Array
     done: Array  # [B]
     steps: Array  # [B]
-    given: Array  # [B]: the tokens of the target, which count for nothing in a score
-    cache: Cache  # of B * n rows
+    source_lengths: Array  # [B]
+    prefix_lengths: Array  # [B]: the target prefix's tokens, which count for nothing in a score
+    cache: Any
+    returned: int = flax.struct.field(pytree_node=False)  # How many outputs to give.
+
+    @property
+    def ids(self) -> Array:
+        """`[B, N]`: the best finished output so far, and 0 past `lengths`."""
+        return zero_past(self.finished.tokens[:, 0, 1:], self.lengths)
+
+    @property
+    def lengths(self) -> Array:
+        return self.finished.lengths[:, 0]
+
+    def output(self) -> Output:
+        """Returns the best finished outputs. A place for which none was found has length 0."""
+        best = jax.tree.map(lambda part: part[:, : self.returned], self.finished)
+        is_first = jnp.arange(self.returned) == 0
+        lengths = jnp.where(jnp.isfinite(best.scores) | is_first, best.lengths, 0)
+        ranked = Output(
+            ids=zero_past(best.tokens[:, :, 1:], lengths),
+            lengths=lengths,
+            steps=jnp.broadcast_to(self.steps[:, None], lengths.shape),
+            logprobs=None if best.logprobs is None else zero_past(best.logprobs, lengths),
+        )
+        first = jax.tree.map(lambda part: part[:, 0], ranked)
+        return dataclasses.replace(first, alternatives=ranked if self.returned > 1 else None)
 
 
-def beam_search(
-    verifier: EncoderDecoder,
-    cache: Cache,
-    target: Source,
-    rules: Rules,
+def cache_slots(verifier: Verifier, beam: Beam, output_slots: int) -> int:
+    """Returns the length of the KV cache. A finished search still writes one step past its end."""
+    steps = output_slots if getattr(verifier, "drops_overflow", False) else output_slots + 1
+    return steps * beam.size if verifies_trees(verifier) else steps
+
+
+def start(
+    verifier: Verifier,
+    source: Source,
+    progress: Progress,
+    logprobs: Array | None,
+    cache: Any,
     beam: Beam,
-    slots: int,
-    keeps_logprobs: bool = False,
-) -> tuple[Hypotheses, Array]:
-    """Each source's best outputs, which start with its target, and the steps that they took.
+) -> BeamState:
+    """Returns the first state of a search from `progress`, which holds any target prefix."""
 
-    The cache is empty, with `slots` that are at least the cap on new tokens.
-    """
-    rows = len(target.lengths)
-    tokens = jnp.full((rows, 1 + slots), rules.start_token, jnp.int32)
-    logprobs = jnp.zeros((rows, slots), jnp.float32)
-    if target.ids.size:
-        tokens, logprobs, _, cache = read_target(verifier, cache, target, rules.start_token, slots)
-    one = (
-        tokens,
-        target.lengths,
-        jnp.full(rows, -jnp.inf, "float32"),
-        logprobs if keeps_logprobs else None,
-    )
-    empty = Hypotheses(*jax.tree.map(lambda part: part[:, None].repeat(beam.size, axis=1), one))
-    start = _Search(
+    def for_each_beam(tree: Any) -> Any:
+        return jax.tree.map(lambda part: part[:, None].repeat(beam.size, axis=1), tree)
+
+    batch, slots = progress.tokens.shape
+    no_scores = jnp.full(batch, -jnp.inf, jnp.float32)
+    empty = for_each_beam(Hypotheses(progress.tokens, progress.cursor, no_scores, logprobs))
+    return BeamState(
         running=dataclasses.replace(empty, scores=empty.scores.at[:, 0].set(0)),
         finished=empty,
-        done=cache.source.lengths == 0,
-        steps=(target.lengths > 0).astype(jnp.int32),
-        given=target.lengths,
-        cache=jax.tree.map(lambda part: part.repeat(beam.size, axis=0), cache),
+        ancestors=jnp.zeros((batch, beam.size, slots - 1), jnp.int32),
+        done=progress.done,
+        steps=(progress.cursor > 0).astype(jnp.int32),
+        source_lengths=source.lengths,
+        prefix_lengths=progress.cursor,
+        cache=cache if verifies_trees(verifier) else for_each_beam(cache),
+        returned=beam.returned,
     )
-    with jax.named_scope("steps"):
-        end = jax.lax.while_loop(
-            lambda search: ~search.done.all(),
-            lambda search: _step(verifier, search, rules, beam),
-            start,
-        )
-    return jax.tree.map(lambda part: part[:, : beam.returned], end.finished), end.steps
 
 
-def _step(verifier: EncoderDecoder, search: _Search, rules: Rules, beam: Beam) -> _Search:
-    running, size = search.running, beam.size
-    caps = rules.caps(search.cache.source.lengths)  # for each hypothesis
-    batch, _, slots = running.tokens.shape
-    tokens, cursor = running.tokens.reshape(-1, slots), running.lengths.ravel()
-    span = Span(cursor, (~search.done).repeat(size).astype(jnp.int32))
-    last = jnp.take_along_axis(tokens, cursor[:, None], axis=1, mode="clip")
-    scored, cache = verifier.score(search.cache, last, span)
-    own = jax.nn.log_softmax(scored.logits)
-    prefixes = Prefixes(tokens[:, None], cursor[:, None, None], caps, search.given.repeat(size))
-    scores = apply_rules(rules, own, prefixes)
-    if beam.renormalize:
-        scores = jax.nn.log_softmax(scores)
-    scores = running.scores[:, :, None] + scores.reshape(batch, size, -1)
+def step(verifier: Verifier, state: BeamState, policy: Policy) -> BeamState:
+    """Extends each running beam by one token, and keeps the best."""
+    beam, running = policy.beam, state.running
+    assert beam is not None
+    length, caps = running.lengths[:, 0], policy.rules.caps(state.source_lengths)
+    depth = length - state.prefix_lengths
+    is_now = jnp.arange(state.ancestors.shape[2]) == depth[:, None, None]
+    ancestors = jnp.where(is_now, jnp.arange(beam.size, dtype=jnp.int32)[:, None], state.ancestors)
+    if verifies_trees(verifier):
+        output, cache = _decode_as_a_tree(verifier, state, ancestors)
+    else:
+        output, cache = _decode_as_a_batch(verifier, state)
 
-    # Take enough candidates that `size` of them go on, however many others end.
-    count = min(max(2, 1 + len(rules.end_tokens)) * size, scores[0].size)
-    scores, choices = jax.lax.top_k(scores.reshape(batch, -1), count)
-    parents, token = jnp.divmod(choices, verifier.vocab_size)
-    length, before = running.lengths[:, :1] + 1, running.pick(parents)
-    here, logprobs = jnp.arange(slots) == length[:, :, None], before.logprobs
-    if logprobs is not None:
-        chosen = jnp.take_along_axis(own.reshape(batch, -1), choices, axis=1)
-        logprobs = jnp.where(here[:, :, 1:], chosen[:, :, None], logprobs)
-    tokens = jnp.where(here, token[:, :, None], before.tokens)
-    candidates = Hypotheses(tokens, before.lengths + 1, scores, logprobs)
-    ended = among(token, rules.end_tokens) | (length == caps[::size, None])
+    scores, parents, tokens = _candidates(verifier, state, output, policy)
+    candidates = _extended(verifier, state, output, scores, parents, tokens)
+    ended = among(tokens, policy.rules.end_tokens) | (length + 1 == caps)[:, None]
 
-    scores_on, going_on = jax.lax.top_k(jnp.where(ended, -jnp.inf, scores), size)
-    kept = candidates.pick(going_on)
-    rows = jnp.arange(batch)[:, None] * size + jnp.take_along_axis(parents, going_on, axis=1)
-    kvs = tuple(verifier.kernels.reorder(kv, rows.ravel(), cursor + 1) for kv in cache.own)
+    running_scores, going_on = jax.lax.top_k(jnp.where(ended, -jnp.inf, scores), beam.size)
+    running = dataclasses.replace(candidates.pick(going_on), scores=running_scores)
+    parents = along(parents, going_on)
+    if not verifies_trees(verifier):
+        cache = jax.tree.map(lambda part: along(part, parents), cache)
 
-    penalty = (length - search.given[:, None]).astype(jnp.float32) ** beam.length_penalty
-    entering = ended & (jnp.arange(count) < size) & ~search.done[:, None]
-    entrants = dataclasses.replace(
-        candidates, scores=jnp.where(entering, scores / penalty, -jnp.inf)
-    )
-    pool = jax.tree.map(lambda *parts: jnp.concatenate(parts, axis=1), search.finished, entrants)
-    finished = pool.pick(jax.lax.top_k(pool.scores, size)[1])
+    # As in transformers, only the best n candidates may finish.
+    penalty = (depth + 1).astype(jnp.float32) ** beam.length_penalty
+    finishing = ended & (jnp.arange(scores.shape[1]) < beam.size) & ~state.done[:, None]
+    final_scores = jnp.where(finishing, scores / penalty[:, None], -jnp.inf)
+    newly_finished = dataclasses.replace(candidates, scores=final_scores)
+    pool = jax.tree.map(lambda *parts: jnp.concatenate(parts, 1), state.finished, newly_finished)
+    finished = pool.pick(jax.lax.top_k(pool.scores, beam.size)[1])
+
     if beam.early_stopping == "never":
-        longest = (caps[::size] - search.given)[:, None].astype(jnp.float32)
+        longest = (caps - state.prefix_lengths).astype(jnp.float32)
         penalty = jnp.maximum(penalty, longest**beam.length_penalty)
-    worst = finished.scores[:, -1]
-    full = jnp.isfinite(worst) & (beam.early_stopping == "full")
-    return _Search(
-        running=dataclasses.replace(kept, scores=scores_on),
+    worst_finished = finished.scores[:, -1]
+    done = state.done | ~(running_scores[:, 0] / penalty > worst_finished)
+    if beam.early_stopping == "full":
+        done |= jnp.isfinite(worst_finished)
+    lengths = jnp.where(state.done[:, None], state.running.lengths, running.lengths)
+    return dataclasses.replace(
+        state,
+        running=dataclasses.replace(running, lengths=lengths),
         finished=finished,
-        done=search.done | full | ~(scores_on[:, 0] / penalty[:, 0] > worst),
-        steps=search.steps + ~search.done,
-        given=search.given,
-        cache=Cache(kvs, cache.source),
+        ancestors=along(ancestors, parents),
+        done=done,
+        steps=state.steps + ~state.done,
+        cache=cache,
     )
+
+
+def _last_tokens(running: Hypotheses) -> Array:
+    return jnp.take_along_axis(running.tokens, running.lengths[:, :, None], 2, mode="clip")[:, :, 0]
+
+
+def _live(state: BeamState, count: int) -> Array:
+    return jnp.where(state.done, 0, count).astype(jnp.int32)
+
+
+def _decode_as_a_tree(
+    verifier: Verifier, state: BeamState, ancestors: Array
+) -> tuple[DecoderOutput, Any]:
+    """Runs the decoder over the beams as one block. Node `d * n + i` is beam i at step d."""
+    batch, size, steps = ancestors.shape
+    depths, beams = jnp.divmod(jnp.arange(steps * size, dtype=jnp.int32), size)
+    span = Span(
+        start=state.prefix_lengths,
+        live=_live(state, size),
+        depths=jnp.broadcast_to(depths, (batch, steps * size)),
+        sees=ancestors.repeat(size, axis=2) == beams,
+        first_node=(state.running.lengths[:, 0] - state.prefix_lengths) * size,
+    )
+    return run_decoder(verifier, state.cache, _last_tokens(state.running), span)
+
+
+def _decode_as_a_batch(verifier: Verifier, state: BeamState) -> tuple[DecoderOutput, Any]:
+    """For a verifier without trees: runs each beam as a sequence with a cache of its own."""
+    batch, size = state.running.lengths.shape
+    cache = jax.tree.map(lambda part: part.reshape(batch * size, *part.shape[2:]), state.cache)
+    span = Span(state.running.lengths.ravel(), _live(state, 1).repeat(size))
+    output, cache = run_decoder(verifier, cache, _last_tokens(state.running).reshape(-1, 1), span)
+    return (
+        jax.tree.map(lambda part: part.reshape(batch, size, part.shape[2]), output),
+        jax.tree.map(lambda part: part.reshape(batch, size, *part.shape[1:]), cache),
+    )
+
+
+def _candidates(
+    verifier: Verifier, state: BeamState, output: DecoderOutput, policy: Policy
+) -> tuple[Array, Array, Array]:
+    """Returns the total scores, the parent beams and the new tokens `[B, C]`, best first."""
+    beam, rules, running = policy.beam, policy.rules, state.running
+    assert beam is not None
+    # There must be enough candidates that n of them go on, however many others end.
+    count = max(2, 1 + len(rules.end_tokens)) * beam.size
+    for_each_beam = min(count, verifier.vocab_size)
+    normalize: Normalization = "before and after" if beam.renormalize else "before"
+
+    def top_under(limits: Limits) -> tuple[Array, Array]:
+        live = _live(state, beam.size)
+        return top_tokens(verifier, output, limits, live, for_each_beam, normalize)
+
+    caps = rules.caps(state.source_lengths)
+    prefixes = Prefixes(running.tokens, running.lengths[:, :, None], caps, state.prefix_lengths)
+    scores, tokens = top_allowed(rules, top_under, prefixes, beam.renormalize)
+    scores = (running.scores[:, :, None] + scores).reshape(len(scores), -1)
+    scores, chosen = jax.lax.top_k(scores, min(count, scores.shape[1]))
+    return scores, chosen // for_each_beam, along(tokens.reshape(len(tokens), -1), chosen)
+
+
+def _extended(
+    verifier: Verifier,
+    state: BeamState,
+    output: DecoderOutput,
+    scores: Array,
+    parents: Array,
+    tokens: Array,
+) -> Hypotheses:
+    """Returns the C candidates: each is its parent beam with one more token."""
+    before = state.running.pick(parents)
+    is_new = jnp.arange(before.tokens.shape[2]) == before.lengths[:, :, None] + 1
+    logprobs = before.logprobs
+    if logprobs is not None:
+        # Every beam scores every candidate's token, and each candidate reads its parent's.
+        size = state.ancestors.shape[1]
+        wanted = tokens[:, None].repeat(size, axis=1)
+        by_beam = log_probabilities(verifier, output, wanted, _live(state, size))
+        own = jnp.take_along_axis(by_beam, parents[:, None], axis=1, mode="clip")[:, 0]
+        logprobs = jnp.where(is_new[:, :, 1:], own[:, :, None], logprobs)
+    all_tokens = jnp.where(is_new, tokens[:, :, None], before.tokens)
+    return Hypotheses(all_tokens, before.lengths + 1, scores, logprobs)

@@ -1,4 +1,4 @@
-"""A step's block: the last settled token, and the drafts that grow from it as a tree.
+"""A step's block: the last accepted token, and the drafts that grow from it as a tree.
 
 A chain is the tree with one branch. Its shape is known when compiling, so it needs no look-ups.
 
@@ -17,7 +17,7 @@ from specdec_jax.kernels.protocol import Span
 
 @flax.struct.dataclass
 class Block:
-    tokens: Array  # [B, T]: node 0 is the last settled token; NO_GUESS marks a draft not offered
+    tokens: Array  # [B, T]: node 0 is the last accepted token; NO_GUESS marks a draft not offered
     depth: int = flax.struct.field(pytree_node=False)  # the most drafts on one path
     # The rest are None for a chain.
     parents: Array | None = None  # [B, T]
@@ -47,11 +47,11 @@ class Block:
         depths = sees.sum(axis=2, dtype=jnp.int32) - 1
         return cls(jnp.where(offered, tokens, NO_GUESS), depth, parents, depths, sees)
 
-    def span(self, cursor: Array, room: Array) -> Span:
-        """`room[B]` is the most tokens that may still be settled."""
+    def span(self, cursor: Array, tokens_left: Array) -> Span:
+        """Returns where the block stands. Each output may get `tokens_left[B]` more tokens."""
         nodes = jnp.arange(self.tokens.shape[1], dtype=jnp.int32)
         needed = (self.tokens >= 0) & (
-            (nodes if self.depths is None else self.depths) < room[:, None]
+            (nodes if self.depths is None else self.depths) < tokens_left[:, None]
         )
         return Span(cursor, jnp.where(needed, nodes + 1, 0).max(axis=1), self.depths, self.sees)
 
@@ -62,7 +62,7 @@ class Block:
         return along(values, self.parents[:, 1:])
 
     def paths(self, progress: Progress) -> Array:
-        """`[B, T, slots]`: the settled tokens and then those on the way to each node.
+        """`[B, T, slots]`: the accepted tokens and then those on the way to each node.
 
         A chain's nodes share one list, of which each reads only its own start.
         """

@@ -1,162 +1,188 @@
-"""The speculative loop: draft, verify, accept. Greedy decoding is this loop with k = 0.
+"""The decoding loop: `generate` is `start`, and then `step` in a `lax.while_loop`.
 
-Shapes: B rows of the batch, T nodes of a block, V tokens, and `slots` places for an output.
+Shapes: B sequences in the batch, S source positions, N output positions, P target-prefix positions.
 """
 
 import dataclasses
 from typing import Any
 
-import chex
-import flax.struct
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from specdec_jax.drafters.protocol import NO_GUESS, Drafter, Progress, is_watching
-from specdec_jax.functional.acceptance import choose_path, passes, settle
-from specdec_jax.functional.block import Block, along, written
-from specdec_jax.functional.policies import Drafts, Policy
-from specdec_jax.functional.rules import Prefixes, apply_rules, best_allowed
-from specdec_jax.functional.sampling import perturb
-from specdec_jax.functional.target import log_probabilities
-from specdec_jax.models.protocol import Scored, Verifier
+from specdec_jax.drafters.protocol import NO_GUESS, Drafter, Progress
+from specdec_jax.errors import require
+from specdec_jax.functional import beam
+from specdec_jax.functional.beam import BeamState
+from specdec_jax.functional.policies import Policy
+from specdec_jax.functional.sampling import sequence_keys
+from specdec_jax.functional.scoring import check_batch, recorded_states, teacher_force
+from specdec_jax.functional.speculation import accept, draft, verify
+from specdec_jax.functional.state import History, Output, State
+from specdec_jax.functional.transforms import refusing_gradients, sharded_like_the_batch
+from specdec_jax.models.protocol import OptimizedVerifier, Source, Verifier
+
+_NO_GRADIENT = (
+    "the logprobs of generate have no gradient; pass its ids to functional.score, "
+    "and differentiate that"
+)
 
 
-@flax.struct.dataclass
-class History:
-    """A record of each step, stored at the cursor from which the step began."""
-
-    settled: Array  # [B, slots]: how many tokens it settled; 0 where no step began
-    drafts: Array  # [B, slots, drafts]: its chain, or the path of its tree that was chosen
-
-
-@flax.struct.dataclass
-class LoopState:
-    """The first axis of every array in it is the row, so rows can be replaced one by one."""
-
-    progress: Progress
-    source_lengths: Array  # [B]
-    prefix_lengths: Array  # [B]
-    seeds: Array  # [B]: each row's own, for sampling
-    tickets: Array  # [B]: the host's number for each row's source
-    history: History
-    logprobs: Array | None  # [B, slots - 1]: of each output token, if they are asked for
-    cache: Any  # the verifier's
-    drafter: Any = None  # the drafter's state; None while the drafter rests
-
-
-def run(
+@sharded_like_the_batch
+def generate(
     verifier: Verifier,
     drafter: Drafter | None,
-    state: LoopState,
+    source: Source,
     policy: Policy,
-    budget: Array,
-    awaited: Array,
-) -> tuple[Array, LoopState]:
-    """Steps until `awaited` rows are done or `budget` steps are spent. Also gives the steps."""
+    key: Array | None = None,
+    target_prefix: Source | None = None,
+) -> Output:
+    """Decodes a batch of sources to the end.
 
-    def unfinished(carry: tuple[Array, LoopState]) -> Array:
-        return (carry[0] < budget) & (carry[1].progress.done.sum() < awaited)
+    Args:
+        verifier: The model whose output is wanted.
+        drafter: What proposes tokens. With None, each step decodes one token.
+        source: `ids[B, S]` and `lengths[B]`.
+        policy: How to decode, from `SpecDec.policy` or `functional.policy`.
+        key: For sampling: one JAX key, or a key for each sequence.
+        target_prefix: `ids[B, P]` and `lengths[B]` of the tokens that the outputs start with.
 
-    def advance(carry: tuple[Array, LoopState]) -> tuple[Array, LoopState]:
-        return carry[0] + 1, step(verifier, drafter, carry[1], policy)
-
-    with jax.named_scope("steps"):
-        return jax.lax.while_loop(unfinished, advance, (jnp.int32(0), state))
-
-
-def step(
-    verifier: Verifier, drafter: Drafter | None, state: LoopState, policy: Policy
-) -> LoopState:
-    """Drafts a block, verifies it in one pass, and settles some tokens in each running row."""
-    before, rules = state.progress, policy.rules
-    room = jnp.where(before.done, 0, rules.caps(state.source_lengths) - before.cursor)
-
-    block, state = _draft(verifier, drafter, state, policy.drafts)
-    scores, best, scored, cache = _verify(verifier, state, block, room, policy)
-    with jax.named_scope("accept"):
-        drafts, passed = block.tokens[:, 1:], passes(block, scores, best, policy.acceptance)
-        if block.parents is not None:  # one path of the tree stays, and is a chain from here on
-            judged_by = None if policy.acceptance is None else scores
-            path, passed = choose_path(block, passed, judged_by, room, rules.end_tokens)
-            drafts = jnp.where(path > 0, along(block.tokens, path), NO_GUESS)[:, 1:]
-            best, scored = jax.tree.map(lambda part: along(part, path), (best, scored))
-            cache = verifier.follow(cache, before.cursor, path)
-        tokens, count, ended = settle(drafts, passed, best, room, rules.end_tokens)
-        after = Progress(
-            written(before.tokens, tokens, before.cursor + 1),
-            before.cursor + count,
-            ended | (count == room),
-        )
-        history = _record(state.history, before, count, drafts)
-
-    state = dataclasses.replace(state, progress=after, history=history, cache=cache)
-    if state.logprobs is not None:
-        own = log_probabilities(verifier, scored.logits, tokens)
-        state = dataclasses.replace(state, logprobs=written(state.logprobs, own, before.cursor))
-    if drafter is None or not (policy.drafts.size or is_watching(drafter)):
-        return state
-    return dataclasses.replace(
-        state, drafter=drafter.observe(state.drafter, scored.states, before, after)
-    )
-
-
-@jax.named_scope("draft")
-def _draft(
-    verifier: Verifier, drafter: Any, state: LoopState, wanted: Drafts
-) -> tuple[Block, LoopState]:
-    progress, size = state.progress, wanted.size
-    last = jnp.take_along_axis(progress.tokens, progress.cursor[:, None], axis=1, mode="clip")
-    if not size:
-        return Block(last, depth=0), state
-    arguments = verifier, state.drafter, progress, size
-    if wanted.tree:
-        drafts = drafter.draft_tree(*arguments)
-    elif wanted.least_chance:
-        drafts = drafter.draft_likely(*arguments, wanted.least_chance)
-    else:
-        drafts = drafter.draft(*arguments)
-    if isinstance(drafts, tuple):  # drafting has changed its state
-        drafts, state = drafts[0], dataclasses.replace(state, drafter=drafts[1])
-    chex.assert_shape(jax.tree.leaves(drafts), (len(last), size))
-    if not wanted.tree:
-        return Block.chain(last, jnp.asarray(drafts, jnp.int32), verifier.vocab_size), state
-    drafts = dataclasses.replace(drafts, depth=min(drafts.depth, wanted.depth or size))
-    return Block.tree(last, drafts, verifier.vocab_size), state
-
-
-@jax.named_scope("verify")
-def _verify(
-    verifier: Verifier, state: LoopState, block: Block, room: Array, policy: Policy
-) -> tuple[Array, Array, Scored, Any]:
-    """One pass over the block.
-
-    For each node it gives the scores `[B, T, V]` of the next token, their argmax, and the pass
-    itself; and then the new cache. Exact mode reads no scores, so there they are not computed.
+    Returns:
+        `ids[B, N]`, `lengths[B]`, `steps[B]` and, if the policy asks for them, `logprobs[B, N]`.
     """
-    rules, span = policy.rules, block.span(state.progress.cursor, room)
-    scored, cache = verifier.score(state.cache, block.tokens.clip(0), span)
-    positions, caps = span.positions(block.tokens.shape[1]), rules.caps(state.source_lengths)
-    prefixes = Prefixes(
-        block.paths(state.progress), positions[:, :, None], caps, state.prefix_lengths
+    weights = verifier
+    verifier, drafter, source = jax.lax.stop_gradient((verifier, drafter, source))
+    state = jax.lax.while_loop(
+        lambda state: ~state.done.all(),
+        lambda state: step(verifier, drafter, state, policy),
+        start(verifier, drafter, source, policy, key, target_prefix),
     )
-    scores = apply_rules(rules, scored.logits, prefixes)
-    if policy.sampling is not None:
-        scores = perturb(policy.sampling, scores, state.seeds, positions)
-    if policy.sampling is None and policy.acceptance is None and not policy.logprobs:
-        best = best_allowed(
-            rules, lambda limits: verifier.best(scored, limits, span.live), prefixes
-        )
+    output = state.output()
+    logprobs = refusing_gradients(output.logprobs, weights, _NO_GRADIENT)
+    return dataclasses.replace(output, logprobs=logprobs)
+
+
+@sharded_like_the_batch
+def start(
+    verifier: Verifier,
+    drafter: Drafter | None,
+    source: Source,
+    policy: Policy,
+    key: Array | None = None,
+    target_prefix: Source | None = None,
+) -> State | BeamState:
+    """Runs the encoder, and returns the state before the first step.
+
+    It takes `generate`'s arguments. A state has `ids[B, N]`, `lengths[B]` and `done[B]`.
+    """
+    slots = cache_slots(verifier, drafter, policy, policy.output_slots(source))
+    return prefill(verifier, drafter, source, policy, key, target_prefix, slots)
+
+
+@sharded_like_the_batch
+def step(
+    verifier: Verifier, drafter: Drafter | None, state: State | BeamState, policy: Policy
+) -> State | BeamState:
+    """Adds at least one token to each unfinished output, with one pass of the verifier.
+
+    The drafter and the policy must be those that `start` was given.
+    """
+    if isinstance(state, BeamState):
+        return beam.step(verifier, state, policy)
+    block, state = draft(verifier, drafter, state, policy)
+    verified, state = verify(verifier, state, block, policy)
+    return accept(verifier, drafter, state, block, verified, policy)
+
+
+def cache_slots(
+    verifier: Verifier, drafter: Drafter | None, policy: Policy, output_slots: int
+) -> int:
+    """Returns the length of the KV cache for outputs of up to `output_slots` tokens."""
+    if policy.beam is not None:
+        return beam.cache_slots(verifier, policy.beam, output_slots)
+    drafts = policy.drafts_for(verifier, drafter)
+    if not getattr(verifier, "drops_overflow", False):
+        return output_slots + 1 + drafts.size
+    if drafts.tree:
+        # Each node needs a slot, even one token from the cap. A TPU tiles by multiples of 8.
+        return output_slots + -(-drafts.size // 8) * 8
+    return output_slots
+
+
+def prefill(
+    verifier: Verifier,
+    drafter: Drafter | None,
+    source: Source,
+    policy: Policy,
+    key: Array | None,
+    target_prefix: Source | None,
+    slots: int,
+    source_slots: int | None = None,
+) -> State | BeamState:
+    """Does the work of `start`, with a KV cache of `slots` positions.
+
+    `source_slots` pads the state for longer sources after the encoder has run, so that sources of
+    several lengths can share a batch. Only an `OptimizedVerifier` can do that.
+    """
+    source = check_batch(source, "source")
+    batch, output_slots = len(source.lengths), policy.output_slots(source)
+    memory = verifier.encode(source)
+    if source_slots is None:
+        cache = verifier.new_cache(memory, source.lengths, slots)
     else:
-        best = verifier.kernels.argmax(scores)
-    return scores, best, scored, cache
+        assert isinstance(verifier, OptimizedVerifier)
+        cache = verifier.new_cache(memory, source.lengths, slots, source_slots)
+        source, memory = padded(source, source_slots), _pad_positions(memory, source_slots)
 
+    tokens = jnp.full((batch, 1 + output_slots), policy.rules.start_token, jnp.int32)
+    empty = Progress(tokens, jnp.zeros(batch, jnp.int32), done=source.lengths == 0)
+    progress, logprobs, given = empty, jnp.zeros((batch, output_slots), jnp.float32), None
+    if target_prefix is not None and target_prefix.ids.size:
+        target = check_batch(target_prefix, "target_prefix", batch)
+        width = target.ids.shape[1]
+        require(
+            width <= output_slots,
+            f"target_prefix has {width} columns, and an output at most {output_slots} tokens",
+        )
+        given, own_logprobs, cache = teacher_force(verifier, cache, target, policy)
+        logprobs = logprobs.at[:, :width].set(own_logprobs)
+        at_the_cap = target.lengths >= policy.rules.caps(source.lengths)
+        tokens = tokens.at[:, 1 : 1 + width].set(target.ids)
+        progress = Progress(tokens, target.lengths, empty.done | at_the_cap)
+    kept_logprobs = logprobs if policy.logprobs else None
+    if policy.beam is not None:
+        return beam.start(verifier, source, progress, kept_logprobs, cache, policy.beam)
 
-def _record(history: History, before: Progress, count: Array, drafts: Array) -> History:
-    here = before.cursor[:, None] == jnp.arange(history.settled.shape[1])
-    spare = history.drafts.shape[2] - drafts.shape[1]
-    drafts = jnp.pad(drafts, ((0, 0), (0, spare)), constant_values=NO_GUESS)
-    return History(
-        jnp.where(here, count[:, None].astype(jnp.int32), history.settled),
-        jnp.where(here[:, :, None], drafts[:, None], history.drafts),
+    drafts, drafter_state = policy.drafts_for(verifier, drafter), None
+    if drafter is not None and drafts.size:
+        drafter_state = drafter.start(verifier, source, memory, 1 + output_slots)
+        if given is not None:
+            drafter_state = drafter.observe(drafter_state, given.hidden_states, empty, progress)
+    history = History(
+        counts=jnp.zeros_like(tokens).at[:, 0].set(progress.cursor),
+        drafts=jnp.full((*tokens.shape, drafts.size), NO_GUESS, jnp.int32),
     )
+    return State(
+        progress=progress,
+        source_lengths=source.lengths,
+        prefix_lengths=progress.cursor,
+        history=history,
+        keys=None if policy.sampling is None else sequence_keys(policy.sampling, key, batch),
+        logprobs=kept_logprobs,
+        hidden_states=recorded_states(memory, given, output_slots)
+        if policy.hidden_states
+        else None,
+        cache=cache,
+        drafter=drafter_state,
+    )
+
+
+def padded(source: Source, slots: int) -> Source:
+    """Returns the same sources in arrays of `slots` positions."""
+    return Source(_pad_positions(source.ids, slots), source.lengths)
+
+
+def _pad_positions(array: Any, slots: int) -> Array:
+    widths = [(0, 0)] * array.ndim
+    widths[1] = (0, slots - array.shape[1])
+    return jnp.pad(array, widths)

@@ -1,33 +1,223 @@
-"""How to decode. Its numbers are traced, so changing them compiles nothing."""
+"""The policy: everything about how to decode, as a pytree that can be passed into `jax.jit`."""
 
-from typing import NamedTuple
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import flax.struct
+import numpy as np
 
-from specdec_jax.functional.acceptance import Rule
-from specdec_jax.functional.beam import Beam
+from specdec_jax.drafters.protocol import Drafter, checked_block_size, drafts_trees, within_limit
+from specdec_jax.errors import require, shown
+from specdec_jax.functional.acceptance import AcceptanceRule, Relaxation
 from specdec_jax.functional.rules import Rules
 from specdec_jax.functional.sampling import Sampling
+from specdec_jax.functional.verifiers import verifies_trees
+from specdec_jax.models.importers.generation_config import GenerationConfig
+from specdec_jax.models.protocol import Source, Verifier
+from specdec_jax.options.checks import option_types, require_known
+from specdec_jax.options.decoding import (
+    MAX_NEW_TOKENS,
+    MIN_TEMPERATURE,
+    DecodeOptions,
+    ScoreOptions,
+)
+
+# Where no cap is named, it grows with the source from the first of these to the second.
+_SHORTEST_CAP, _LONGEST_CAP = 256, 8192
+_EARLY_STOPPING: dict[bool | str, str] = {True: "full", False: "likely"}
+# These options need a tokenizer or the scheduler, so `policy` does not take them.
+_HOST_OPTIONS = {"bad_words", "target_prefix", "split", "keep_special_tokens"}
+_HOST_OPTIONS |= option_types(ScoreOptions).keys()
 
 
 class Drafts(NamedTuple):
     """What the drafter is asked for in each step."""
 
-    size: int = 0  # k for a chain, or the size of a tree
+    size: int = 0  # The draft length k of a chain, or the number of drafts in a tree.
     tree: bool = False
-    least_chance: float = 0.0  # a chain may stop where it becomes less likely than this to pass
-    depth: int | None = None  # the most drafts on one path of a tree, if the user limits that
+    min_probability: float = 0.0  # A chain may stop once it is less likely than this to pass.
+    depth: int | None = None  # The most drafts on one path of a tree, if that is limited.
 
     def __str__(self) -> str:
-        return f"a tree of {self.size}" if self.tree else f"k={self.size}"
+        if self.tree:
+            return f"a tree of {self.size}"
+        if self.min_probability:
+            return f"k={self.size} while p>={self.min_probability:g}"
+        return f"k={self.size}"
+
+
+@flax.struct.dataclass
+class Beam:
+    """Beam search. A finished output scores its log-probability / length ** length_penalty."""
+
+    size: int = flax.struct.field(pytree_node=False)
+    length_penalty: float = 1.0
+    # This is "full", "likely" or "never", for transformers' True, False and "never".
+    early_stopping: str = flax.struct.field(pytree_node=False, default="likely")
+    # Whether scores are normalised again after the generation rules.
+    renormalize: bool = flax.struct.field(pytree_node=False, default=False)
+    returned: int = flax.struct.field(pytree_node=False, default=1)  # How many outputs to give.
 
 
 @flax.struct.dataclass
 class Policy:
+    """How to decode. Its numbers are traced, and the fields that decide shapes are static."""
+
     rules: Rules
-    acceptance: Rule | None = None  # None is exact mode
-    drafts: Drafts = flax.struct.field(pytree_node=False, default=Drafts())
+    acceptance: AcceptanceRule | None = None  # None means exact mode.
+    # None means a chain of the drafter's own `block_size`.
+    drafts: Drafts | None = flax.struct.field(pytree_node=False, default=None)
     sampling: Sampling | None = None
-    beam: Beam | None = None  # if set, beam search runs in the place of the loop
-    logprobs: bool = flax.struct.field(pytree_node=False, default=False)  # whether they are kept
-    scoring: bool = flax.struct.field(pytree_node=False, default=False)  # of given outputs alone
+    beam: Beam | None = None
+    logprobs: bool = flax.struct.field(pytree_node=False, default=False)
+    # Whether to keep the verifier's hidden states, from which a drafter can be trained.
+    hidden_states: bool = flax.struct.field(pytree_node=False, default=False)
+    # The output arrays have `slots` columns, or more for long sources, up to `max_slots`.
+    # The caps in `rules` are traced, so they cannot decide a shape themselves.
+    slots: int = flax.struct.field(pytree_node=False, default=_SHORTEST_CAP)
+    max_slots: int = flax.struct.field(pytree_node=False, default=0)
+
+    def output_slots(self, source: Source) -> int:
+        """Returns N, the width of the output arrays for this batch of sources."""
+        if not self.max_slots:
+            return self.slots
+        return Rules(self.slots, longest_output=self.max_slots).cap(source.ids.shape[1])
+
+    def drafts_for(self, verifier: Verifier, drafter: Drafter | None) -> Drafts:
+        """Returns the drafts that this verifier and drafter will really use."""
+        if drafter is None or self.beam is not None:
+            return Drafts()
+        drafts = self.drafts
+        if drafts is None:
+            return Drafts(within_limit(drafter, drafter.block_size))
+        if not drafts.tree:
+            checked_block_size(drafts.size, drafter.max_block_size)
+            return drafts
+        if drafts_trees(drafter) and verifies_trees(verifier):
+            return drafts
+        return Drafts(within_limit(drafter, min(drafts.size, drafts.depth or drafts.size)))
+
+
+def policy(
+    *,
+    start_token: int,
+    end_tokens: int | Sequence[int],
+    max_new_tokens: int,
+    acceptance: AcceptanceRule | None = None,
+    **options: Any,
+) -> Policy:
+    """Makes a policy with no checkpoint. `SpecDec.policy` makes one from a checkpoint's rules.
+
+    Args:
+        start_token: The decoder's first input.
+        end_tokens: The token or tokens that end an output. It may be empty.
+        max_new_tokens: The cap on an output's tokens, and the width of the output arrays.
+        acceptance: Your own rule for which drafts pass, in the place of exact mode's.
+        **options: Those of `SpecDec.generate` that need no tokenizer, such as `block_size`,
+            `tree_size`, `beta`, `temperature`, `num_beams` and `logprobs`.
+    """
+    require_known(options, option_types(DecodeOptions).keys() - _HOST_OPTIONS)
+    tokens = [start_token, *np.ravel(end_tokens).tolist()]
+    require(
+        all(isinstance(token, int | np.integer) and token >= 0 for token in tokens),
+        f"start_token and end_tokens must be token ids, not {shown(tokens)}",
+    )
+    config = GenerationConfig(int(start_token), tuple(tokens[1:]))
+    chosen = DecodeOptions(max_new_tokens=max_new_tokens, **options)
+    return for_caller(policy_of(config, chosen, None, acceptance), options)
+
+
+def for_caller(policy: Policy, options: Mapping[str, Any]) -> Policy:
+    """Adapts a policy for direct calls to `generate`, given the options that the user typed."""
+    if policy.sampling is None:
+        return policy
+    require(
+        options.get("num_return_sequences", 1) == 1,
+        "a policy draws one sample for each source; repeat the sources to draw more",
+    )
+    if "seed" in options:
+        return policy
+    # With the default seed, a forgotten JAX key would silently repeat the same samples.
+    return dataclasses.replace(policy, sampling=dataclasses.replace(policy.sampling, seed=None))
+
+
+def policy_of(
+    config: GenerationConfig,
+    options: DecodeOptions,
+    max_positions: int | None,
+    acceptance: AcceptanceRule | None = None,
+) -> Policy:
+    """Applies the user's options to a generation config.
+
+    `max_positions` is the size of the model's position table, if it has one.
+    """
+    config = config.overridden(vars(options))
+    rules = _rules_of(config, options, max_positions or MAX_NEW_TOKENS)
+    policy = Policy(
+        rules,
+        drafts=_requested_drafts(options),
+        logprobs=options.logprobs,
+        slots=rules.max_new_tokens,
+        max_slots=rules.longest_output,
+    )
+    if options.num_beams > 1:
+        beam = Beam(
+            size=options.num_beams,
+            length_penalty=config.length_penalty,
+            early_stopping=_EARLY_STOPPING.get(config.early_stopping, str(config.early_stopping)),
+            renormalize=config.renormalize_logits,
+            returned=options.num_return_sequences,
+        )
+        return dataclasses.replace(policy, beam=beam)
+    require(
+        acceptance is None or not (options.beta > 1 or options.samples),
+        "your own acceptance rule does not go with --beta or with sampling",
+    )
+    if options.samples:
+        sampling = Sampling.of(
+            seed=np.uint32(options.seed),
+            temperature=max(config.temperature or 1.0, MIN_TEMPERATURE),
+            top_k=config.top_k or None,
+            top_p=max(config.top_p, 1e-6) if config.top_p < 1 else None,
+        )
+        return dataclasses.replace(policy, sampling=sampling)
+    if options.beta > 1:
+        acceptance = Relaxation(options.beta, options.tolerance)
+    return dataclasses.replace(policy, acceptance=acceptance)
+
+
+def _requested_drafts(options: DecodeOptions) -> Drafts | None:
+    if options.num_beams > 1 or 0 in (options.block_size, options.tree_size):
+        return Drafts()
+    if options.tree_size:
+        return Drafts(options.tree_size, tree=True, depth=options.block_size)
+    return Drafts(options.block_size) if options.block_size else None
+
+
+def _rules_of(config: GenerationConfig, options: DecodeOptions, positions: int) -> Rules:
+    require(
+        (options.max_new_tokens or 0) <= positions,
+        f"--max-new-tokens is {options.max_new_tokens}, "
+        f"but this model has only {positions} positions",
+    )
+    rules = Rules(
+        max_new_tokens=min(config.max_new_tokens or _SHORTEST_CAP, positions),
+        longest_output=0 if config.max_new_tokens else min(_LONGEST_CAP, positions),
+        min_new_tokens=config.min_new_tokens,
+        start_token=config.decoder_start_token_id,
+        end_tokens=config.eos_token_id,
+        forced_first=config.forced_bos_token_id,
+        forced_last=config.forced_eos_token_id,
+        suppressed=config.suppress_tokens,
+        suppressed_first=config.begin_suppress_tokens,
+        bad_words=config.bad_words_ids,
+        no_repeat_ngram_size=config.no_repeat_ngram_size,
+        repetition_penalty=config.repetition_penalty,
+    )
+    require(
+        (options.min_new_tokens or 0) <= rules.max_new_tokens,
+        f"--min-new-tokens is {rules.min_new_tokens}, above the cap of {rules.max_new_tokens}; "
+        "raise --max-new-tokens",
+    )
+    return rules

@@ -76,6 +76,29 @@ def best_allowed(rules: Rules, best_under: Callable[[Limits], Array], prefixes: 
     return best
 
 
+def top_allowed(
+    rules: Rules,
+    top_under: Callable[[Limits], tuple[Array, Array]],
+    prefixes: Prefixes,
+    renormalize: bool = False,
+) -> tuple[Array, Array]:
+    """Returns the scores and ids `[B, T, n]` of the best tokens under all the rules.
+
+    `top_under` finds them under the bans and the penalty. Where tokens are forced, those take their
+    place with a score of 0 or, with `renormalize`, with equal shares of the probability.
+    """
+    scores, tokens = top_under(limits_of(rules, prefixes))
+    count = tokens.shape[2]
+    for when, allowed in _forced(rules, prefixes):
+        is_allowed = allowed != NONE
+        score = -jnp.log(is_allowed.sum(axis=2, keepdims=True).astype("f4")) if renormalize else 0
+        padding = (0, 0), (0, 0), (0, max(count - allowed.shape[2], 0))
+        allowed = jnp.pad(allowed, padding, constant_values=NONE)[:, :, :count]
+        scores = jnp.where(when, jnp.where(allowed != NONE, score, -jnp.inf), scores)
+        tokens = jnp.where(when, allowed.clip(0), tokens)
+    return scores, tokens
+
+
 def limits_of(rules: Rules, prefixes: Prefixes) -> Limits:
     tokens, written = prefixes.tokens, prefixes.written
     seen = jnp.arange(tokens.shape[2]) <= written

@@ -1,7 +1,7 @@
 """Sampling as an argmax, so that the loop verifies it as it does greedy decoding.
 
 The best of scores plus Gumbel noise is a sample from their softmax. The noise depends only on the
-job's seed, the row's seed and the output position, so no drafter, k or batch changes the sample.
+sequence's key, the output position and the token, so no drafter, k or batch changes the sample.
 """
 
 import zlib
@@ -12,23 +12,105 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.extend.random import threefry2x32_p
+
+from specdec_jax.errors import require
+from specdec_jax.functional.rules import Prefixes, Rules, apply_rules, top_allowed
+from specdec_jax.functional.verifiers import kernels_of, top_tokens
+from specdec_jax.kernels.cpu import CpuKernels
+from specdec_jax.kernels.limits import Limits
+from specdec_jax.models.protocol import DecoderOutput, OptimizedVerifier, Verifier
+
+_THREEFRY = "threefry2x32"
+_MOST_CANDIDATES = 256  # For a larger top-k, the output head's screen saves nothing.
 
 
 @flax.struct.dataclass
 class Sampling:
-    seed: np.uint32
+    seed: np.uint32 | None  # It stands in for the key, where none is given.
     temperature: float = 1.0
     top_k: int | None = None
     top_p: float | None = None
+    # A number above `top_k`, or 0. If set, a CPU samples from this many best tokens alone.
+    candidates: int = flax.struct.field(pytree_node=False, default=0)
+
+    @classmethod
+    def of(
+        cls, seed: np.uint32, temperature: float, top_k: int | None, top_p: float | None
+    ) -> "Sampling":
+        candidates = (top_k // 4 + 1) * 4 if top_k and top_k < _MOST_CANDIDATES else 0
+        return cls(seed, temperature, top_k, top_p, candidates)
 
 
 def row_seed(number: int, source: Sequence[int]) -> int:
-    """Differs between the rows of a job, and between sources that are row 0 of separate jobs."""
+    """Returns a seed that differs between the rows of a job, and between different sources."""
     return zlib.crc32(np.array([number, *source], "<i8").tobytes()) >> 1
 
 
-def perturb(sampling: Sampling, scores: Array, seeds: Array, positions: Array) -> Array:
-    """Adds noise to `scores[B, T, V]`, which are for these `positions[B, T]` of the output."""
+def seeded_keys(sampling: Sampling, row_seeds: Array) -> Array:
+    """Returns a JAX key for each of `row_seeds[B]`, derived from the policy's seed."""
+    require(sampling.seed is not None, "sampling needs a JAX key; pass key=jax.random.key(0)")
+    root = jax.random.key(jnp.asarray(sampling.seed), impl=_THREEFRY)
+    return jax.vmap(jax.random.fold_in, (None, 0))(root, row_seeds)
+
+
+def sequence_keys(sampling: Sampling, key: Array | None, batch: int) -> Array:
+    """Returns the data `[B, 2]` of each sequence's Threefry key, from one JAX key or B of them."""
+    if key is None:
+        key = seeded_keys(sampling, jnp.arange(batch))
+    if not jnp.issubdtype(key.dtype, jax.dtypes.prng_key):  # It is from `jax.random.PRNGKey`.
+        key = jax.random.wrap_key_data(key)
+    require(key.shape in ((), (batch,)), f"give one key or {batch} keys, not the shape {key.shape}")
+    if key.shape == ():
+        key = jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.arange(batch))
+    if jax.random.key_impl(key) == _THREEFRY:
+        return jax.random.key_data(key)
+    return jax.vmap(lambda own: jax.random.bits(own, (2,), jnp.uint32))(key)
+
+
+def sample_tokens(
+    verifier: Verifier,
+    output: DecoderOutput,
+    live: Array,
+    rules: Rules,
+    prefixes: Prefixes,
+    sampling: Sampling,
+    keys: Array,
+) -> Array:
+    """Returns the token `[B, T]` that is sampled after each position of a block."""
+    kernels, positions = kernels_of(verifier), prefixes.written[:, :, 0]
+
+    def from_all_tokens(logits: Array) -> Array:
+        scores = filtered(sampling, apply_rules(rules, logits, prefixes))
+        return kernels.argmax(scores + gumbel_noise(keys, positions, jnp.arange(logits.shape[2])))
+
+    count = sampling.candidates
+    if not (isinstance(kernels, CpuKernels) and 0 < count < verifier.vocab_size):
+        return from_all_tokens(output.logits)
+
+    def top_under(limits: Limits) -> tuple[Array, Array]:
+        return top_tokens(verifier, output, limits, live, count)
+
+    scores, tokens = top_allowed(rules, top_under, prefixes)
+    scores = filtered(sampling, scores)
+    noisy = scores + gumbel_noise(keys, positions, tokens)
+    # As in an argmax over all tokens, a tie goes to the lowest id.
+    is_best = ~(noisy < noisy.max(axis=2, keepdims=True))
+    sampled = jnp.where(is_best, tokens, verifier.vocab_size).min(axis=2)
+
+    # Top-k keeps every token that ties with the k-th. If that took in all the candidates, tokens
+    # beyond them may tie too, and only then are all the logits computed.
+    is_live = jnp.arange(tokens.shape[1]) < live[:, None]
+    too_few = (jnp.isfinite(scores).all(axis=2) & is_live).any()
+    head_input = output.head_input
+    assert isinstance(verifier, OptimizedVerifier) and head_input is not None
+    return jax.lax.cond(
+        too_few, lambda: from_all_tokens(verifier.logits(head_input, live)), lambda: sampled
+    )
+
+
+def filtered(sampling: Sampling, scores: Array) -> Array:
+    """Applies the temperature, top-k and top-p to `scores[B, T, n]`. The best becomes 0."""
     scores = (scores - scores.max(axis=-1, keepdims=True)) / sampling.temperature
     if sampling.top_k is not None:
         scores = _leading(scores, jnp.ones(scores.shape, jnp.int32), sampling.top_k)
@@ -38,12 +120,23 @@ def perturb(sampling: Sampling, scores: Array, seeds: Array, positions: Array) -
         unit = 2.0 ** (29 - jnp.floor(jnp.log2(weights.sum(axis=-1, keepdims=True))))
         weights = jnp.round(weights * unit).astype(jnp.int32)
         scores = _leading(scores, weights, sampling.top_p * weights.sum(axis=-1, keepdims=True))
+    return scores
 
-    def noise(seed: Array, position: Array) -> Array:
-        key = jax.random.fold_in(jax.random.fold_in(jax.random.key(sampling.seed), seed), position)
-        return jax.random.gumbel(key, scores.shape[2:], jnp.float32)
 
-    return scores + jax.vmap(jax.vmap(noise, (None, 0)))(seeds, positions)
+def gumbel_noise(keys: Array, positions: Array, tokens: Array) -> Array:
+    """Returns the noise `[B, T, n]` of these `tokens[..., n]` at the output's `positions[B, T]`.
+
+    A token's noise is its entry of `jax.random.gumbel(fold_in(key, position), (V,))`. It is
+    computed here from Threefry's counter, so that a few tokens cost only their own entries.
+    """
+    zero = jnp.uint32(0)
+    first, second = keys[:, 0, None, None], keys[:, 1, None, None]
+    for counter in (positions[:, :, None], tokens):
+        words = jnp.broadcast_arrays(first, second, zero, counter.astype(jnp.uint32))
+        first, second = threefry2x32_p.bind(*words)
+    mantissas = (first ^ second) >> 9
+    uniform = jnp.maximum(mantissas.astype(jnp.float32) * 2**-23, np.finfo(np.float32).tiny)
+    return -jnp.log(-jnp.log(uniform))
 
 
 @jax.named_scope("cut")

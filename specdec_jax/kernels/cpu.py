@@ -17,13 +17,13 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from specdec_jax.kernels.limits import Limits
-from specdec_jax.kernels.protocol import Dense, Matrix, Span
+from specdec_jax.kernels.protocol import Dense, Matrix, Normalization, Span
 from specdec_jax.sharding import Axes
 
 PANEL = 16  # kPanel in csrc/jobs.h
 ROUNDING = "avx512bf16"  # the instruction set that rounds a bfloat16 matrix's input to that type
-_OPERATIONS = "linear rows normalize screen best argmax log_total "
-_OPERATIONS += "attend_self attend keep empty follow take reorder"
+_OPERATIONS = "linear rows normalize screen top_tokens log_probabilities argmax "
+_OPERATIONS += "attend_self attend keep empty follow take"
 
 
 @functools.cache
@@ -34,12 +34,15 @@ def _library() -> Any:
         return None
     try:
         library = ctypes.CDLL(spec.origin)
-    except OSError as error:
-        warnings.warn(f"the CPU kernels do not load, so XLA does the work: {error}", stacklevel=2)
+        handlers = {f"specdec_{name}": library[f"specdec_{name}"] for name in _OPERATIONS.split()}
+    except (OSError, AttributeError) as error:  # A build from older sources lacks some handlers.
+        warnings.warn(
+            f"the CPU kernels do not load, so XLA does the work; install again: {error}",
+            stacklevel=2,
+        )
         return None
-    for operation in _OPERATIONS.split():
-        name = f"specdec_{operation}"
-        jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(library[name]), platform="cpu")
+    for name, handler in handlers.items():
+        jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(handler), platform="cpu")
     library.specdec_isa.restype = ctypes.c_char_p
     return library
 
@@ -139,7 +142,7 @@ class CpuKernels:
         )
 
     def screen(self, head: Dense) -> Any:
-        """csrc/head.h says what it holds. Its bound does not cover inputs that are rounded."""
+        """csrc/screen.h says what it holds. Its bound does not cover inputs that are rounded."""
         if head.weights.dtype == jnp.int8 or self.isa == ROUNDING:
             return None
         columns, depth = head.shape
@@ -147,28 +150,48 @@ class CpuKernels:
         results = rounded, _floats(3, columns), _floats(2, depth), _floats(1)
         return tuple(_call("screen", results, head.weights))
 
-    def best(self, x: Array, head: Dense, screen: Any, limits: Limits, live: Array) -> Array:
-        if screen is None and head.weights.dtype != jnp.int8:
-            return self.argmax(limits.applied(self.linear(x, head, live)))
+    def top_tokens(
+        self,
+        x: Array,
+        head: Dense,
+        screen: Any,
+        limits: Limits,
+        live: Array,
+        count: int,
+        normalize: Normalization,
+    ) -> tuple[Array, Array]:
         _check(x, head, live)
 
         def joined(lists: tuple[Array, ...]) -> Array:
             whole = (jnp.broadcast_to(ids, (*x.shape[:2], ids.shape[2])) for ids in lists)
             return jnp.concatenate([jnp.zeros((*x.shape[:2], 0), "int32"), *whole], 2, "int32")
 
-        arrays = x, head.weights, live, head.scale, head.bias
-        lists = joined(limits.banned), joined(limits.penalised)
-        screen = screen or (np.zeros(0, np.int8), None, None, None)
-        settings = {"columns": np.int64(head.shape[0]), "penalty": np.float32(limits.penalty)}
-        result = jax.ShapeDtypeStruct(x.shape[:2], jnp.int32)
-        return _call("best", result, *arrays, *lists, *screen, **settings, isa=self._index)
+        if screen is None or normalize != "never":  # Normalising needs every token's score.
+            screen = np.zeros(0, np.int8), None, None, None
+        shape = *x.shape[:2], count
+        scores, tokens = _call(
+            "top_tokens",
+            (_floats(*shape), jax.ShapeDtypeStruct(shape, jnp.int32)),
+            *(x, head.weights, live, head.scale, head.bias),
+            *(joined(limits.banned), joined(limits.penalised), *screen),
+            columns=np.int64(head.shape[0]),
+            penalty=np.float32(limits.penalty),
+            normalize_before=normalize != "never",
+            normalize_after=normalize == "before and after",
+            isa=self._index,
+        )
+        return scores, tokens
+
+    def log_probabilities(self, x: Array, head: Dense, tokens: Array, live: Array) -> Array:
+        _check(x, head, live)
+        chex.assert_shape(tokens, (*x.shape[:2], None))
+        arrays = x, head.weights, live, head.scale, head.bias, tokens.astype(jnp.int32)
+        settings = {"columns": np.int64(head.shape[0]), "isa": self._index}
+        return _call("log_probabilities", _floats(*tokens.shape), *arrays, **settings)
 
     def argmax(self, scores: Array) -> Array:
         result = jax.ShapeDtypeStruct(scores.shape[:-1], jnp.int32)
         return _call("argmax", result, scores, isa=self._index)
-
-    def log_total(self, scores: Array) -> Array:
-        return _call("log_total", _floats(*scores.shape[:-1]), scores, isa=self._index)
 
     def kv_dtype(self, weights: DTypeLike) -> DTypeLike:
         return jnp.float32
@@ -198,9 +221,10 @@ class CpuKernels:
         tree: Any = np.zeros(0, np.int32), np.zeros(0, bool)
         if span.depths is not None:
             tree = span.depths.astype(jnp.int32), span.sees
-            chex.assert_shape(tree, [(batch, length), (batch, length, length)])
+            nodes = span.depths.shape[1]
+            chex.assert_shape(tree, [(batch, nodes), (batch, length, nodes)])
         results = _floats(batch, length, heads, dim), _floats(*kv.shape)
-        arrays = qkv, kv, bias, span.start, span.live, *tree
+        arrays = qkv, kv, bias, span.start, span.first_slot, span.live, *tree
         settings = {"causal": causal, "scale": np.float32(scale), "isa": self._index}
         return _call("attend_self", results, *arrays, in_place={1: 1}, **settings)
 
@@ -220,9 +244,3 @@ class CpuKernels:
         )
         arrays = kv, other, rows.astype("int32"), places.astype("int32"), filled
         return _call("take", _floats(*kv.shape), *arrays, in_place={0: 0})
-
-    def reorder(self, kv: Array, rows: Array, filled: Array) -> Array:
-        chex.assert_shape([rows, filled], kv.shape[:1])
-        return _call(
-            "reorder", _floats(*kv.shape), kv, rows.astype("int32"), filled, in_place={0: 0}
-        )

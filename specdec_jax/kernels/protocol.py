@@ -7,7 +7,7 @@ A `kv` holds one layer's keys and values for S slots, in arrays of the backend's
 finished rows. A backend may skip them, and then only `rows` and `normalize` give finite results.
 """
 
-from typing import Any, Protocol, TypeVar
+from typing import Any, Literal, Protocol, TypeVar
 
 import flax.struct
 import jax.numpy as jnp
@@ -19,6 +19,8 @@ from specdec_jax.kernels.limits import Limits
 from specdec_jax.sharding import Axes
 
 Matrix = TypeVar("Matrix", np.ndarray, Array)
+# When scores are turned into log-probabilities: before the limits apply, or after them as well.
+Normalization = Literal["never", "before", "before and after"]
 KV_AXES = ("batch", "heads", None, None)  # of XLA's arrays, which alone can be split by head
 
 
@@ -28,19 +30,34 @@ class Span:
 
     A block is a chain, or a tree whose nodes come after their ancestors. Node i has slot
     `start + i` of the cache, and stands at position `start + depths[i]` of the text.
+
+    In beam search one tree grows over many steps. The block is then its T newest nodes, from
+    `first_node` on, and the earlier nodes are in the cache already.
     """
 
     start: Array  # [B]
-    live: Array  # [B]
-    depths: Array | None = None  # [B, T], for a tree
-    sees: Array | None = None  # [B, T, T], for a tree: each node's ancestors, and itself
+    live: Array  # [B]: the block's leading positions that matter; the others may be skipped
+    depths: Array | None = None  # [B, nodes], for a tree
+    sees: Array | None = None  # [B, T, nodes], for a tree: each node's ancestors, and itself
+    first_node: Array | None = None  # [B], for a tree that began before this block
 
     @classmethod
     def leading(cls, live: Array) -> "Span":
+        """Returns the span of a chain that begins at position 0."""
         return cls(jnp.zeros_like(live), live)
 
+    @property
+    def first_slot(self) -> Array:
+        """`[B]`: the slot of the cache to which the block's first token is written."""
+        return self.start if self.first_node is None else self.start + self.first_node
+
     def positions(self, length: int) -> Array:
-        return self.start[:, None] + (jnp.arange(length) if self.depths is None else self.depths)
+        """Returns the position `[B, T]` in the text of each of the block's `length` tokens."""
+        depths = jnp.arange(length) if self.depths is None else self.depths
+        if self.first_node is not None:
+            nodes = self.first_node[:, None] + jnp.arange(length)
+            depths = jnp.take_along_axis(depths, nodes, axis=1, mode="clip")
+        return self.start[:, None] + depths
 
 
 @flax.struct.dataclass
@@ -75,16 +92,28 @@ class Kernels(Protocol):
         """LayerNorm over the last axis or, without a bias, RMSNorm."""
 
     def screen(self, head: Dense) -> Any:
-        """What `best` needs in order to skip most of this output head, if it can."""
+        """Returns what `top_tokens` needs in order to skip most of this head, or None."""
 
-    def best(self, x: Array, head: Dense, screen: Any, limits: Limits, live: Array) -> Array:
-        """`[B, T]`: the argmax of the head's scores under the limits."""
+    def top_tokens(
+        self,
+        x: Array,
+        head: Dense,
+        screen: Any,
+        limits: Limits,
+        live: Array,
+        count: int,
+        normalize: Normalization,
+    ) -> tuple[Array, Array]:
+        """Returns the scores and ids `[B, T, count]` of the head's best tokens under the limits.
+
+        The best comes first, and the lowest id in a tie.
+        """
+
+    def log_probabilities(self, x: Array, head: Dense, tokens: Array, live: Array) -> Array:
+        """Returns the log-probability that the head gives to each of `tokens[B, T, n]`."""
 
     def argmax(self, scores: Array) -> Array:
-        """The best index along the last axis; the lowest of them in a tie."""
-
-    def log_total(self, scores: Array) -> Array:
-        """The log of the sum of the exponentials along the last axis."""
+        """Returns the best index along the last axis, and the lowest of them in a tie."""
 
     def kv_dtype(self, weights: DTypeLike) -> DTypeLike:
         """The type in which keys and values are kept, for weights of this type."""
@@ -115,6 +144,3 @@ class Kernels(Protocol):
 
     def take(self, kv: Any, other: Any, rows: Array, places: Array, filled: Array) -> Any:
         """The kv with these `rows` of another at `places`. Only their `filled` slots matter."""
-
-    def reorder(self, kv: Any, rows: Array, filled: Array) -> Any:
-        """`kv[rows]`, of which only each row's first `filled[B]` slots matter."""

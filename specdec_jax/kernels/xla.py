@@ -7,9 +7,10 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
+from specdec_jax.kernels import ranking
 from specdec_jax.kernels.limits import Limits
 from specdec_jax.kernels.products import in_integers, linear
-from specdec_jax.kernels.protocol import Dense, Matrix, Span
+from specdec_jax.kernels.protocol import Dense, Matrix, Normalization, Span
 from specdec_jax.kernels.xla_attention import HIDDEN, mixed, self_offsets, written
 from specdec_jax.sharding import Axes
 
@@ -54,14 +55,23 @@ class XlaKernels:
     def screen(self, head: Dense) -> None:
         return None
 
-    def best(self, x: Array, head: Dense, screen: None, limits: Limits, live: Array) -> Array:
-        return self.argmax(limits.applied(self.linear(x, head, live)))
+    def top_tokens(
+        self,
+        x: Array,
+        head: Dense,
+        screen: None,
+        limits: Limits,
+        live: Array,
+        count: int,
+        normalize: Normalization,
+    ) -> tuple[Array, Array]:
+        return ranking.top_tokens(self.linear(x, head, live), limits, count, normalize)
+
+    def log_probabilities(self, x: Array, head: Dense, tokens: Array, live: Array) -> Array:
+        return ranking.log_probabilities(self.linear(x, head, live), tokens)
 
     def argmax(self, scores: Array) -> Array:
         return jnp.argmax(scores, axis=-1).astype(jnp.int32)
-
-    def log_total(self, scores: Array) -> Array:
-        return jax.nn.logsumexp(scores, axis=-1)
 
     def kv_dtype(self, weights: DTypeLike) -> DTypeLike:
         return self.beside_int8 if weights == jnp.int8 else weights
@@ -83,7 +93,9 @@ class XlaKernels:
         length = qkv.shape[1]
         seen = self.keep(qkv[:, :, :, 1:], span.live, length, kv[0].dtype)
         if kv[0].size:
-            seen = kv = tuple(written(*pair, span.start) for pair in zip(kv, seen, strict=True))
+            seen = kv = tuple(
+                written(*pair, span.first_slot) for pair in zip(kv, seen, strict=True)
+            )
         offsets = self_offsets(span, length, seen[0].shape[2], causal, bias)
         return mixed(qkv[:, :, :, 0] * scale, seen[0], seen[1], offsets), kv
 
@@ -101,6 +113,3 @@ class XlaKernels:
         corner = places, slice(None), slice(other[0].shape[2])
         pairs = zip(kv, other, strict=True)
         return tuple(own.at[corner].set(new[rows], unique_indices=True) for own, new in pairs)
-
-    def reorder(self, kv: Kv, rows: Array, filled: Array) -> Kv:
-        return tuple(part[rows] for part in kv)

@@ -28,13 +28,13 @@ def mixed(queries: Array, keys: Array, values: Array, offsets: Array) -> Array:
 def self_offsets(span: Span, length: int, size: int, causal: bool, bias: Array | None) -> Array:
     """The mask and the bias of a block that attends over a cache of that size."""
     slots, queries = jnp.arange(size), span.positions(length)[:, :, None]
-    visible = slots < (span.start + span.live)[:, None, None]
+    visible = slots < (span.first_slot + span.live)[:, None, None]
     if span.depths is None or span.sees is None:
         visible &= slots <= queries if causal else True
         biases = 0.0 if bias is None else _by_distance(bias, span.start, length, size)
     else:
-        node = slots - span.start[:, None]  # negative before the block
-        inside = node.clip(0, length - 1)
+        node = slots - span.start[:, None]  # It is negative before the tree.
+        inside = node.clip(0, span.depths.shape[1] - 1)
         visible &= (node < 0)[:, None] | jnp.take_along_axis(
             span.sees, inside[:, None], 2, mode="clip"
         )

@@ -1,66 +1,104 @@
-"""What the loop needs from a verifier."""
+"""What the decoding loop needs from a verifier.
 
-from typing import Any, Protocol
+Shapes: B sequences in the batch, S source positions, T positions in a block, V tokens.
+"""
+
+from typing import Any, Protocol, runtime_checkable
 
 import flax.struct
 from jax import Array
 
 from specdec_jax.kernels.limits import Limits
-from specdec_jax.kernels.protocol import Kernels, Span
+from specdec_jax.kernels.protocol import Kernels, Normalization, Span
 
 
 @flax.struct.dataclass
 class Source:
-    ids: Array  # [B, S], padded on the right
-    lengths: Array  # [B]; 0 marks a row that only fills the batch
+    """A batch of token ids, padded on the right. It holds given outputs (targets) as well.
+
+    The loop itself reads only `lengths`, so a verifier may put other inputs, such as audio
+    features `[B, S, F]`, in `ids`. The `copy` drafter needs tokens.
+    """
+
+    ids: Array  # [B, S]
+    lengths: Array  # [B]. A source of length 0 only pads the batch, and is not decoded.
 
 
 @flax.struct.dataclass
-class Scored:
-    """The compiler leaves out whatever nobody reads."""
+class DecoderOutput:
+    """The result of one decoder pass. The compiler leaves out any part that nothing reads."""
 
-    logits: Array  # [B, T, vocabulary]
-    states: Array  # [B, T, 2 * width]: the middle and last hidden states, for drafters
-    final: Array  # [B, T, width]: what the output head reads
+    logits: Array  # [B, T, V]
+    hidden_states: Array  # [B, T, 2 * width]: the middle and last layers' output, for drafters
+    head_input: Array | None = None  # [B, T, width]: what the output head reads
 
 
 class Verifier(Protocol):
-    """A pytree with pure methods."""
+    """An encoder-decoder, as a pytree with three pure methods.
+
+    The first axis of every array in its memory and its KV cache must be the batch. These members
+    are optional:
+
+    `keep_path(cache, start, path)` turns on trees. `decode` must then honour `span.depths` and
+    `span.sees`. After a pass over a tree, `keep_path` moves the cache's slot `start + path[:, i]`
+    to slot `start + i`. Without it, a chain is verified wherever a tree was asked for.
+
+    `drops_overflow = True` promises that `decode` ignores the positions of a block that lie past
+    the end of the cache. Without it, the cache is made long enough for every block.
+    """
 
     @property
     def vocab_size(self) -> int: ...
 
-    @property
-    def kernels(self) -> Kernels: ...
+    def encode(self, source: Source) -> Any:
+        """Runs the encoder, and returns its output (the memory) as any pytree."""
+
+    def new_cache(self, memory: Any, source_lengths: Array, slots: int) -> Any:
+        """Returns an empty KV cache for `slots` positions, with all that `decode` needs."""
+
+    def decode(self, cache: Any, tokens: Array, span: Span) -> tuple[Array | DecoderOutput, Any]:
+        """Runs the decoder over `tokens[B, T]`, which stand at positions `span.start[B]` onward.
+
+        Each sequence has its own start. A token must attend to no later position, because the
+        cache may hold rejected drafts there.
+
+        Returns:
+            The logits `[B, T, V]` of the token after each one, or a `DecoderOutput` that holds
+            them, and the cache with this block written in.
+        """
+
+
+@runtime_checkable
+class OptimizedVerifier(Verifier, Protocol):
+    """A verifier with faster forms of what the loop would otherwise do in a general way."""
+
+    kernels: Kernels
 
     @property
     def slot_bytes(self) -> int:
-        """What one position of one row takes in the cache."""
+        """The bytes that one position of one sequence takes in the KV cache."""
 
-    def as_output(self, ids: Array) -> Array:
-        """Source tokens by their ids in the output's vocabulary; -1 for one that it lacks."""
+    def new_cache(
+        self, memory: Array, source_lengths: Array, slots: int, source_slots: int = 0
+    ) -> Any:
+        """Also leaves room for `source_slots` source positions.
 
-    def encode(self, source: Source) -> Array:
-        """The encoder's output, `[B, S, width]`."""
-
-    def new_cache(self, memory: Array, lengths: Array, slots: int, source_slots: int = 0) -> Any:
-        """An empty cache for `slots` positions. It has no cursor: spans say where each row is."""
-
-    def empty_cache(self, rows: int, slots: int, source_slots: int) -> Any:
-        """A cache of that size, with no source either."""
-
-    def take_rows(self, cache: Any, other: Any, rows: Array, places: Array, cursor: Array) -> Any:
-        """The cache with these `rows` of another at `places`. `cursor` is the other's."""
-
-    def score(self, cache: Any, tokens: Array, span: Span) -> tuple[Scored, Any]:
-        """One decoder pass over `tokens[B, T]`, which stand at `span.start` onward.
-
-        Whatever the cache held from there on is replaced or hidden, so a caller takes back
-        rejected tokens by passing an earlier start.
+        With no `slots`, nothing is kept, and a block attends only to itself and the source.
         """
 
-    def best(self, scored: Scored, limits: Limits, live: Array) -> Array:
-        """`[B, T]`: the argmax of the logits under these limits, perhaps without computing all."""
+    def empty_cache(self, batch: int, slots: int, source_slots: int) -> Any:
+        """Returns a cache of this size that holds no source either."""
 
-    def follow(self, cache: Any, start: Array, path: Array) -> Any:
-        """After a pass over a tree, keeps the nodes `path[B, :]` as if they had been a chain."""
+    def take_rows(self, cache: Any, other: Any, rows: Array, places: Array, filled: Array) -> Any:
+        """Copies these `rows` of a smaller cache, as far as they are `filled`, to `places`."""
+
+    def logits(self, head_input: Array, live: Array) -> Array:
+        """Applies the output head."""
+
+    def top_tokens(
+        self, head_input: Array, limits: Limits, live: Array, count: int, normalize: Normalization
+    ) -> tuple[Array, Array]:
+        """Does what `Kernels.top_tokens` does, with this model's output head."""
+
+    def log_probabilities(self, head_input: Array, tokens: Array, live: Array) -> Array:
+        """Does what `Kernels.log_probabilities` does, with this model's output head."""

@@ -1,6 +1,8 @@
 """The encoder-decoder that verifies drafts."""
 
+import copy
 import dataclasses
+from collections.abc import Sequence
 from typing import Any, Generic, TypeVar
 
 import chex
@@ -12,7 +14,7 @@ from flax import nnx
 from jax import Array
 
 from specdec_jax.kernels.limits import Limits
-from specdec_jax.kernels.protocol import Dense, Span
+from specdec_jax.kernels.protocol import Dense, Normalization, Span
 from specdec_jax.models.builder import Builder
 from specdec_jax.models.config import ModelConfig, RelativePositions, StackConfig
 from specdec_jax.models.layers import (
@@ -23,7 +25,7 @@ from specdec_jax.models.layers import (
     keep_all,
     run_decoder,
 )
-from specdec_jax.models.protocol import Scored, Source
+from specdec_jax.models.protocol import DecoderOutput, Source
 from specdec_jax.models.sublayers import Context, Linear, Norm, View
 
 
@@ -84,7 +86,10 @@ class Stack(nnx.Module, Generic[Kind]):
             bias = self.positions[distance_buckets(self.model.positions, self.causal)].T
         else:
             # A block may run off the table. Those positions are past the cap and never kept.
-            x += self.positions[...].at[span.positions(x.shape[1])].get(mode="clip")
+            table = self.positions[...]
+            if not self.model.positions.trained:
+                table = jax.lax.stop_gradient(table)
+            x += table.at[span.positions(x.shape[1])].get(mode="clip")
         norm = self.first_norm if self.norm_first else self.norm
         return norm(x, span.live) if norm else x, View(span, self.causal, bias)
 
@@ -100,7 +105,9 @@ class Stack(nnx.Module, Generic[Kind]):
 
 
 class EncoderDecoder(nnx.Module):
-    """A Verifier: models/protocol.py describes its methods."""
+    """An `OptimizedVerifier`. models/protocol.py describes its methods."""
+
+    drops_overflow = True
 
     def __init__(self, build: Builder, config: ModelConfig):
         self.config = config
@@ -119,8 +126,8 @@ class EncoderDecoder(nnx.Module):
         self.head_bias = build.param(*bias, "zeros") if config.head_bias else None
         self.encoder = Stack(build / "encoder", config, config.encoder, EncoderLayer)
         self.decoder = Stack(build / "decoder", config, config.decoder, DecoderLayer)
-        # With two vocabularies, loading sets this to each source token's id in the output's, or -1.
-        self.output_ids: Array | None = nnx.data(None)
+        # `output_ids` is kept as static bytes, because `jax.grad` refuses a pytree with integers.
+        self._output_ids: bytes | None = None
         self.screen: Any = nnx.data(None)
 
     @property
@@ -139,7 +146,16 @@ class EncoderDecoder(nnx.Module):
         )
 
     def as_output(self, ids: Array) -> Array:
-        return ids if self.output_ids is None else self.output_ids[ids]
+        """Returns the ids that source tokens have in the output's vocabulary, or -1."""
+        return ids if self.output_ids is None else jnp.asarray(self.output_ids)[ids]
+
+    @property
+    def output_ids(self) -> np.ndarray | None:
+        """With two vocabularies: each source token's id in the output's vocabulary, or -1."""
+        return None if self._output_ids is None else np.frombuffer(self._output_ids, np.int32)
+
+    def set_output_ids(self, ids: Sequence[int]) -> None:
+        self._output_ids = np.array(ids, np.int32).tobytes()
 
     @jax.named_scope("encode")
     def encode(self, source: Source, drop: Dropout = keep_all) -> Array:
@@ -147,19 +163,21 @@ class EncoderDecoder(nnx.Module):
         embedded = (self.source_embedding or self.embedding).rows(source.ids, source.lengths)
         return self.encoder.encode(embedded, source.lengths, drop)
 
-    def new_cache(self, memory: Array, lengths: Array, slots: int, source_slots: int = 0) -> Cache:
-        source = Context.of(self.decoder.layers, memory, lengths, source_slots)
-        return Cache(self._unwritten(len(lengths), slots), source)
+    def new_cache(
+        self, memory: Array, source_lengths: Array, slots: int, source_slots: int = 0
+    ) -> Cache:
+        source = Context.of(self.decoder.layers, memory, source_lengths, source_slots)
+        return Cache(self._unwritten(len(source_lengths), slots), source)
 
-    def empty_cache(self, rows: int, slots: int, source_slots: int) -> Cache:
-        source = Context(self._unwritten(rows, source_slots), jnp.zeros(rows, jnp.int32))
-        return Cache(self._unwritten(rows, slots), source)
+    def empty_cache(self, batch: int, slots: int, source_slots: int) -> Cache:
+        source = Context(self._unwritten(batch, source_slots), jnp.zeros(batch, jnp.int32))
+        return Cache(self._unwritten(batch, slots), source)
 
     def _unwritten(self, rows: int, slots: int) -> tuple[Any, ...]:
         return self.decoder.layers[0].attention.unwritten(self.config.decoder.depth, rows, slots)
 
     def take_rows(
-        self, cache: Cache, other: Cache, rows: Array, places: Array, cursor: Array
+        self, cache: Cache, other: Cache, rows: Array, places: Array, filled: Array
     ) -> Cache:
         def taken(own: Any, new: Any, filled: Array) -> tuple[Any, ...]:
             pairs = zip(own, new, strict=True)
@@ -168,11 +186,11 @@ class EncoderDecoder(nnx.Module):
         source, lengths = cache.source, other.source.lengths
         kvs = taken(source.kvs, other.source.kvs, lengths)
         source = Context(kvs, source.lengths.at[places].set(lengths[rows]))
-        return Cache(taken(cache.own, other.own, cursor), source)
+        return Cache(taken(cache.own, other.own, filled), source)
 
-    def score(
+    def decode(
         self, cache: Cache, tokens: Array, span: Span, drop: Dropout = keep_all
-    ) -> tuple[Scored, Cache]:
+    ) -> tuple[DecoderOutput, Cache]:
         """To score a whole output at once, as training does, pass a cache with no slots."""
         chex.assert_shape([span.start, span.live], tokens.shape[:1])
         x, view = self.decoder.enter(self.embedding.rows(tokens, span.live), span)
@@ -184,20 +202,31 @@ class EncoderDecoder(nnx.Module):
         states = [self.kernels.normalize(part, ones, None, 1e-6, span.live) for part in shown]
         x *= self.config.output_scale
         logits = self.logits(x, span.live)
-        return Scored(logits, jnp.concatenate(states, axis=-1), x), Cache(own, cache.source)
+        return DecoderOutput(logits, jnp.concatenate(states, axis=-1), x), Cache(own, cache.source)
 
-    def logits(self, final: Array, live: Array) -> Array:
-        return self.kernels.linear(final, self._head, live)
+    def logits(self, head_input: Array, live: Array) -> Array:
+        return self.kernels.linear(head_input, self._head, live)
 
-    def best(self, scored: Scored, limits: Limits, live: Array) -> Array:
-        return self.kernels.best(scored.final, self._head, self.screen, limits, live)
+    def top_tokens(
+        self, head_input: Array, limits: Limits, live: Array, count: int, normalize: Normalization
+    ) -> tuple[Array, Array]:
+        head, screen = self._head, self.screen
+        return self.kernels.top_tokens(head_input, head, screen, limits, live, count, normalize)
 
-    def follow(self, cache: Cache, start: Array, path: Array) -> Cache:
+    def log_probabilities(self, head_input: Array, tokens: Array, live: Array) -> Array:
+        return self.kernels.log_probabilities(head_input, self._head, tokens, live)
+
+    def keep_path(self, cache: Cache, start: Array, path: Array) -> Cache:
         return Cache(tuple(self.kernels.follow(kv, start, path) for kv in cache.own), cache.source)
 
-    def make_screen(self) -> None:
-        """Once the weights are final. It lets `best` skip most of the output head."""
-        self.screen = self.kernels.screen(self._head)
+    def with_screen(self) -> "EncoderDecoder":
+        """Returns this model with the table that lets `top_tokens` skip most of the output head.
+
+        The screen is computed from the head's weights, and is wrong once those change.
+        """
+        screened = copy.copy(self)
+        screened.screen = self.kernels.screen(self._head)
+        return screened
 
     @property
     def _head(self) -> Dense:

@@ -1,12 +1,13 @@
 """Texts that a Python caller passes in the place of an input file."""
 
-import io
 from collections.abc import Iterable, Iterator, Mapping
 
 from specdec_jax.errors import flag, require
 from specdec_jax.files.encoding import check_text
+from specdec_jax.files.examples import Example
 from specdec_jax.files.paths import Path
-from specdec_jax.files.rows import Row, Rows, trimmed
+from specdec_jax.files.python_inputs import examples_of
+from specdec_jax.files.rows import Rows
 
 
 class TextList:
@@ -20,19 +21,18 @@ class TextList:
             f"{name} must be a file's path or a list of texts, not {type(texts).__name__}",
         )
         self._name = name
-        self._rows = []
-        for index, text in enumerate(texts):
-            place = f"{name}[{index}]"
-            require(isinstance(text, str), f"{place} is {type(text).__name__}, not text")
-            check_text(text, place)
-            is_line = isinstance(texts, io.TextIOBase) or text.endswith("\n")
-            self._rows.append(Row.of(trimmed(text) if is_line else text.strip(), place))
+        self._examples = []
+        for example in examples_of(texts, name):
+            require(isinstance(example.source, str), f"{example.place} is token ids, not text")
+            text = str(example.source).strip()
+            check_text(text, example.place)
+            self._examples.append(Example(text, example.place))
 
     def __str__(self) -> str:
         return self._name
 
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._rows)
+    def __iter__(self) -> Iterator[Example]:
+        return iter(self._examples)
 
 
 def rows_of(source: Path | TextList | None, field: str | None, option: str) -> Rows | TextList:

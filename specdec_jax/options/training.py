@@ -33,6 +33,7 @@ MLP_WIDTHS = Range(1, 65_536)
 FRACTIONS = Range(0, 0.9)
 # A run's record leaves out paths and hardware. It knows its model and input by their content.
 _NOT_RECORDED = {"output", "input", "distilled", "start_from", "field", "target", "target_field"}
+_NOT_RECORDED |= {"ignore_settings"}  # It lets a run start, and changes nothing in it.
 _NOT_RECORDED |= {"revision", "threads", "states", "mesh", "shard_weights", *vars(HostOptions())}
 
 

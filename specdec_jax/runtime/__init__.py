@@ -1,1 +1,1 @@
-"""Decoding's host side: it compiles the loop, feeds it sources, and chooses k."""
+"""Host code: it loads models, turns examples into batches, and feeds the compiled loop."""

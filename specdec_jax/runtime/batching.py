@@ -1,93 +1,57 @@
-"""Groups sources into a few shapes, so that few programs are compiled.
+"""Pads requests into a few shapes, so that few programs are compiled.
 
-A source's shapes depend on its own length and never on its neighbours'. XLA rounds by shape, so
-this is what gives a source the same output in every run, resumed or not.
+A source's shapes depend on its own length and never on its neighbours'. XLA's rounding depends on
+shapes, so this is what gives a source the same output in every run, resumed or not.
 """
 
-from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from specdec_jax.errors import SpecDecError
-from specdec_jax.functional.prefill import Arrivals
-from specdec_jax.functional.rules import Rules
 from specdec_jax.models.protocol import Source
 from specdec_jax.runtime import hosts
+from specdec_jax.runtime.engine import Inputs
 
 Sources = Sequence[Sequence[int]]
 
 _SHORTEST_BUCKET = 32
-_SENTENCE = 128  # characters
-_FEWEST_BATCHES = 4  # in a window, however long its texts are
 
 
 class Request(NamedTuple):
-    number: Any  # by which its output is given back
+    """One sequence for the scheduler to decode or to score."""
+
+    key: Any  # The scheduler returns the output together with this.
     source: Sequence[int]
     seed: int = 0
-    target: Sequence[int] = ()  # what its output starts with
+    target: Sequence[int] = ()  # What its output starts with, or what is scored.
 
 
 class Buckets(NamedTuple):
+    """The padded lengths of a request."""
+
     source: int
     target: int = 0
 
     @classmethod
     def of(cls, request: Request) -> "Buckets":
-        return cls(bucket(len(request.source)), bucket(len(request.target)) * bool(request.target))
-
-
-class Window(NamedTuple):
-    """A stretch of the input, which is sorted by length."""
-
-    first: int  # the number of its first text
-    texts: list[str]
-    last: bool  # whether no more input is at hand
+        target = bucket(len(request.target)) if request.target else 0
+        return cls(bucket(len(request.source)), target)
 
 
 def bucket(length: int, shortest: int = _SHORTEST_BUCKET) -> int:
-    """The power of two that holds `length`."""
+    """Returns the smallest power of two that holds `length`."""
     return max(shortest, 1 << int(max(length - 1, 0)).bit_length())
 
 
-def output_slots(rules: Rules, source_slots: int) -> int:
-    """Room for the longest output, for sources of up to this length."""
-    return bucket(rules.cap(source_slots))
-
-
-def shard_rows(batch_size: int, shards: int, count: int | None = None) -> int:
-    """The rows of each data shard. A job of few sources does not pay for a full batch."""
-    rows = -(-batch_size // shards)
-    return int(rows if count is None else min(rows, bucket(-(-count // shards), 1)))
-
-
-def windows(
-    texts: Iterable[str | None], batch: int, batches: int, first: int = 0, ends: Container[int] = ()
-) -> Iterator[Window]:
-    """Cuts the input after that many batches of sentences, and before each number in `ends`.
-
-    A None among the texts ends a window early. So does an error, which is raised after it.
-    """
-    window: list[str] = []
-    size = 0
-    try:
-        for text in texts:
-            if text is not None:
-                window.append(text)
-                size += max(len(text), _SENTENCE // 4)
-            full = len(window) >= batch * _FEWEST_BATCHES and size >= batch * batches * _SENTENCE
-            if text is None or full or batch == 1 or first + len(window) in ends:
-                yield Window(first, window, last=text is None)
-                first, window, size = first + len(window), [], 0
-    except SpecDecError:
-        yield Window(first, window, last=True)
-        raise
-    yield Window(first, window, last=True)
+def shard_batch_size(batch_size: int, shards: int, count: int | None = None) -> int:
+    """Returns each data shard's part of the batch. A job of `count` requests may need less."""
+    size = -(-batch_size // shards)
+    return int(size if count is None else min(size, bucket(-(-count // shards), 1)))
 
 
 def by_bucket(requests: Sequence[Request]) -> dict[Buckets, tuple[list[Request], int]]:
-    """For each pair of buckets, longest first: its requests, and the most that any host has."""
+    """Groups requests, longest first. With each group comes the largest that any host has."""
     own: dict[Buckets, list[Request]] = {}
     for request in sorted(requests, key=lambda request: -len(request.source)):
         own.setdefault(Buckets.of(request), []).append(request)
@@ -95,21 +59,23 @@ def by_bucket(requests: Sequence[Request]) -> dict[Buckets, tuple[list[Request],
     return {key: (own.get(key, []), most) for key, most in reversed(dict(counts).items())}
 
 
-def arrivals_of(requests: Mapping[int, Request], rows: int, buckets: Buckets) -> Arrivals:
-    """Each request is under its place among the rows. None has a ticket yet."""
-    placed = [requests.get(row, Request(None, ())) for row in range(rows)]
-    return Arrivals(
-        pad_sources([request.source for request in placed], rows, buckets.source),
-        pad_sources([request.target for request in placed], rows, buckets.target),
-        np.array([request.seed for request in placed], np.int32),  # type: ignore[arg-type]
-        np.zeros(rows, np.int32),  # type: ignore[arg-type]
+def inputs_of(requests: Mapping[int, Request], size: int, buckets: Buckets) -> Inputs:
+    """Pads requests, each keyed by its index in a batch of `size`. Their ids are left at 0."""
+    placed = [requests.get(index, Request(None, ())) for index in range(size)]
+    return Inputs(
+        source=pad_sources([request.source for request in placed], size, buckets.source),
+        target=pad_sources([request.target for request in placed], size, buckets.target),
+        seeds=np.array([request.seed for request in placed], np.int32),  # type: ignore[arg-type]
+        request_ids=np.zeros(size, np.int32),  # type: ignore[arg-type]
     )
 
 
-def pad_sources(sources: Sources, rows: int, source_slots: int | None = None) -> Source:
-    slots = bucket(max(map(len, sources))) if source_slots is None else source_slots
-    ids = np.zeros((rows, slots), np.int32)
-    lengths = np.zeros(rows, np.int32)
-    for row, source in enumerate(sources):
-        ids[row, : len(source)], lengths[row] = source, len(source)
+def pad_sources(sources: Sources, size: int, slots: int | None = None) -> Source:
+    """Returns NumPy arrays for a batch of `size`, by default as wide as the longest's bucket."""
+    if slots is None:
+        slots = bucket(max(map(len, sources), default=0))
+    ids = np.zeros((size, slots), np.int32)
+    lengths = np.zeros(size, np.int32)
+    for index, source in enumerate(sources):
+        ids[index, : len(source)], lengths[index] = source, len(source)
     return Source(ids, lengths)  # type: ignore[arg-type]

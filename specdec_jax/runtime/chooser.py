@@ -1,139 +1,133 @@
-"""Chooses what to draft: a guess from what a step costs on this device, or nothing if that loses.
+"""Chooses what a job drafts, once, from the costs of a step and the acceptance of its first rows.
 
-It counts tokens and steps and never reads a clock, so every run makes the same choices.
+A job starts with the drafts that the costs favour. Its first rows are the pilot, and show how many
+drafts pass on this text. A few batches later the job switches to the drafts that are best at that
+acceptance, or to none, and keeps to them. So a row's drafts depend only on its number and on the
+`Choice`, which a job record can store.
 """
 
-import math
-from collections.abc import Callable, Iterable
-from typing import NamedTuple
+import dataclasses
+from typing import Any
 
-from specdec_jax.drafters.protocol import Drafter, checked_block_size, drafts_trees, within_limit
 from specdec_jax.functional.policies import Drafts
-from specdec_jax.options.decoding import DecodeOptions
-from specdec_jax.runtime.device import Device
+from specdec_jax.runtime import hosts
+from specdec_jax.runtime.costs import Acceptance, GuessedCosts, MeasuredCosts, Observed
+from specdec_jax.runtime.tuning import Tuner
 
-_BLOCK_SIZES, _TREE_SIZES = (0, 1, 3, 5, 7, 15), (3, 7, 15, 31, 63)
-_PASS_RATE = 0.75  # assumed of each draft of a chain
-_FEWEST_ROWS, _FEWEST_STEPS = 4, 32  # that a drafter is judged by
-_REMEMBERED_TRIALS, _RESTING_TRIALS = 4, 100  # these two are in multiples of a trial's rows
-
-
-class Tally(NamedTuple):
-    """Of one row."""
-
-    tokens: int
-    steps: int
-    offered: int = 0  # drafts
+_FEWEST_ROWS, _FEWEST_STEPS = 4, 32  # A smaller pilot would say too little.
+_BATCHES_AFTER_THE_PILOT = 7  # These keep the batch full while the pilot's rows finish.
+_TUNING_SHARE = 0.1  # A job spends at most this share of its expected time on tuning.
+_FEWEST_TRIALS = 4  # With time for fewer, tuning would add little to the first guess.
 
 
-def asked_drafts(drafter: Drafter | None, options: DecodeOptions, lenient: bool) -> Drafts | None:
-    """What the options fix, if they do. `lenient` suits a user who named no drafter."""
-    k, size = options.block_size, options.tree_size
-    if drafter is None or options.num_beams > 1 or 0 in (k, size):
-        return Drafts()
-    k = k and checked_block_size(k, drafter.max_block_size, lenient)
-    if size and drafts_trees(drafter):
-        return Drafts(size, tree=True, depth=k)
-    if size:  # a chain is the tree with one branch
-        return Drafts(within_limit(drafter, min(size, k or size)))
-    return None if k is None else Drafts(k)
+@dataclasses.dataclass(frozen=True)
+class Choice:
+    """The drafts of a job, and why."""
 
+    drafter: str
+    batch_size: int
+    first: Drafts
+    later: Drafts | None  # The drafts after the pilot, or None until that is decided.
+    reason: str
 
-def first_guess(
-    drafter: Drafter, rows: int, device: Device, costs: tuple[float, float], relaxed: bool = False
-) -> Drafts:
-    """Relaxed output depends on the drafts, so there a chain is of the drafter's own size."""
-
-    def speed(drafts: Drafts) -> float:
-        count, tree = drafts.size, drafts.tree
-        tokens = (
-            1.4 + 0.62 * math.log2(count + 1)
-            if tree
-            else sum(_PASS_RATE**n for n in range(count + 1))
+    def __str__(self) -> str:
+        drafts = self.first if self.later is None else self.later
+        return (
+            f"drafter {self.drafter} with {drafts if drafts.size else 'no drafts'}: {self.reason}"
         )
-        return tokens / device.step_cost(count, tree, rows, costs) if count else 1
 
-    own = Drafts(within_limit(drafter, drafter.block_size))
-    choices = [
-        Drafts(k) for k in sorted({*_BLOCK_SIZES, own.size}) if k == within_limit(drafter, k)
-    ]
-    if device.tree_cost is not None and drafts_trees(drafter):
-        return max([Drafts()] * (not relaxed) + [Drafts(n, True) for n in _TREE_SIZES], key=speed)
-    best = own if relaxed else max(choices, key=speed)
-    if relaxed or not (best.size and device.ragged and hasattr(drafter, "draft_likely")):
-        return best
-    # A draft pays if its chance is above its cost beside a token's, which rises with the batch.
-    return own._replace(least_chance=round(0.1 + 0.8 * rows / (rows + 4) + costs[1], 2))
+    def as_record(self) -> dict[str, Any]:
+        return vars(self) | {"first": list(self.first), "later": self.later and list(self.later)}
+
+    @classmethod
+    def from_record(cls, record: dict[str, Any]) -> "Choice":
+        later = record["later"] and Drafts(*record["later"])
+        first = Drafts(*record["first"])
+        return cls(record["drafter"], record["batch_size"], first, later, record["reason"])
 
 
-class Chooser:
-    """Keeps to one choice. Its subclasses rest the drafter where that is faster."""
+class DraftChooser:
+    def __init__(
+        self,
+        choice: Choice,
+        costs: GuessedCosts | MeasuredCosts | None = None,
+        tuner: Tuner | None = None,
+        first_row: int = 0,
+    ):
+        """An undecided `choice` needs `costs`. With a `tuner`, a long job measures better ones."""
+        self.choice, self._costs, self._tuner = choice, costs, tuner
+        batch = choice.batch_size
+        self._pilot = range(first_row, first_row + max(_FEWEST_ROWS, batch))
+        self.switch_row = self._pilot.stop + (_BATCHES_AFTER_THE_PILOT * batch if batch > 1 else 0)
+        self._seen: dict[int, Acceptance] = {}
 
-    pilot = 0  # a resumed job must decode this many of its first rows again
-    ends: tuple[int, ...] = ()  # the rows before which a window must end
+    @classmethod
+    def from_costs(
+        cls,
+        drafter: str,
+        batch_size: int,
+        costs: GuessedCosts | MeasuredCosts,
+        tuner: Tuner | None = None,
+        first_row: int = 0,
+    ) -> "DraftChooser":
+        speedups = costs.speedups()
+        first = max(speedups, key=speedups.__getitem__)
+        choice = Choice(drafter, batch_size, first, None, f"the best by {costs.basis}")
+        return cls(choice, costs, tuner, first_row)
 
-    def __init__(self, drafts: Drafts):
-        self.drafts = drafts
+    @property
+    def is_decided(self) -> bool:
+        return self.choice.later is not None
 
-    def waits(self, first: int) -> bool:
-        """Whether earlier rows must finish before it can pick for this one."""
-        return False
+    @property
+    def pilot_rows(self) -> int:
+        """A job that resumes must first decode this many rows again, from its start."""
+        return 0 if self.is_decided else self._pilot.stop
 
-    def pick(self, first: int) -> Drafts:
-        """For a window that starts at this row."""
-        return self.drafts
+    @property
+    def window_breaks(self) -> tuple[int, ...]:
+        """The rows before which a window must end."""
+        if self.choice.first == self.choice.later:
+            return ()
+        return self._pilot.stop, self.switch_row
 
-    def observe(self, number: int, drafted: bool, tally: Tally) -> None:
-        """Takes note of a finished row."""
+    @property
+    def pilot_is_over(self) -> bool:
+        return len(self._seen) == len(self._pilot)
 
+    def must_decide(self, row: int) -> bool:
+        """Returns whether the choice must be made before this row can be decoded."""
+        return not self.is_decided and row >= self.switch_row
 
-class _Judge(Chooser):
-    def __init__(self, drafts: Drafts, cost: Callable[[float], float], batch: int):
-        """`cost` gives that of a step with so many drafts in each row, in greedy steps."""
-        super().__init__(drafts)
-        self._cost, self._trial = cost, max(_FEWEST_ROWS, batch)  # the rows that it judges by
+    def drafts_for(self, row: int) -> Drafts:
+        later = self.choice.later
+        return later if later is not None and row >= self.switch_row else self.choice.first
 
-    def _verdict(self, tallies: Iterable[Tally]) -> Drafts:
-        tokens, steps, offered = map(sum, zip(*tallies, strict=True))
-        pays = steps < _FEWEST_STEPS or tokens >= steps * self._cost(offered / max(steps, 1))
-        return self.drafts if pays else Drafts()
+    def observe(self, row: int, acceptance: Acceptance) -> None:
+        if row in self._pilot:
+            self._seen[row] = acceptance
 
+    def decide(self, seconds_left: float, seconds_for_a_request: float, compiling: float) -> None:
+        """Makes the choice for the rest of the job, after tuning if the job is long enough.
 
-class PilotChooser(_Judge):
-    """Judges once, by the job's first rows. A row's drafts then depend on its number alone."""
-
-    def __init__(self, drafts: Drafts, cost: Callable[[float], float], batch: int):
-        super().__init__(drafts, cost, batch)
-        self._tallies: dict[int, Tally] = {}
-        # The verdict holds from some batches later on, so that the batch need not drain for it.
-        self.pilot, self._start = self._trial, self._trial + 7 * batch * (batch > 1)
-        self.ends = self.pilot, self._start
-
-    def waits(self, first: int) -> bool:
-        return first >= self._start and len(self._tallies) < self.pilot
-
-    def pick(self, first: int) -> Drafts:
-        return self.drafts if first < self._start else self._verdict(self._tallies.values())
-
-    def observe(self, number: int, drafted: bool, tally: Tally) -> None:
-        if number < self.pilot:
-            self._tallies[number] = tally
-
-
-class RunningChooser(_Judge):
-    """Judges by the latest rows, of any job, and now and then tries a resting drafter again."""
-
-    _tallies: tuple[Tally, ...] = ()
-    _rested = 0  # rows
-
-    def pick(self, first: int) -> Drafts:
-        tallies = self._tallies
-        return self.drafts if len(tallies) < self._trial else self._verdict(tallies)
-
-    def observe(self, number: int, drafted: bool, tally: Tally) -> None:
-        if drafted:
-            self._tallies = (*self._tallies, tally)[-_REMEMBERED_TRIALS * self._trial :]
-        elif tally.steps:
-            self._rested += 1
-            if self._rested >= _RESTING_TRIALS * self._trial:
-                self._tallies, self._rested = (), 0
+        `seconds_left` is the job's expected time, and `compiling` is how long its first programs
+        took to compile. Hosts use the greatest of their figures, so that all act alike.
+        """
+        costs, first = self._costs, self.choice.first
+        assert costs is not None
+        if self._tuner is not None:
+            trial = compiling + self._tuner.trial_size * seconds_for_a_request
+            budget, trial = hosts.highest([_TUNING_SHARE * seconds_left, trial]).tolist()
+            if budget >= _FEWEST_TRIALS * trial:
+                costs = self._tuner.measure(first, budget)
+        seen = Acceptance.total(self._seen.values())
+        if first.size and seen.steps >= _FEWEST_STEPS:
+            speedups = costs.speedups(Observed(first, seen))
+            evidence = (
+                f" and {seen.tokens_per_step:.2f} tokens per step at {first} on the first rows"
+            )
+        else:
+            speedups, evidence = costs.speedups(), ""
+        later = max(speedups, key=speedups.__getitem__)
+        reason = f"the best by {costs.basis}{evidence}"
+        self.choice = dataclasses.replace(self.choice, later=later, reason=reason)

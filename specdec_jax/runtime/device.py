@@ -1,56 +1,79 @@
-"""The sizes and costs that suit each kind of device.
+"""The sizes that suit each kind of device, and the first guess at what a step costs there.
 
-Those of the CPU were measured. Those of accelerators follow from their published speeds.
+The CPU's figures were measured on one processor, and the accelerators' follow from published
+speeds. Tuning replaces the costs with those of the device in hand.
 """
 
 import dataclasses
+import functools
 import math
+import os
+import pathlib
+import platform
+import re
 import warnings
 
 import jax
-from jax._src import hardware_utils
+import jax.numpy as jnp
 
+from specdec_jax.functional.verifiers import kernels_of
 from specdec_jax.kernels.cpu import CpuKernels
-from specdec_jax.kernels.protocol import Kernels
+from specdec_jax.models.protocol import Verifier
 from specdec_jax.sharding import Layout
+
+_GOOGLE_PCI_VENDOR = "0x1ae0"
+_TPU_PCI_DEVICES = {"0x0027", "0x0056", "0x005e", "0x0062", "0x0063", "0x006f", "0x0076"}
 
 
 @dataclasses.dataclass(frozen=True)
 class Device:
-    rows: int  # of each data shard, unless the user names a batch size
-    encoder_tokens: int  # encoded together, padding included
-    window_batches: int  # the batches of sentences that are read ahead and sorted by length
-    run_steps: int | None  # the most between the host's looks at the batch, if it looks
-    free_positions: int  # up to about this many, a pass costs only the reading of the weights
-    block_cost: float = 0.0  # the extra for a pass over more than one position, in greedy steps
-    pass_cost: float = 0.02  # the least that a pass of a drafter's network costs, in the same
-    tree_cost: float | None = None  # the extra for verifying a tree, where trees are the default
+    batch_size: int  # The default for each data shard.
+    encoder_tokens: int  # This many are encoded together, padding included.
+    window_batches: int  # This many batches of sentences are read ahead and sorted by length.
+    run_steps: int | None  # The most steps between the host's looks at the batch, if it looks.
+    free_positions: int  # Up to about this many, a pass costs only the reading of the weights.
+    # The next three costs are in greedy steps.
+    block_cost: float = 0.0  # The extra for a pass over more than one position.
+    pass_cost: float = 0.02  # The least that one pass of a drafter's network costs.
+    tree_cost: float | None = None  # The extra for a tree, where trees are the first guess.
     # Whether a position's scores are the same in arrays of any shape, and padding costs nothing.
     ragged: bool = False
 
-    def step_cost(self, drafts: float, tree: bool, rows: int, costs: tuple[float, float]) -> float:
-        """In greedy steps of as many rows. `costs` are the drafter's, as its protocol has them."""
+    def step_cost(
+        self, drafts: float, tree: bool, batch_size: int, drafter_costs: tuple[float, float]
+    ) -> float:
+        """Returns the guessed cost of a step, in greedy steps of the same batch.
 
-        def of_pass(positions: float) -> float:
-            return math.hypot(1, positions / self.free_positions) + self.block_cost * (
-                positions > 1
-            )
+        `drafter_costs` are those of a block and of each draft, as the drafter's `costs` gives them.
+        """
 
-        arithmetic = rows * (costs[0] + costs[1] * drafts) / self.free_positions
-        passes = (3 if tree else 1 + drafts) * any(costs)
-        drafting = max(arithmetic, passes * max(self.pass_cost, costs[1]))
-        return (of_pass(rows * (1 + drafts)) + drafting + tree * (self.tree_cost or 0)) / of_pass(
-            rows
-        )
+        def pass_over(positions: float) -> float:
+            extra = self.block_cost if positions > 1 else 0
+            return math.hypot(1, positions / self.free_positions) + extra
+
+        for_a_block, for_a_draft = drafter_costs
+        drafting = 0.0
+        if for_a_block or for_a_draft:
+            arithmetic = batch_size * (for_a_block + for_a_draft * drafts) / self.free_positions
+            passes = 3 if tree else 1 + drafts
+            drafting = max(arithmetic, passes * max(self.pass_cost, for_a_draft))
+        choosing_a_path = (self.tree_cost or 0) if tree else 0
+        verifying = pass_over(batch_size * (1 + drafts))
+        return (verifying + drafting + choosing_a_path) / pass_over(batch_size)
 
 
 XLA_ON_CPU = Device(
-    rows=8, encoder_tokens=1024, window_batches=16, run_steps=32, free_positions=20, block_cost=1.2
+    batch_size=8,
+    encoder_tokens=1024,
+    window_batches=16,
+    run_steps=32,
+    free_positions=20,
+    block_cost=1.2,
 )
 CPU_KERNELS = dataclasses.replace(XLA_ON_CPU, free_positions=6, block_cost=0, ragged=True)
-# Its costs are kernel launches in t5-small, over those of a greedy step.
+# The costs of a pass and of a tree are kernel launches in t5-small, over those of a greedy step.
 ACCELERATOR = Device(
-    rows=64,
+    batch_size=64,
     encoder_tokens=8192,
     window_batches=64,
     run_steps=None,
@@ -58,28 +81,59 @@ ACCELERATOR = Device(
     pass_cost=0.22,
     tree_cost=0.15,
 )
+# Products at full float32 precision leave about 40 positions free on an H100, and 80 on a v5e.
+ACCELERATOR_IN_FLOAT32 = dataclasses.replace(ACCELERATOR, free_positions=50)
 
 
-def device_of(kernels: Kernels, layout: Layout) -> Device:
+def device_of(verifier: Verifier, layout: Layout) -> Device:
     if layout.mesh.devices.flat[0].platform != "cpu":
-        return ACCELERATOR
-    device = CPU_KERNELS if isinstance(kernels, CpuKernels) else XLA_ON_CPU
-    # Hosts must make the same calls, so none may decide by what it sees in its own rows.
+        largest = max(jax.tree.leaves(verifier), key=lambda array: array.size)
+        return ACCELERATOR_IN_FLOAT32 if largest.dtype == jnp.float32 else ACCELERATOR
+    device = CPU_KERNELS if isinstance(kernels_of(verifier), CpuKernels) else XLA_ON_CPU
+    # Hosts must make the same calls, so none may decide by what it sees in its own batch.
     return device if jax.process_count() == 1 else dataclasses.replace(device, run_steps=None)
+
+
+def device_name(layout: Layout) -> str:
+    """Returns the accelerator's kind, or the processor with the number of cores in use."""
+    chip = layout.mesh.devices.flat[0]
+    if chip.platform != "cpu":
+        return str(chip.device_kind)
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return f"{_processor()}, {os.environ.get('PJRT_NPROC') or allowed} cores"
+
+
+@functools.cache
+def _processor() -> str:
+    """A virtual machine often has a vague name, so Linux's family and model numbers follow it."""
+    description = pathlib.Path("/proc/cpuinfo")
+    first_core = description.read_text().partition("\n\n")[0] if description.exists() else ""
+    fields = dict(re.findall(r"^(.*?)\s*: (.*)", first_core, re.MULTILINE))
+    if {"model name", "cpu family", "model"} <= fields.keys():
+        return f"{fields['model name']} (family {fields['cpu family']}, model {fields['model']})"
+    return platform.processor() or platform.machine()
 
 
 def warn_of_idle_accelerator() -> None:
     """JAX falls back to the CPU when its plugin for a device is missing or of another version."""
     if jax.default_backend() != "cpu":
         return
-    present = {
-        ("an NVIDIA GPU", "cuda12"): hardware_utils.has_visible_nvidia_gpu(),
-        ("a TPU", "tpu"): hardware_utils.num_available_tpu_chips_and_device_id()[0],
-    }
-    for name, extra in filter(present.get, present):
+    for name, extra in _installed_accelerators():
         remedy = f"pip install 'jax[{extra}]=={jax.__version__}', and start Python again"
         if jax.config.values["jax_platforms"] == "cpu":
             remedy = "unset JAX_PLATFORMS"
         warnings.warn(
             f"this machine has {name}, but JAX runs on the CPU; to use it, {remedy}", stacklevel=2
         )
+
+
+def _installed_accelerators(root: pathlib.Path = pathlib.Path("/")) -> list[tuple[str, str]]:
+    """Returns each kind of accelerator that Linux shows, with JAX's extra for it."""
+    found = []
+    if any((root / "dev" / name).exists() for name in ("nvidia0", "nvidiactl", "dxg")):
+        found.append(("an NVIDIA GPU", "cuda12"))
+    for vendor in root.glob("sys/bus/pci/devices/*/vendor"):
+        is_googles = vendor.read_text().strip() == _GOOGLE_PCI_VENDOR
+        if is_googles and vendor.with_name("device").read_text().strip() in _TPU_PCI_DEVICES:
+            return [*found, ("a TPU", "tpu")]
+    return found

@@ -1,143 +1,255 @@
-"""A verifier and a drafter on a mesh, with the programs that have been compiled for them."""
+"""The programs that the scheduler runs on the devices, each built on `specdec_jax.functional`.
 
-import collections
-import functools
-import threading
-import time
-from collections.abc import Callable, Hashable
+`admit` encodes some sources, which then wait. `run` repeats `step`, and gives each finished
+sequence's batch slot to a waiting one. The host takes no part between steps.
+"""
+
+import dataclasses
 from typing import Any
 
+import flax.struct
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jax.sharding import PartitionSpec
+from jax import Array
 
-from specdec_jax.functional.policies import Drafts
-from specdec_jax.kernels.protocol import KV_AXES
-from specdec_jax.models.protocol import Verifier
-from specdec_jax.models.transformer import Cache
-from specdec_jax.runtime.chooser import Chooser
+from specdec_jax.drafters.protocol import Drafter
+from specdec_jax.functional import loop
+from specdec_jax.functional.beam import BeamState
+from specdec_jax.functional.policies import Policy
+from specdec_jax.functional.sampling import seeded_keys
+from specdec_jax.functional.scoring import scored_output
+from specdec_jax.functional.state import Output, State
+from specdec_jax.models.protocol import OptimizedVerifier, Source, Verifier
 from specdec_jax.runtime.device import device_of
-from specdec_jax.sharding import Layout, bytes_on_a_chip, shaped
+from specdec_jax.runtime.programs import Programs
+from specdec_jax.sharding import Layout, bytes_on_a_chip
 
-# Programs that span devices must reach them all in the same order, whichever thread calls.
-_DISPATCHING = threading.Lock()
+
+@flax.struct.dataclass
+class Inputs:
+    """Some requests from the host, padded into arrays."""
+
+    source: Source
+    target: Source  # What each output starts with, or what is scored. It may have no columns.
+    seeds: Array  # [n]
+    request_ids: Array  # [n]: the host's number for each, from 1. Padding has 0.
+
+
+@flax.struct.dataclass
+class Batch:
+    """The loop's state, with the request that each of its sequences belongs to."""
+
+    state: State | BeamState
+    request_ids: Array
+
+
+@flax.struct.dataclass
+class Outputs:
+    """The parts of a batch that the host reads."""
+
+    request_ids: Array
+    done: Array
+    output: Output
+
+    @classmethod
+    def of(cls, batch: Batch) -> "Outputs":
+        return cls(batch.request_ids, batch.state.done, batch.state.output())
+
+
+@flax.struct.dataclass
+class Turnover:
+    """The outputs that left the batch since the last `admit`, and how many sources still wait."""
+
+    replaced: Outputs  # For each admitted source, the finished sequence whose slot it took.
+    waiting: Array  # [1]
+    steps: Array  # [1]: the loop's steps since that `admit`
 
 
 class Engine:
-    """It lasts as long as the model is loaded, so each job gains from the earlier ones."""
+    """A verifier and a drafter on a mesh. Its compiled programs serve every job that uses it."""
 
-    def __init__(self, verifier: Verifier, drafter: Any, layout: Layout, name: str = ""):
-        """`name` is the drafter's."""
-        self.drafter, self.layout, self.name = drafter, layout, name
-        self.device = device_of(verifier.kernels, layout)
-        self.costs = drafter.costs(verifier) if hasattr(drafter, "costs") else (0.0, 0.0)
-        self.choosers: dict[Hashable, Chooser] = {}  # one for each shape of batch
-        self.steps: collections.Counter[Drafts] = collections.Counter()
-        self.row_steps = 0  # each step's rows, live or not, summed
-        # The time so far. Compiling includes tracing, and loading from the cache.
-        self.seconds: dict[str, float] = collections.defaultdict(float)  # by function; on a CPU
-        self.compiling = 0.0
-        # Flattening hundreds of modules takes as long as a decoder step, so it is done once.
-        placed = jax.tree.map(self._placed, drafter)
-        self.weights, self._structure = jax.tree.flatten((verifier, placed))
-        self.programs: dict[tuple[Any, ...], Any] = {}  # each key starts with the function
-        self._slot_bytes = verifier.slot_bytes / layout.model
-        # The memory of a chip that JAX may use. A CPU has no such limit.
-        chip = layout.mesh.devices.flat[0]
-        here = [device for device in jax.local_devices() if device.platform == chip.platform]
-        self.chip_bytes: int | None = ((here and here[0].memory_stats()) or {}).get("bytes_limit")
-
-    def _placed(self, part: Any) -> Any:
-        is_shape = isinstance(part, jax.ShapeDtypeStruct)
-        return part if is_shape else jax.device_put(part, self.layout.sharding())
-
-    def rows_that_fit(self, slots: int) -> int | None:
-        """A power of two, for caches of that many slots.
-
-        They get a quarter of the free memory, since waiting rows and the encoder need room too.
-        """
-        if self.chip_bytes is None:
-            return None
-        free = self.chip_bytes - bytes_on_a_chip(self.weights)
-        return 1 << max(int(free / 4 / (slots * self._slot_bytes)).bit_length() - 1, 0)
-
-    def call(
-        self,
-        function: Callable[..., Any],
-        rows: tuple[Any, ...],
-        shared: tuple[Any, ...] = (),
-        donate: bool = False,
-        **static: Hashable,
-    ) -> Any:
-        """Runs `function(verifier, drafter, *rows, *shared, **static)`, compiling it if need be.
-
-        The first axis of every array in `rows` and in the result is the row. Each data shard runs
-        the function on its own rows. With `donate`, the result may overwrite the first of `rows`.
-        Given shapes in the place of `rows`, it only compiles, and gives the result's shapes.
-        """
-        leaves, structure = jax.tree.flatten((rows, shared))
-        key = function, structure, tuple(map(np.shape, leaves)), tuple(static.items())
-        arguments = self.weights, rows[0], rows[1:], shared
-        if key not in self.programs:
-            began = time.perf_counter()
-            jitted = _jitted(function, key[-1], donate, self._structure, self.layout)
-            self.programs[key] = jitted.lower(*arguments).compile()
-            self.compiling += time.perf_counter() - began
-        program = self.programs[key]
-        if isinstance(leaves[0], jax.ShapeDtypeStruct):
-            return shaped(program.out_info, program.output_shardings)
-        began = time.perf_counter()
-        with _DISPATCHING:
-            result = program(*arguments)
-        if self.device.run_steps:
-            jax.block_until_ready(result)
-            self.seconds[function.__name__] += time.perf_counter() - began
-        return result
-
-
-@functools.lru_cache(maxsize=256)
-def _jitted(
-    function: Callable[..., Any],
-    static: tuple[tuple[str, Hashable], ...],
-    donate: bool,
-    structure: Any,
-    layout: Layout,
-) -> Any:
-    """Models of one shape share this, so that each program is traced and compiled only once."""
-
-    def on_a_shard(weights: list[Any], first: Any, rest: Any, shared: Any) -> Any:
-        models = jax.tree.unflatten(structure, weights)
-        return function(*models, first, *rest, *shared, **dict(static))
-
-    def on_the_mesh(*arguments: Any) -> Any:
-        each, same = PartitionSpec("data"), PartitionSpec()
-        mapped = jax.shard_map(
-            on_a_shard,
-            mesh=layout.mesh,
-            in_specs=(same, each, each, same),
-            out_specs=each,
-            axis_names={"data"},  # the compiler splits the work over `model`
-            check_vma=False,
+    def __init__(
+        self, verifier: Verifier, drafter: Any, layout: Layout, drafter_name: str = "none"
+    ):
+        self.verifier, self.drafter, self.layout = verifier, drafter, layout
+        self.drafter_name = drafter_name
+        self.device = device_of(verifier, layout)
+        # Each chip holds the whole drafter. A drafter of mere shapes is only compiled for.
+        placed = jax.tree.map(
+            lambda part: (
+                part
+                if isinstance(part, jax.ShapeDtypeStruct)
+                else jax.device_put(part, layout.sharding())
+            ),
+            drafter,
         )
-        return _pinned(mapped(*arguments), layout)
+        self.programs = Programs((verifier, placed), layout)
+        # This is the memory of a chip that JAX may use. A CPU has no such limit.
+        platform = layout.mesh.devices.flat[0].platform
+        chips = [chip for chip in jax.local_devices() if chip.platform == platform]
+        memory = chips[0].memory_stats() if chips else None
+        self.chip_bytes: int | None = (memory or {}).get("bytes_limit")
 
-    alone = layout.mesh.size == 1
-    program = on_a_shard if alone else on_the_mesh
-    program.__name__ = function.__name__
-    # Without a place for its result, a program that uses no argument goes to the default device.
-    place = layout.sharding() if alone else None
-    return jax.jit(program, donate_argnums=(1,) if donate else (), out_shardings=place)
+    def sequences_that_fit(self, slots: int) -> int | None:
+        """Returns how many KV caches of that length fit a chip, as a power of two, if it is known.
+
+        They get a quarter of the free memory, since waiting sources and the encoder need room too.
+        """
+        if self.chip_bytes is None or not isinstance(self.verifier, OptimizedVerifier):
+            return None
+        free = self.chip_bytes - bytes_on_a_chip(self.programs.weights)
+        count = int(free / 4 / (slots * self.verifier.slot_bytes / self.layout.model))
+        return 1 << max(count.bit_length() - 1, 0)
+
+    def admit(self, inputs: Inputs, policy: Policy, source_slots: int) -> tuple[Batch, Turnover]:
+        return self.programs.call(admit, (inputs,), (policy,), source_slots=source_slots)
+
+    def empty_batch(self, like: Batch, policy: Policy, size: int, source_slots: int) -> Batch:
+        sizes = {"size": size, "source_slots": source_slots}
+        return self.programs.call(empty_batch, (like,), (policy,), False, **sizes)
+
+    def run(
+        self,
+        batch: Batch,
+        turnover: Turnover,
+        waiting: Batch,
+        policy: Policy,
+        max_steps: int,
+        drain: bool,
+    ) -> tuple[Batch, Turnover, Outputs]:
+        shared = policy, np.int32(max_steps), np.bool_(drain)
+        return self.programs.call(run, ((batch, turnover), waiting), shared, donate=True)
+
+    def score(self, inputs: Inputs, policy: Policy) -> Outputs:
+        return self.programs.call(score, (inputs,), (policy,))
 
 
-def _pinned(result: Any, layout: Layout) -> Any:
-    """One program's result is the next one's input, so all must agree on its sharding."""
+def slots_refilled_together(batch_size: int) -> int:
+    """Fewer would stop the loop more often, and more would leave finished slots idle for longer."""
+    return max(1, batch_size // 16)
 
-    def pin(array: jax.Array, in_cache: bool) -> jax.Array:
-        axes = KV_AXES if in_cache and array.ndim == len(KV_AXES) else ("batch",)
-        return jax.lax.with_sharding_constraint(array, layout.sharding(axes, array.shape))
 
-    return jax.tree.map(
-        lambda node: jax.tree.map(lambda array: pin(array, isinstance(node, Cache)), node),
-        result,
-        is_leaf=lambda node: isinstance(node, Cache),
+def admit(
+    verifier: Verifier, drafter: Drafter | None, inputs: Inputs, policy: Policy, source_slots: int
+) -> tuple[Batch, Turnover]:
+    """Encodes the sources. They then wait for a batch that holds `source_slots` positions each."""
+    source, target = inputs.source, inputs.target
+    keys = None if policy.sampling is None else seeded_keys(policy.sampling, inputs.seeds)
+    if isinstance(verifier, OptimizedVerifier):
+        # While a sequence waits, its KV cache needs room for its target prefix alone.
+        slots = target.ids.shape[1]
+        state = loop.prefill(verifier, drafter, source, policy, keys, target, slots, source_slots)
+    else:
+        source = loop.padded(source, source_slots)
+        state = loop.start(verifier, drafter, source, policy, keys, target)
+    waiting = Batch(state, inputs.request_ids)
+    nothing = jax.tree.map(jnp.zeros_like, Outputs.of(waiting))
+    count = (inputs.request_ids > 0).sum(dtype=jnp.int32, keepdims=True)
+    return waiting, Turnover(nothing, waiting=count, steps=jnp.zeros(1, jnp.int32))
+
+
+def empty_batch(
+    verifier: Verifier,
+    drafter: Drafter | None,
+    like: Batch,
+    policy: Policy,
+    size: int,
+    source_slots: int,
+) -> Batch:
+    """Returns a batch of `size` free slots, for such sequences as `like` holds."""
+    batch = jax.tree.map(lambda part: jnp.zeros((size, *part.shape[1:]), part.dtype), like)
+    state, done = batch.state, jnp.ones(size, bool)
+    if isinstance(state, BeamState):
+        state = dataclasses.replace(state, done=done)
+    else:
+        state = dataclasses.replace(state, progress=dataclasses.replace(state.progress, done=done))
+    if isinstance(verifier, OptimizedVerifier):
+        slots = loop.cache_slots(verifier, drafter, policy, policy.slots)
+        state = dataclasses.replace(state, cache=verifier.empty_cache(size, slots, source_slots))
+    return Batch(state, batch.request_ids)
+
+
+def run(
+    verifier: Verifier,
+    drafter: Drafter | None,
+    running: tuple[Batch, Turnover],
+    waiting: Batch,
+    policy: Policy,
+    max_steps: Array,
+    drain: Array,
+) -> tuple[Batch, Turnover, Outputs]:
+    """Steps until no source waits or, with `drain`, until all are done, or for `max_steps`.
+
+    It also returns the outputs that are still in the batch, finished or not.
+    """
+    size, last_step = len(running[0].request_ids), running[1].steps[0] + max_steps
+    group, admitted = slots_refilled_together(size), (waiting.request_ids > 0).sum(dtype=jnp.int32)
+
+    def can_refill(carry: tuple[Batch, Turnover]) -> Array:
+        batch, turnover = carry
+        return (turnover.waiting[0] > 0) & (batch.state.done.sum() >= group)
+
+    def refill(carry: tuple[Batch, Turnover]) -> tuple[Batch, Turnover]:
+        batch, turnover = carry
+        first = admitted - turnover.waiting[0]
+        # These are the slots of the first `group` finished sequences.
+        finished_so_far = jnp.cumsum(batch.state.done)
+        slots = (finished_so_far <= jnp.arange(group)[:, None]).sum(axis=1, dtype=jnp.int32)
+        replaced = jax.tree.map(
+            lambda kept, part: jax.lax.dynamic_update_slice_in_dim(kept, part[slots], first, 0),
+            turnover.replaced,
+            Outputs.of(batch),
+        )
+        batch = _with_rows(verifier, batch, waiting, first + jnp.arange(group), slots)
+        return batch, Turnover(replaced, turnover.waiting - group, turnover.steps)
+
+    def slots_to_free(turnover: Turnover) -> Array:
+        return jnp.where(turnover.waiting[0] > 0, group, jnp.where(drain, size, 0))
+
+    def must_step(state: State | BeamState, steps: Array, wanted: Array) -> Array:
+        return (state.done.sum() < wanted) & (steps < last_step)
+
+    def has_work(carry: tuple[Batch, Turnover]) -> Array:
+        batch, turnover = carry
+        stepping = must_step(batch.state, turnover.steps[0], slots_to_free(turnover))
+        return can_refill(carry) | stepping
+
+    def work(carry: tuple[Batch, Turnover]) -> tuple[Batch, Turnover]:
+        batch, turnover = jax.lax.while_loop(can_refill, refill, carry)
+        wanted = slots_to_free(turnover)
+        with jax.named_scope("steps"):  # `specdec compile` finds the step by this name.
+            state, steps = jax.lax.while_loop(
+                lambda inner: must_step(*inner, wanted),
+                lambda inner: (loop.step(verifier, drafter, inner[0], policy), inner[1] + 1),
+                (batch.state, turnover.steps[0]),
+            )
+        return Batch(state, batch.request_ids), dataclasses.replace(turnover, steps=steps[None])
+
+    batch, turnover = jax.lax.while_loop(has_work, work, running)
+    return batch, turnover, Outputs.of(batch)
+
+
+def score(verifier: Verifier, drafter: Drafter | None, inputs: Inputs, policy: Policy) -> Outputs:
+    """Scores the given targets. That takes one pass, so they need no slots."""
+    output = scored_output(verifier, inputs.source, inputs.target, policy)
+    return Outputs(inputs.request_ids, jnp.ones(len(inputs.request_ids), bool), output)
+
+
+def _with_rows(
+    verifier: Verifier, batch: Batch, waiting: Batch, rows: Array, slots: Array
+) -> Batch:
+    """Returns the batch with these `rows` of the waiting sequences in these `slots`."""
+
+    def put(old: Any, new: Any) -> Any:
+        return jax.tree.map(lambda a, b: a.at[slots].set(b[rows], unique_indices=True), old, new)
+
+    old, new = batch.state, waiting.state
+    if isinstance(verifier, OptimizedVerifier):
+        cache = verifier.take_rows(old.cache, new.cache, rows, slots, new.prefix_lengths)
+    else:
+        cache = put(old.cache, new.cache)
+    state = put(dataclasses.replace(old, cache=None), dataclasses.replace(new, cache=None))
+    return Batch(
+        dataclasses.replace(state, cache=cache), put(batch.request_ids, waiting.request_ids)
     )

@@ -1,47 +1,64 @@
-"""One job: texts in, results out and in order, a window of the input at a time."""
+"""One job: examples go in, and their results come out in the same order.
 
+An example becomes one request for the scheduler, or one for each of its sentences and samples.
+The job reads a window of examples while the device decodes the window before it.
+"""
+
+import collections
 import dataclasses
-import math
+import time
 import warnings
-from collections.abc import Generator, Iterable, Iterator
-from typing import Any
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from typing import Any, Literal
 
 import jax
+import numpy as np
 
 from specdec_jax.errors import if_out_of_memory
-from specdec_jax.files.examples import is_blank
-from specdec_jax.files.rows import Row, place_of
-from specdec_jax.functional.policies import Drafts, Policy
+from specdec_jax.files.examples import Example, TokenIds, is_blank
+from specdec_jax.functional.policies import Policy
 from specdec_jax.functional.sampling import row_seed
 from specdec_jax.options.decoding import DecodeOptions
 from specdec_jax.result import Result, with_trace
 from specdec_jax.runtime import hosts
-from specdec_jax.runtime.assembly import Assembler, Pending, SeedOf
-from specdec_jax.runtime.batching import Buckets, Request, Window, shard_rows, windows
-from specdec_jax.runtime.chooser import Chooser, PilotChooser, RunningChooser, Tally, first_guess
+from specdec_jax.runtime.batching import Buckets, Request
+from specdec_jax.runtime.chooser import Choice
+from specdec_jax.runtime.costs import Acceptance, MeasuredCosts
 from specdec_jax.runtime.engine import Engine
-from specdec_jax.runtime.policy import search_for
-from specdec_jax.runtime.pretrained import SMALLER_MODEL, Pretrained, sources_in
-from specdec_jax.runtime.scheduler import Scheduler
-from specdec_jax.runtime.search import Decoded, Pace
-from specdec_jax.runtime.worker import worker
-from specdec_jax.text.trace import Trace
+from specdec_jax.runtime.planner import Planner
+from specdec_jax.runtime.pretrained import SMALLER_MODEL, Pretrained
+from specdec_jax.runtime.scheduler import Decoded, Finished
+from specdec_jax.runtime.sources import SourceEncoder, target_prefix, whole_target
+from specdec_jax.runtime.survey import Survey
+from specdec_jax.runtime.tuning import acceptance_of
+from specdec_jax.runtime.windows import Window, windows
+from specdec_jax.runtime.worker import Worker
+from specdec_jax.text.sentences import joined
+from specdec_jax.text.tokenizer import Encoded
+from specdec_jax.text.trace import Steps, Trace
 
 _LESS_MEMORY = f"lower --batch-size, --max-new-tokens or --max-source-tokens, or {SMALLER_MODEL}"
 
 
 @dataclasses.dataclass
-class _Row:
-    """A text that has been read, and whose result has not been given yet."""
+class _Pending:
+    """An example that has been read, and whose result has not been yielded yet."""
 
-    text: str
-    drafted: bool = False
-    pending: Pending | None = None  # on the host that decodes it
+    example: Example
+    parts: list[Example] = dataclasses.field(default_factory=list)  # Its sentences, or itself.
+    gaps: list[str] = dataclasses.field(default_factory=lambda: [""])
+    sources: list[Encoded] = dataclasses.field(default_factory=list)  # One for each part.
+    # Each request's key is the example's number, the part's index and the sample's index.
+    requests: list[Request] = dataclasses.field(default_factory=list)
+    outputs: dict[tuple[int, int], Decoded] = dataclasses.field(default_factory=dict)
     result: Result | None = None
 
 
-class DecodeJob:
-    """Every host passes the same texts, decodes its share of them, and gets all the results."""
+_PendingByNumber = collections.OrderedDict[int, _Pending]  # It is in the order of the input.
+
+
+class Job:
+    """Every host passes the same examples, decodes its part of them, and gets all the results."""
 
     def __init__(
         self,
@@ -49,179 +66,268 @@ class DecodeJob:
         engine: Engine,
         options: DecodeOptions,
         policy: Policy,
-        drafts: Drafts | None,
-        everything: Iterable[str] | None = None,
-        steady: bool = False,
+        encoder: SourceEncoder,
+        survey: Survey,
+        scoring: bool = False,
+        resumable: bool = False,
     ):
-        """With no `drafts` it chooses them. `everything` is the input, if that can be read twice.
-
-        A `steady` job gives each row the same shapes and drafts in every run. That is the rule
-        wherever they can change a row's bits.
-        """
-        self._model, self.engine, self._options, self._asked = model, engine, options, drafts
-        self._assembler, self._policy = Assembler(model, options, policy), policy
-        self._steady = steady or not engine.device.ragged or jax.process_count() > 1
-        self._batch_size = options.batch_size or engine.device.rows * model.layout.data
-        count, self._buckets = self._survey(everything) if everything is not None else (None, set())
-        # For a pipe the batch grows with the input at hand, unless it must be steady.
-        self._grows, self._count = count is None and not self._steady, count
-        self._set_rows(shard_rows(self._batch_size, model.layout.data, 1 if self._grows else count))
+        """With `scoring` it scores each example's target. If `resumable`, its batch never grows."""
+        self.model, self.engine, self.options, self.encoder = model, engine, options, encoder
+        self._policy, self._survey, self._scoring = policy, survey, scoring
+        self._samples = options.num_return_sequences if options.samples else 1
+        count = None if survey.parts is None else survey.parts * self._samples
+        sample = self._first_requests(survey.sample)
+        self._buckets = set(map(Buckets.of, self._first_requests(survey.largest)))
+        self.planner = Planner(engine, policy, options.batch_size, count, sample, not resumable)
+        self.scheduler = self.planner.scheduler()
+        self.acceptance = Acceptance()  # These three are totals over the results so far.
+        self._decoded = self._cut = 0
 
     @property
-    def pilot(self) -> int:
-        """Before it goes on from a later row, a job must decode this many first rows again."""
-        return self._chooser.pilot
+    def choice(self) -> Choice:
+        return self.planner.chooser.choice
 
-    @property
-    def drafts(self) -> Drafts:
-        return self._chooser.drafts
+    def run(
+        self, examples: Iterable[Example], first: int = 0
+    ) -> Generator[tuple[Example, Result], None, None]:
+        """Yields each example with its result. The examples are numbered from `first`."""
+        pending: _PendingByNumber = collections.OrderedDict()
+        self.acceptance, self._decoded, self._cut = Acceptance(), 0, 0
+        with if_out_of_memory(_LESS_MEMORY), Worker[tuple[Any, Decoded]]() as device:
+            began = time.monotonic()
+            if not self._scoring:
+                self.scheduler.compile(self._buckets, self.planner.plan_for(first))
+            compiled, previous_first = time.monotonic(), first
 
-    def results(
-        self, texts: Iterable[str | None], first: int = 0, seed_of: SeedOf = row_seed
-    ) -> Generator[Result, None, None]:
-        """Reads and decodes as results are asked for. A None asks for the results so far."""
-        model, options, count, cut = self._model, self._options, 0, 0
-        with if_out_of_memory(_LESS_MEMORY):
-            for result in self._in_order(model.fitting(texts, options), first, seed_of):
-                count, cut = count + (result.finish_reason != "empty"), cut + result.truncated
-                yield result
-        model.warn_of_cuts(cut, count, options)
+            for window in self._windows(examples, first):
+                requests = self._tokenize(window, pending)
+                yield from self._collect(device.results(), pending)
 
-    def stream(self, text: str) -> Iterator[str]:
-        assembler, options, tokenizer = self._assembler, self._options, self._model.tokenizer
-        row, pace = assembler.pending(0, text), Pace(1, self._chooser.pick(0))
-        self._model.warn_of_cuts(any(source.truncated for source in row.sources), 1, options)
+                if window.examples and self.planner.chooser.must_decide(window.first):
+                    if not self.planner.chooser.pilot_is_over:
+                        device.start(self._schedule([], window.first, drain=True))
+                        yield from self._collect(device.results(), pending)
+                    self._decide(window.first, time.monotonic() - compiled, compiled - began)
 
-        def growing(request: Request) -> Iterator[list[int]]:
+                # Without new sources, as among blank rows, a finished output would never leave.
+                is_overdue = next(iter(pending), window.first) < previous_first
+                drain = window.last or is_overdue or self.planner.full_batch == 1
+                device.start(self._schedule(requests, window.first, drain))
+                yield from self._ready(pending)
+                if window.last:
+                    yield from self._collect(device.results(), pending)
+                    yield from self._ready(pending)
+                previous_first = window.first
+        self.encoder.warn_of_cuts(self._cut, self._decoded)
+
+    def stream(self, example: Example) -> Iterator[str]:
+        """Returns one example's text in pieces, as its blocks are accepted."""
+        entry, options = self._prepare(0, example), self.options
+        if not entry.requests:
+            return iter(())
+        self.encoder.warn_of_cuts(int(entry.sources[0].truncated), 1)
+
+        def growing_outputs() -> Iterator[list[int]]:
             ids: list[int] = []
             with if_out_of_memory(_LESS_MEMORY):
-                for found in Scheduler(self.engine, self._policy).decode([request], pace, every=1):
-                    for _, output in found:
-                        yield assembler.shown(ids := output.ids)
-            warn_of_capped(assembler.finish_reason(ids, row.sources[0]) == "length", 1, options)
+                for finished in self.scheduler.decode(
+                    entry.requests, self.planner.plan_for(0), every=1
+                ):
+                    for _, output in finished:
+                        ids = output.ids
+                        yield self._shown_ids(ids)
+            is_capped = self._finish_reason(ids, entry.sources[0]) == "length"
+            warn_of_capped(int(is_capped), 1, options)
 
-        outputs = growing(row.requests[0]) if row.requests else ()
-        return tokenizer.pieces_of(outputs, options.prefix + text, options.keep_special_tokens)
-
-    def _in_order(
-        self, texts: Iterable[str | None], first: int, seed_of: SeedOf
-    ) -> Iterator[Result]:
-        search = search_for(self.engine, self._policy, shrink=not self._options.batch_size)
-        for drafts in self._foreseen():
-            search.compile(self._buckets, Pace(self._rows, drafts))
-        rows: dict[int, _Row] = {}  # in the input's order
-
-        def due() -> Iterator[Result]:
-            while rows and (result := rows[number := next(iter(rows))].result):
-                del rows[number]
-                yield result
-
-        def completed(outputs: Iterable[tuple[Any, Decoded]]) -> Iterator[Any]:
-            for (number, *part), output in outputs:
-                pending: Any = rows[number].pending
-                pending.outputs[tuple(part)] = output
-                if pending.complete:
-                    yield number, *self._assembler.result(pending)
-
-        def collect(outputs: Iterable[tuple[Any, Decoded]]) -> Iterator[Result]:
-            for number, result, history in hosts.pooled(completed(outputs)):
-                self._finish(number, rows[number], result, history)
-                if jax.process_count() == 1:  # hosts write later, once the device has work again
-                    yield from due()
-
-        running: Iterable[tuple[Any, Decoded]] = ()
-        with worker() as start:
-            for window in self._windows(texts, first):
-                requests = self._requests(window, rows, seed_of)  # while the last window runs
-                yield from collect(running)
-                if self._chooser.waits(window.first):
-                    yield from collect(start(search.decode([], Pace(self._rows))))
-                pace = Pace(self._rows, self._chooser.pick(window.first))
-                for number in range(window.first, window.first + len(window.texts)):
-                    if number in rows:
-                        rows[number].drafted = pace.drafts.size > 0
-                running = start(search.decode(requests, pace, window.last or self._batch_size == 1))
-                yield from due()
-                if window.last:
-                    yield from collect(running)
-                    yield from due()
-                    running = ()
-
-    def _survey(self, texts: Iterable[str]) -> tuple[int, set[Buckets]]:
-        """Refuses any text that is too long. Counts the requests, and foresees their buckets."""
-        count, longest = 0, dict[Any, Row]()  # the longest source of each size, in steps of a fifth
-        for text in self._model.fitting(texts, self._options):
-            own = text.target if isinstance(text, Row) else None
-            for source in () if is_blank(text) else sources_in(text, self._options)[0]:
-                size = int(4 * math.log2(len(source))), len(own or "").bit_length()
-                if len(source) > len(longest.get(size, "")):
-                    longest[size] = Row.of(source, place_of(text), target=own)
-                count += self._assembler.samples
-        requests = (self._assembler.pending(0, source).requests[0] for source in longest.values())
-        return count, set(map(Buckets.of, requests))
-
-    def _set_rows(self, rows: int) -> None:
-        engine, shards, relaxed = (
-            self.engine,
-            self._model.layout.data,
-            self._policy.acceptance is not None,
+        source, typed = self.encoder.text_of(example), self._typed_target(example)
+        return self.model.tokenizer.pieces_of(
+            growing_outputs(), source, options.keep_special_tokens, typed
         )
-        self._rows, device = rows, engine.device
-        if self._asked is not None:
-            self._chooser = Chooser(self._asked)
-            return
-        # Relaxed output depends on the drafts, so there they must not depend on the input's size.
-        planned = shard_rows(self._batch_size, shards) if relaxed else rows
-        drafts = first_guess(engine.drafter, planned, device, engine.costs, relaxed)
 
-        def cost(offered: float) -> float:
-            paid = offered if device.ragged else drafts.size
-            return device.step_cost(paid, drafts.tree, rows, engine.costs)
+    def tune(self) -> MeasuredCosts:
+        with if_out_of_memory(_LESS_MEMORY):
+            return self.planner.tune()
 
-        if relaxed or not drafts.size:
-            self._chooser = Chooser(drafts)
-        elif self._steady:
-            self._chooser = PilotChooser(drafts, cost, rows * shards)
-        else:
-            fresh = RunningChooser(drafts, cost, rows * shards)
-            self._chooser = engine.choosers.setdefault((rows, drafts), fresh)
+    def _decide(self, row: int, seconds: float, compile_seconds: float) -> None:
+        """Chooses the drafts from this row on. The speed so far shows if there is time to tune."""
+        rows, parts = self._survey.rows or 0, self._survey.parts or 1
+        seconds_for_a_row = seconds / max(self._decoded, 1)
+        # Hosts share a job's requests, but each of them decodes all of a trial's.
+        hosts_count = self.model.layout.share.count
+        seconds_for_a_request = seconds_for_a_row * hosts_count * rows / (parts * self._samples)
+        seconds_left = max(rows - row, 0) * seconds_for_a_row
+        self.planner.chooser.decide(seconds_left, seconds_for_a_request, compile_seconds)
 
-    def _foreseen(self) -> list[Drafts]:
-        """Those to compile for ahead."""
-        chooser = self._chooser
-        judged = chooser.ends and (self._count or 0) > chooser.ends[-1]
-        return [chooser.drafts, Drafts()] if judged else [chooser.pick(0)]
-
-    def _windows(self, texts: Iterable[str | None], first: int) -> Iterator[Window]:
-        batches, shards = self.engine.device.window_batches, self._model.layout.data
-        for window in windows(texts, self._batch_size, batches, first, self._chooser.ends):
-            many = self._options.split or self._assembler.samples > 1  # requests for each text
-            rows = shard_rows(self._batch_size, shards, None if many else len(window.texts))
-            if self._grows and rows > self._rows:
-                self._set_rows(rows)
+    def _windows(self, examples: Iterable[Example], first: int) -> Iterator[Window]:
+        planner, checked = self.planner, map(self._checked, examples)
+        batches, breaks = self.engine.device.window_batches, planner.chooser.window_breaks
+        one_request_each = not self.options.split and self._samples == 1
+        for window in windows(checked, planner.full_batch, batches, first, breaks):
+            planner.grow(len(window.examples) if one_request_each else None, window.first)
             yield window
 
-    def _requests(self, window: Window, rows: dict[int, _Row], seed_of: SeedOf) -> list[Request]:
-        """Adds the window's texts to `rows`, and tokenizes this host's share of them."""
-        share, requests = self._model.layout.share, []
-        for number, text in enumerate(window.texts, window.first):
-            row = rows[number] = _Row(text)
-            if is_blank(text):
-                self._finish(
-                    number, row, *self._assembler.result(self._assembler.pending(number, text))
-                )
+    def _checked(self, example: Example) -> Example:
+        """A pipe has had no survey, so a long source is refused here, after the rows before it."""
+        if self._survey.rows is None and not example.is_blank:
+            for part in self.encoder.split(example)[0]:
+                self.encoder.check_length(part)
+        return example
+
+    def _schedule(self, requests: list[Request], first: int, drain: bool) -> Iterator[Finished]:
+        plan = self.planner.plan_for(first)
+        if self._scoring:
+            return self.scheduler.score(requests, plan)
+        return self.scheduler.decode(requests, plan, drain)
+
+    def _first_requests(self, parts: list[Example]) -> list[Request]:
+        return [request for part in parts for request in self._prepare(0, part).requests[:1]]
+
+    def _tokenize(self, window: Window, pending: _PendingByNumber) -> list[Request]:
+        """Adds the window's examples to `pending`, and returns the requests of this host's."""
+        share, requests = self.model.layout.share, []
+        for number, example in enumerate(window.examples, window.first):
+            if example.is_blank and not self._scoring:
+                pending[number] = _Pending(example)
+                self._finish(number, pending[number], *self._result(pending[number]))
             elif number % share.count == share.index:
-                row.pending = self._assembler.pending(number, text, seed_of)
-                requests += row.pending.requests
+                pending[number] = self._prepare(number, example)
+                requests += pending[number].requests
+            else:
+                pending[number] = _Pending(example)
         return requests
 
-    def _finish(self, number: int, row: _Row, result: Result, past: Any) -> None:
-        trace = past and Trace(
-            row.text, result.ids, past.settled, past.drafts, self._model.tokenizer
+    def _prepare(self, number: int, example: Example) -> _Pending:
+        """Tokenizes an example, and makes its requests. A blank one has none, unless scored."""
+        if example.is_blank and not self._scoring:
+            return _Pending(example)
+        parts, gaps = self.encoder.split(example)
+        sources, requests = [self.encoder.encode(part) for part in parts], []
+        for index, source in enumerate(sources):
+            target = self._target_ids(example, source) if index == 0 else []
+            for sample in range(self._samples):
+                seed = row_seed(number, [*source.ids, -sample] if sample else source.ids)
+                requests.append(Request((number, index, sample), source.ids, seed, target))
+        return _Pending(example, parts, gaps, sources, requests)
+
+    def _target(self, example: Example) -> str | TokenIds:
+        return (self.options.target_prefix or "") if example.target is None else example.target
+
+    def _typed_target(self, example: Example) -> str:
+        """Returns the text that the user gave for the output, which the result keeps as typed."""
+        target = self._target(example)
+        return target if isinstance(target, str) and not is_blank(target) else ""
+
+    def _target_ids(self, example: Example, source: Encoded) -> list[int]:
+        model, rules, target = self.model, self._policy.rules, self._target(example)
+        if self._scoring:
+            return whole_target(model, rules, target, example.place)
+        return target_prefix(model, rules, target, example.place, len(source.ids))
+
+    def _collect(
+        self, outputs: Iterable[tuple[Any, Decoded]], pending: _PendingByNumber
+    ) -> Iterator[tuple[Example, Result]]:
+        """Turns the scheduler's outputs into results, and shares those between the hosts."""
+        for number, result, steps, seen in hosts.pooled(self._completed(outputs, pending)):
+            self._finish(number, pending[number], result, steps, seen)
+            if (
+                jax.process_count() == 1
+            ):  # Many hosts write later, once the devices have work again.
+                yield from self._ready(pending)
+
+    def _completed(
+        self, outputs: Iterable[tuple[Any, Decoded]], pending: _PendingByNumber
+    ) -> Iterator[tuple[int, Result, Steps | None, Acceptance]]:
+        for (number, part, sample), output in outputs:
+            entry = pending[number]
+            entry.outputs[part, sample] = output
+            if len(entry.outputs) == len(entry.requests):
+                yield number, *self._result(entry)
+
+    def _finish(
+        self, number: int, entry: _Pending, result: Result, steps: Steps | None, seen: Acceptance
+    ) -> None:
+        if steps is not None:
+            source = entry.example.source
+            text = source if isinstance(source, str) else self.encoder.text_of(entry.example)
+            result = with_trace(result, Trace(text, result.ids, steps, self.model.tokenizer))
+        entry.result = result
+        self.planner.chooser.observe(number, seen)
+        self.acceptance = Acceptance.total([self.acceptance, seen])
+        self._decoded += result.finish_reason != "empty"
+        self._cut += result.truncated
+
+    @staticmethod
+    def _ready(pending: _PendingByNumber) -> Iterator[tuple[Example, Result]]:
+        """Removes and yields the results that wait for no earlier one."""
+        while pending:
+            oldest = next(iter(pending.values()))
+            if oldest.result is None:
+                return
+            pending.popitem(last=False)
+            yield oldest.example, oldest.result
+
+    def _result(self, entry: _Pending) -> tuple[Result, Steps | None, Acceptance]:
+        """Returns an example's result, with the steps and the acceptance of its first output."""
+        if not entry.parts:
+            results = [self._joined(entry, [])] * self.options.num_return_sequences
+            return self._with_alternatives(results), None, Acceptance()
+        by_part = []  # For each part, its samples or its beams.
+        for index in range(len(entry.parts)):
+            samples = [entry.outputs[index, sample] for sample in range(self._samples)]
+            by_part.append([*samples, *samples[0].runners_up])
+        ranked = list(zip(*by_part, strict=False))
+        result = self._with_alternatives([self._joined(entry, outputs) for outputs in ranked])
+
+        best, prefix_length = ranked[0], len(entry.requests[0].target)
+        seen = [acceptance_of(best[0], prefix_length), *(acceptance_of(o, 0) for o in best[1:])]
+        steps = None
+        if histories := [output.history for output in best if output.history]:
+            history = jax.tree.map(lambda *parts: np.concatenate(parts), *histories)
+            steps = Steps(history.counts, history.drafts, prefix_length)
+        return result, steps, Acceptance.total(seen)
+
+    def _with_alternatives(self, ranked: list[Result]) -> Result:
+        if self.options.num_return_sequences == 1:
+            return ranked[0]
+        return dataclasses.replace(ranked[0], alternatives=ranked)
+
+    def _joined(self, entry: _Pending, outputs: Sequence[Decoded]) -> Result:
+        """Returns the result that these outputs make, one for each of the example's parts."""
+        options, texts = self.options, []
+        for index, (output, part) in enumerate(zip(outputs, entry.parts, strict=True)):
+            text = self.model.tokenizer.decode(
+                self._shown_ids(output.ids),
+                source=self.encoder.text_of(part),
+                keep_special=options.keep_special_tokens,
+                typed=self._typed_target(entry.example) if index == 0 else "",
+            )
+            texts.append(text.strip() if options.split else text)
+        reasons = [
+            self._finish_reason(o.ids, s) for o, s in zip(outputs, entry.sources, strict=True)
+        ]
+        logprobs = [value for output in outputs for value in output.logprobs or ()]
+        return Result(
+            text=joined(texts, entry.gaps),
+            ids=[token for output in outputs for token in output.ids],
+            steps=sum(output.steps for output in outputs),
+            finish_reason="length" if "length" in reasons else next(iter(reasons), "empty"),
+            truncated=any(source.truncated for source in entry.sources),
+            logprobs=logprobs if self._policy.logprobs else None,
+            # A blank source is not decoded. A score of 0 would rank it above every real output.
+            score=float(sum(logprobs)) if self._policy.logprobs and outputs else None,
         )
-        row.result, row.pending = with_trace(result, trace), None
-        offered = int((past.drafts[past.settled > 0] >= 0).sum()) if past else 0
-        self._chooser.observe(number, row.drafted, Tally(len(result.ids), result.steps, offered))
+
+    def _shown_ids(self, ids: list[int]) -> list[int]:
+        """Returns the ids that make the text. The end token stays out even of special tokens."""
+        has_end = ids and ids[-1] in self._policy.rules.end_tokens
+        return ids[:-1] if has_end and self.options.keep_special_tokens else ids
+
+    def _finish_reason(self, ids: list[int], source: Encoded) -> Literal["eos", "length"]:
+        """An end token that was forced at the cap counts as `length`."""
+        rules = self._policy.rules
+        was_forced = rules.forced_last and len(ids) == rules.cap(len(source.ids))
+        has_ended = ids and ids[-1] in rules.end_tokens and not was_forced
+        return "eos" if has_ended or self._scoring else "length"
 
 
 def warn_of_capped(capped: int, count: int, options: DecodeOptions) -> None:

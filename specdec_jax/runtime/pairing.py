@@ -1,19 +1,22 @@
 """Finds the drafter that a name stands for, and checks that it suits the model."""
 
+import dataclasses
 import os
 import warnings
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 
 from specdec_jax.drafters.assistant import Assistant
 from specdec_jax.drafters.card import Card, bundled_cards, holds_drafter, is_hub_id, locate
 from specdec_jax.drafters.copy import CopyDrafter
-from specdec_jax.drafters.protocol import Drafter
+from specdec_jax.drafters.protocol import Drafter, checked_block_size
 from specdec_jax.drafters.storage import load_drafter
 from specdec_jax.errors import SpecDecError, require
 from specdec_jax.files.paths import Path
+from specdec_jax.functional.verifiers import kernels_of
 from specdec_jax.kernels.cpu import CpuKernels
 from specdec_jax.models.builder import Builder
 from specdec_jax.models.config import ModelConfig
@@ -21,21 +24,87 @@ from specdec_jax.models.importers.checkpoint import Checkpoint
 from specdec_jax.models.importers.families import import_model, load_tokenizer
 from specdec_jax.models.importers.shapes import ConfigOnly
 from specdec_jax.models.transformer import EncoderDecoder
+from specdec_jax.options.decoding import DecodeOptions
+from specdec_jax.runtime.engine import Engine
 from specdec_jax.runtime.pretrained import Pretrained
 from specdec_jax.text.tokenizer import Tokenizer
 
 
-class Paired(NamedTuple):
-    name: str
-    drafter: Drafter | None
-    prefix: str | None = None  # that it was trained with
+class Pairing(NamedTuple):
+    engine: Engine
+    prefix: str | None = None  # What a trained drafter's sources began with.
 
 
-def find_drafter(name: str | os.PathLike[str]) -> Callable[[Pretrained], Paired]:
-    """Refuses a wrong name at once. Gives the function that loads it beside the model."""
-    if name in ("auto", "copy", "none"):
-        return lambda _: Paired("none", None) if name == "none" else Paired("copy", CopyDrafter())
-    folder, shown = locate(name), os.fspath(name)
+class Drafters:
+    """The drafter that the user chose or, for "auto", `copy` and the bundled ones, with engines."""
+
+    def __init__(
+        self, model: Pretrained, name: str, drafter: Drafter | None, prefix: str | None = None
+    ):
+        self._model, self.name, self.automatic = model, name, name == "auto"
+        own_name = "copy" if self.automatic else name
+        self._chosen = Pairing(Engine(model.verifier, drafter, model.layout, own_name), prefix)
+        self._bundled: dict[Path, Pairing] = {}  # Each is loaded when a job first needs it.
+
+    def for_sources(self, sources: Sequence[str]) -> Pairing:
+        """With "auto", a bundled drafter takes over if most of the sources have its prefix."""
+        for folder, card in self._bundled_cards():
+            count = sum(source.lstrip().startswith(card.prefix.strip()) for source in sources)
+            if 2 * count > len(sources):
+                return self._load_bundled(folder, card)
+        return self._chosen
+
+    def main(self) -> Pairing:
+        """Returns the pairing to use where the task is not known."""
+        for folder, card in self._bundled_cards():
+            return self._load_bundled(folder, card)
+        return self._chosen
+
+    def for_model(self, model: Pretrained) -> "Drafters":
+        """Returns the same drafters beside other weights."""
+        drafters = Drafters(model, self.name, self._chosen.engine.drafter, self._chosen.prefix)
+        for folder, _ in drafters._bundled_cards():
+            if folder in self._bundled:
+                drafters._add_bundled(folder, self._bundled[folder].engine.drafter)
+        return drafters
+
+    def reuse_programs(self, other: "Drafters") -> None:
+        for own in (self._chosen, *self._bundled.values()):
+            for theirs in (other._chosen, *other._bundled.values()):
+                own.engine.programs.reuse(theirs.engine.programs)
+
+    def _bundled_cards(self) -> list[tuple[Path, Card]]:
+        """A bundled drafter reads the hidden states of the model that it was trained for."""
+        if not (self.automatic and isinstance(self._model.verifier, EncoderDecoder)):
+            return []
+        fingerprint = self._model.identity.fingerprint
+        return [
+            (folder, card) for folder, card in bundled_cards() if card.fingerprint == fingerprint
+        ]
+
+    def _load_bundled(self, folder: Path, card: Card) -> Pairing:
+        if folder not in self._bundled:
+            self._add_bundled(folder, load_drafter(folder, card, self._model.verifier))
+        return self._bundled[folder]
+
+    def _add_bundled(self, folder: Path, drafter: Drafter) -> None:
+        model = self._model
+        self._bundled[folder] = Pairing(Engine(model.verifier, drafter, model.layout, folder.name))
+
+
+def find_drafter(
+    choice: str | os.PathLike[str] | Drafter | None,
+) -> Callable[[Pretrained], Drafters]:
+    """Refuses a wrong name at once, and returns the function that loads it beside the model."""
+    if choice is None or choice == "none":
+        return lambda model: Drafters(model, "none", None)
+    if not isinstance(choice, str | os.PathLike):
+        require_pytree(choice, ["draft"], "a drafter is a name, a folder, or")
+        return lambda model: Drafters(model, type(choice).__name__, choice)
+    name = os.fspath(choice)
+    if choice in ("auto", "copy"):
+        return lambda model: Drafters(model, name, CopyDrafter())
+    folder = locate(name)
     require(
         folder.exists() or is_hub_id(name),
         f"there is no drafter {name}: --drafter takes auto, none, copy, the output folder of "
@@ -43,12 +112,30 @@ def find_drafter(name: str | os.PathLike[str]) -> Callable[[Pretrained], Paired]
     )
     if holds_drafter(folder) or (folder.exists() and not (folder / "config.json").exists()):
         card = Card.read(folder)
-        return lambda model: trained(shown, folder, card, model)
-    checkpoint = Checkpoint(shown)
-    return lambda model: Paired(shown, _assistant(checkpoint, model))
+        return lambda model: Drafters(model, name, _trained(name, folder, card, model), card.prefix)
+    checkpoint = Checkpoint(name)
+    return lambda model: Drafters(model, name, _assistant(checkpoint, model))
 
 
-def trained(name: str, folder: Path, card: Card, model: Pretrained) -> Paired:
+def within_drafters_limit(
+    options: DecodeOptions, drafter: Drafter | None, lenient: bool
+) -> DecodeOptions:
+    """Refuses a block size over the drafter's limit or, if `lenient`, warns and lowers it."""
+    if drafter is None or not options.block_size or options.num_beams > 1 or options.tree_size == 0:
+        return options
+    block_size = checked_block_size(options.block_size, drafter.max_block_size, lenient)
+    return dataclasses.replace(options, block_size=block_size)
+
+
+def require_pytree(given: Any, methods: Sequence[str], what: str) -> None:
+    require(
+        all(hasattr(given, name) for name in methods) and not jax.tree_util.all_leaves([given]),
+        f"{what} a pytree, such as a flax.struct.dataclass, that has "
+        f"{', '.join(f'`{name}`' for name in methods)}; not a {type(given).__name__}",
+    )
+
+
+def _trained(name: str, folder: Path, card: Card, model: Pretrained) -> Drafter:
     if not check_model(folder, card, model):
         warnings.warn(
             f"the drafter {name} was trained for {card.model}, whose weights are not those of "
@@ -56,16 +143,7 @@ def trained(name: str, folder: Path, card: Card, model: Pretrained) -> Paired:
             f"`specdec train --start-from {name} --model {model.name}` adapts it",
             stacklevel=2,
         )
-    return Paired(name, load_drafter(folder, card, model.verifier), card.prefix)
-
-
-def bundled_for(model: Pretrained, sources: Sequence[str]) -> tuple[Path, Card] | None:
-    """The package's own drafter for these weights, if most of these sources have its prefix."""
-    for folder, card in bundled_cards():
-        count = sum(source.lstrip().startswith(card.prefix.strip()) for source in sources)
-        if card.fingerprint == model.identity.fingerprint and 2 * count > len(sources):
-            return folder, card
-    return None
+    return load_drafter(folder, card, model.verifier)
 
 
 def design_of(config: ModelConfig, tokenizer: Tokenizer) -> str:
@@ -102,6 +180,6 @@ def _assistant(checkpoint: Checkpoint, model: Pretrained) -> Assistant:
         f"{checkpoint.name} cannot draft for {model.name}, since their vocabularies differ",
     )
     # A drafter's rounding cannot change the output, so it takes the type that is fastest.
-    kernels, (config, fetch) = model.verifier.kernels, import_model(checkpoint)
+    kernels, (config, fetch) = kernels_of(model.verifier), import_model(checkpoint)
     dtype = "int8" if isinstance(kernels, CpuKernels) else "bfloat16"
     return Assistant(EncoderDecoder(Builder(fetch, kernels, jnp.dtype(dtype)), config))

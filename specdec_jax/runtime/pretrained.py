@@ -2,21 +2,18 @@
 
 import dataclasses
 import os
-import unicodedata
-import warnings
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, TypeVar
+from typing import Any
 
+import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.sharding import Mesh
 
-from specdec_jax.errors import SpecDecError, if_out_of_memory, require
+from specdec_jax.errors import if_out_of_memory, require
 from specdec_jax.files.paths import at_revision
-from specdec_jax.files.rows import Row, place_of
-from specdec_jax.functional.acceptance import Rule
-from specdec_jax.functional.policies import Policy
+from specdec_jax.functional.acceptance import AcceptanceRule
+from specdec_jax.functional.policies import Policy, policy_of
 from specdec_jax.functional.rules import Rules
+from specdec_jax.functional.verifiers import kernels_of
 from specdec_jax.kernels import choose_kernels
 from specdec_jax.kernels.cpu import limit_threads
 from specdec_jax.models.builder import Builder, Fetch
@@ -29,21 +26,19 @@ from specdec_jax.models.importers.families import (
     load_tokenizer,
 )
 from specdec_jax.models.importers.generation_config import GenerationConfig, read_generation_config
+from specdec_jax.models.importers.unsupported_settings import require_supported
 from specdec_jax.models.transformer import EncoderDecoder
 from specdec_jax.options.decoding import DecodeOptions, LoadOptions, TaskOptions
 from specdec_jax.runtime.compilation_cache import keep_compiled_code
 from specdec_jax.runtime.device import warn_of_idle_accelerator
-from specdec_jax.runtime.policy import policy_of
-from specdec_jax.sharding import Layout, make_mesh
-from specdec_jax.text.sentences import sentences_of
-from specdec_jax.text.tokenizer import Encoded, Tokenizer
+from specdec_jax.sharding import Layout, make_mesh, put
+from specdec_jax.text.tokenizer import Tokenizer
 from specdec_jax.text.vocabulary import Frame
 
 # A model with relative positions has no limit, but attention's cost grows with the length squared.
 DEFAULT_MAX_SOURCE_TOKENS = 8192
 SMALLER_MODEL = "use --dtype bfloat16 or --quantize int8, or split the model with --mesh model=N"
 
-Text = TypeVar("Text", str, str | None)
 _first_process: int | None = None
 
 
@@ -56,14 +51,6 @@ def require_no_fork() -> None:
         "this process was forked after a model was loaded, and JAX cannot run in it; start workers "
         'with multiprocessing.get_context("spawn"), and load the model in each',
     )
-
-
-def sources_in(text: str, options: DecodeOptions) -> tuple[list[str], list[str]]:
-    """The stretches of a row that are decoded each by itself, and the gaps around them."""
-    if not options.split:
-        return [text], ["", ""]
-    sentences, gaps = sentences_of(text, options.source_lang)
-    return [Row.of(sentence, f"a sentence of {place_of(text)}") for sentence in sentences], gaps
 
 
 def source_limit(model: ModelConfig, options: DecodeOptions) -> int:
@@ -93,11 +80,8 @@ class Conventions:
         return Conventions(checkpoint.name, config, tokenizer, generation), fetch
 
     def generation_for(self, options: DecodeOptions) -> GenerationConfig:
-        """With the user's bad words, and the target language's token if it belongs here."""
-        words = {ids for word in options.bad_words for ids in self.tokenizer.spellings(word)}
-        changes: dict[str, Any] = {
-            "bad_words_ids": (*self.generation.bad_words_ids, *sorted(words))
-        }
+        """Returns the generation config, with the target language's token if it belongs there."""
+        changes: dict[str, Any] = {}
         if options.target_lang and (languages := self.tokenizer.languages):
             token = self.tokenizer.language(options.target_lang, "target_lang")
             changes[languages.target] = (
@@ -110,81 +94,28 @@ class Conventions:
         usual = [] if self.tokenizer.languages else self.tokenizer.frame(TaskOptions())[0]
         return list(rules.forced_first[:1]) or usual, list(rules.end_tokens[:1])
 
-    def policy(self, options: DecodeOptions, acceptance: Rule | None = None) -> Policy:
-        policy = policy_of(self.generation_for(options), options, self.config.max_positions)
-        if acceptance is None or policy.beam:
-            return policy
-        require(
-            not (policy.acceptance or policy.sampling),
-            "your own acceptance rule does not go with --beta or with sampling",
+    def rules(self, options: DecodeOptions) -> Rules:
+        """Returns the rules for a job that decodes nothing, which no unsupported setting stops."""
+        return policy_of(self.generation_for(options), options, self.config.max_positions).rules
+
+    def policy(self, options: DecodeOptions, acceptance: AcceptanceRule | None = None) -> Policy:
+        require_supported(self.name, self.generation.unsupported, options)
+        config, positions = self.generation_for(options), self.config.max_positions
+        policy = policy_of(config, options, positions, acceptance)
+        banned = self.tokenizer.banned(options.bad_words)
+        rules = dataclasses.replace(
+            policy.rules,
+            bad_words=policy.rules.bad_words + banned.anywhere,
+            bad_words_after_boundary=banned.after_boundary,
+            word_boundaries=banned.boundaries,
         )
-        return dataclasses.replace(policy, acceptance=acceptance)
-
-    def encoder(self, options: DecodeOptions) -> Callable[[str], Encoded]:
-        """Checks the options at once. Gives a function that tokenizes the prefix and a text."""
-        limit, frame = source_limit(self.config, options), self.tokenizer.frame(options)
-        size, languages = self.config.source_vocab_size, self.tokenizer.languages
-        if languages and languages.target != "source":
-            tokens = np.atleast_1d(getattr(self.generation_for(options), languages.target))
-            if not any(map(self.tokenizer.is_language, tokens)):
-                warnings.warn(
-                    f"{self.name} writes many languages; give --target-lang", stacklevel=3
-                )
-
-        def encode(text: str) -> Encoded:
-            source = self.tokenizer.encode_source(options.prefix + text, limit, frame)
-            if source.truncated and not options.cuts_sources:
-                raise self._too_long(text, limit)
-            require(
-                max(source.ids, default=0) < (size or self.config.vocab_size),
-                f"{place_of(text)} has a token that the tokenizer of {self.name} knows "
-                "and its model lacks",
-            )
-            return source
-
-        return encode
-
-    def fitting(self, texts: Iterable[Text], options: DecodeOptions) -> Iterator[Text]:
-        """Passes the texts on, and refuses the first that is too long unless cutting is allowed."""
-        limit, frame = source_limit(self.config, options), self.tokenizer.frame(options)
-
-        def might_be_long(text: str) -> bool:
-            """Most texts are far too short to need tokenizing: a byte makes two tokens at most."""
-            whole = unicodedata.normalize("NFKC", options.prefix + text)
-            return 2 * len(whole.encode(errors="replace")) + 4 > limit
-
-        for text in texts:
-            if text and not options.cuts_sources and might_be_long(text):
-                for part in filter(might_be_long, sources_in(text, options)[0]):
-                    if self.tokenizer.encode_source(options.prefix + part, limit, frame).truncated:
-                        raise self._too_long(part, limit)
-            yield text
-
-    def _too_long(self, text: str, limit: int) -> SpecDecError:
-        raised = "" if self.config.max_positions else ", or raise it with --max-source-tokens"
-        return SpecDecError(
-            f"{place_of(text)} is over the limit of {limit} tokens for a source of {self.name}; "
-            f"split it, as --split sentences does, give --truncate to cut it at the limit{raised}"
-        )
-
-    def encode(self, texts: Iterable[str], options: DecodeOptions) -> Iterator[Encoded]:
-        """Tokenizes each text, and at the end warns of those that it cut."""
-        count = cut = 0
-        for source in map(self.encoder(options), texts):
-            count, cut = count + 1, cut + source.truncated
-            yield source
-        self.warn_of_cuts(cut, count, options)
-
-    def warn_of_cuts(self, cut: int, count: int, options: DecodeOptions) -> None:
-        if cut:
-            limit = source_limit(self.config, options)
-            warnings.warn(f"{cut} of {count} sources were cut to {limit} tokens", stacklevel=3)
+        return dataclasses.replace(policy, rules=rules)
 
 
 @dataclasses.dataclass(frozen=True)
 class Pretrained(Conventions):
-    verifier: EncoderDecoder
-    identity: Identity
+    verifier: Any  # An `EncoderDecoder`, unless the user has replaced it with another `Verifier`.
+    identity: Identity  # Of the weights as they were loaded.
     layout: Layout
 
     @classmethod
@@ -210,9 +141,31 @@ class Pretrained(Conventions):
         with if_out_of_memory(SMALLER_MODEL):
             build = Builder(fetch, kernels, dtype, layout, layout.model)
             verifier, identity = build_model(build, config)
-            verifier.make_screen()
+            if config.source_vocab_size:
+                verifier.set_output_ids(tokenizer.output_ids(config.source_vocab_size))
+            verifier = verifier.with_screen()
         checkpoint.warn_of_unread()
-        if config.source_vocab_size:
-            ids = np.array(tokenizer.output_ids(config.source_vocab_size), np.int32)
-            verifier.output_ids = layout.place(ids, ())
         return cls(**vars(conventions), verifier=verifier, identity=identity, layout=layout)
+
+    @property
+    def kernels_name(self) -> str:
+        return kernels_of(self.verifier).name
+
+    def plain_verifier(self) -> Any:
+        """Returns the verifier's pytree without its screen, which new weights would outdate."""
+        verifier = jax.tree.map(lambda array: array, self.verifier)
+        if isinstance(verifier, EncoderDecoder):
+            verifier.screen = None
+        return verifier
+
+    def with_verifier(self, verifier: Any) -> "Pretrained":
+        """Returns this checkpoint with other weights, which are placed on its mesh."""
+        require(
+            verifier.vocab_size == self.config.vocab_size,
+            f"the new verifier has {verifier.vocab_size} tokens, "
+            f"and the tokenizer of {self.name} is for {self.config.vocab_size}",
+        )
+        verifier = put(verifier, self.layout.shardings(verifier))
+        if isinstance(verifier, EncoderDecoder):
+            verifier = verifier.with_screen()
+        return dataclasses.replace(self, verifier=verifier)

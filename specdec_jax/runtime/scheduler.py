@@ -1,174 +1,267 @@
-"""Continuous batching: a row that finishes takes the next source, while the others run on.
+"""Continuous batching: a sequence that finishes gives its batch slot to the next source.
 
-The scheduler calls two programs in turn. `admit` encodes some sources, and `run` steps until each
-of them has taken a finished row's place. Which calls it makes depends only on the sources' lengths,
-so hosts agree once for each window and an accelerator never waits for an answer.
+The scheduler calls two of the engine's programs in turn. `admit` encodes some sources, and `run`
+steps until each of them has a slot. Which calls it makes depends only on the sources' lengths, so
+hosts need to agree only once for each window, and an accelerator never waits for the host.
 """
 
+import collections
 import dataclasses
 import itertools
+import time
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from specdec_jax.drafters.protocol import is_watching
-from specdec_jax.functional.loop import History
-from specdec_jax.functional.policies import Policy
-from specdec_jax.functional.prefill import Arrivals, StateShape, empty_state
-from specdec_jax.functional.refill import Outputs, admit, rows_at_once, run
-from specdec_jax.runtime.batching import Buckets, Request, arrivals_of, by_bucket, output_slots
-from specdec_jax.runtime.engine import Engine
-from specdec_jax.runtime.search import Decoded, Finished, Pace, Search
+from specdec_jax.functional.loop import cache_slots
+from specdec_jax.functional.policies import Drafts, Policy
+from specdec_jax.functional.state import HiddenStates, History, Output
+from specdec_jax.runtime.batching import Buckets, Request, bucket, by_bucket, inputs_of
+from specdec_jax.runtime.engine import Engine, Inputs, Outputs, slots_refilled_together
 from specdec_jax.sharding import own_rows
 
 # Sources of up to this length share one batch, so that it need not drain between their buckets.
 SENTENCE_SLOTS = 128
-_ENDLESS = 2**30  # steps
+_UNLIMITED_STEPS = 2**30
+_SCORED_TOKENS = 2048  # A data shard scores this many at once, since each may need all its logits.
 
 
-class Scheduler(Search):
-    def __init__(self, engine: Engine, policy: Policy, shrink: bool = False):
-        super().__init__(engine, policy, shrink)
-        self._tickets = itertools.count(1)
-        self._numbers: dict[int, Any] = {}  # by ticket, of the requests that are under way
+@dataclasses.dataclass(frozen=True)
+class Decoded:
+    """One request's output, on the host."""
+
+    ids: list[int]
+    steps: int
+    logprobs: list[float] | None = None
+    runners_up: tuple["Decoded", ...] = ()  # The next best beams.
+    history: History | None = dataclasses.field(default=None, compare=False)
+    hidden_states: HiddenStates | None = dataclasses.field(default=None, compare=False)
+
+
+class Plan(NamedTuple):
+    """How a job wants its requests to be run."""
+
+    batch_size: int  # Of each data shard.
+    drafts: Drafts = Drafts()
+
+
+class BatchShape(NamedTuple):
+    """What stays the same for as long as a batch lives. Each value has its own programs."""
+
+    size: int  # Of each data shard.
+    source_slots: int
+    output_slots: int
+    drafts: Drafts
+
+
+Finished = list[tuple[Any, Decoded]]  # Each request's key, with its output.
+
+
+class Scheduler:
+    """Each host runs its own requests in its own slots, and all hosts make the same calls."""
+
+    def __init__(
+        self, engine: Engine, policy: Policy, fit_memory: bool = False, timed: bool = False
+    ):
+        """With `fit_memory`, long sources get a smaller batch if a device could not hold them.
+
+        If `timed`, it waits for each run in order to time it. On a CPU it always does.
+        """
+        self._timed = timed or engine.device.run_steps is not None
+        self._engine, self._fit_memory = engine, fit_memory
+        self._policy = jax.tree.map(_in_32_bits, policy)
+        self._shards = len(engine.layout.share.shards)  # The data shards of this host.
+        self._request_ids = itertools.count(1)
+        self._keys: dict[int, Any] = {}  # By id, for the requests that are under way.
         self._shape: Any = None
-        self._state: Any = None
-        self._waiting: Any = None  # None once the batch has drained
-        self._handover: Any = None
-        self._counted = 0  # of the handover's steps
+        self._batch: Any = None
+        self._waiting: Any = None  # This is None once the batch has drained.
+        self._turnover: Any = None
+        self._counted_steps = 0  # Of the turnover's steps.
+        self.steps: collections.Counter[Drafts] = collections.Counter()
+        self.slot_steps = 0  # The steps times the batch's slots, in use or not.
+        self.run_seconds = 0.0  # The time in the loop, without the encoder's and the compiler's.
 
     def decode(
-        self, requests: Sequence[Request], pace: Pace, drain: bool = True, every: int | None = None
+        self, requests: Sequence[Request], plan: Plan, drain: bool = True, every: int | None = None
     ) -> Iterator[Finished]:
-        """With `every`, the drain also gives the unfinished outputs after each so many steps."""
-        shards, admitting = len(self._engine.layout.share.shards), False
-        buckets = by_bucket(requests)
-        shapes = {size: self._shape_for(size.source, pace) for size in buckets}
+        """Yields outputs as they finish.
+
+        Without `drain`, the last stay in the batch for a later call. With `every`, draining also
+        yields the unfinished outputs after each so many steps.
+        """
+        groups, admitted = by_bucket(requests), False
+        shapes = {buckets: self.shape_for(buckets.source, plan) for buckets in groups}
         # The buckets that fit the running batch go first.
-        for size in sorted(buckets, key=lambda size: shapes[size] != self._shape):
-            (own, most), shape = buckets[size], shapes[size]
-            count = self._encoded_together(shape)
-            for first in range(0, most, count * shards):
-                arrivals = self._arrivals(own[first : first + count * shards], count, size)
+        for buckets in sorted(groups, key=lambda buckets: shapes[buckets] != self._shape):
+            (own, most), shape = groups[buckets], shapes[buckets]
+            count, policy = self._encoded_together(shape), self._policy_for(shape)
+            for first in range(0, most, count * self._shards):
+                inputs = self._inputs(own[first : first + count * self._shards], count, buckets)
                 if shape != self._shape:
                     yield from self._drain()
-                    self._shape, self._state = shape, None  # the earlier cache goes first
-                elif admitting:
-                    yield from self._make_room()
-                # The encoder works while the host reads the last outputs.
-                self._waiting, handover = self._engine.call(admit, (arrivals,), shape=shape)
-                if self._state is None:
-                    self._state = self._engine.call(empty_state, (self._waiting,), shape=shape)
-                elif admitting:
-                    yield self._displaced()
-                self._handover, self._counted, admitting = handover, 0, True
+                    self._shape, self._batch = shape, None  # This frees the earlier KV cache.
+                elif admitted:
+                    yield from self._run_until_none_waits()
+                # The encoder works while the host reads the outputs of the last run.
+                self._waiting, turnover = self._engine.admit(inputs, policy, shape.source_slots)
+                if self._batch is None:
+                    sizes = shape.size, shape.source_slots
+                    self._batch = self._engine.empty_batch(self._waiting, policy, *sizes)
+                elif admitted:
+                    yield self._read_replaced()
+                self._turnover, self._counted_steps, admitted = turnover, 0, True
         if drain:
             yield from self._drain(every)
-        elif admitting:
-            yield from self._make_room()
-            yield self._displaced()
+        elif admitted:
+            yield from self._run_until_none_waits()
+            yield self._read_replaced()
 
-    def compile(self, buckets: Iterable[Buckets], pace: Pace) -> Any:
-        call, spread, kept = self._engine.call, self._engine.layout.spread_shapes, None
-        for size in sorted(buckets):
-            shape = self._shape_for(size.source, pace)
-            arrivals = spread(arrivals_of({}, self._encoded_together(shape), size))
-            waiting, handover = call(admit, (arrivals,), shape=shape)
-            state = call(empty_state, (waiting,), shape=shape)
-            kept = self._call_run((state, handover), waiting, shape), waiting
+    def score(self, requests: Sequence[Request], plan: Plan) -> Iterator[Finished]:
+        """Yields each request's target as its output, with log-probabilities."""
+        for buckets, (own, most) in by_bucket(requests).items():
+            count = self._scored_together(buckets, plan)
+            for first in range(0, most, count * self._shards):
+                inputs = self._inputs(own[first : first + count * self._shards], count, buckets)
+                yield self._read(self._engine.score(inputs, self._policy))
+
+    def compile(self, all_buckets: Iterable[Buckets], plan: Plan) -> Any:
+        """Compiles what `decode` needs for these buckets. Returns the shapes that it would keep."""
+        engine, kept = self._engine, None
+        for buckets in sorted(all_buckets):
+            shape = self.shape_for(buckets.source, plan)
+            policy, count = self._policy_for(shape), self._encoded_together(shape)
+            inputs = engine.layout.spread_shapes(inputs_of({}, count, buckets))
+            waiting, turnover = engine.admit(inputs, policy, shape.source_slots)
+            batch = engine.empty_batch(waiting, policy, shape.size, shape.source_slots)
+            kept = engine.run(batch, turnover, waiting, policy, 0, drain=False), waiting
         return kept
 
-    def cache_sizes(self, bucket: int, pace: Pace) -> tuple[int, int, int]:
-        shape = self._shape_for(bucket, pace)
-        return shape.rows, shape.source_slots, shape.cache_slots
+    def shape_for(self, source_bucket: int, plan: Plan) -> BatchShape:
+        source_slots = max(source_bucket, SENTENCE_SLOTS)
+        output_slots = bucket(self._policy.rules.cap(source_slots))
+        beams = self._policy.beam.size if self._policy.beam else 1
+        size = self._size_that_fits(plan, source_slots + output_slots * beams)
+        return BatchShape(size, source_slots, output_slots, plan.drafts)
 
-    def _shape_for(self, bucket: int, pace: Pace) -> StateShape:
-        slots = max(bucket, SENTENCE_SLOTS)
-        return StateShape(
-            rows=self._rows(pace, slots),
-            source_slots=slots,
-            output_slots=output_slots(self._rules, slots),
-            drafts=pace.drafts,
-            drafting=pace.drafts.size > 0 or is_watching(self._engine.drafter),
-            start_token=self._rules.start_token,
-            logprobs=self._policy.logprobs,
+    def cache_slots(self, shape: BatchShape) -> int:
+        """Returns the length of the KV cache of such a batch, without the source's part."""
+        engine = self._engine
+        policy = self._policy_for(shape)
+        return cache_slots(engine.verifier, engine.drafter, policy, shape.output_slots)
+
+    def _policy_for(self, shape: BatchShape) -> Policy:
+        return dataclasses.replace(
+            self._policy, drafts=shape.drafts, slots=shape.output_slots, max_slots=0
         )
 
-    def _encoded_together(self, shape: StateShape) -> int:
-        """On each data shard. It is the same for all the buckets of a batch, as `run` needs."""
-        count = min(shape.rows, self._engine.device.encoder_tokens // shape.source_slots)
-        group = rows_at_once(shape.rows)
+    def _size_that_fits(self, plan: Plan, slots: int) -> int:
+        fitting = self._engine.sequences_that_fit(slots) if self._fit_memory else None
+        return min(plan.batch_size, fitting or plan.batch_size)
+
+    def _encoded_together(self, shape: BatchShape) -> int:
+        """Returns a count for each data shard. `run` needs it to be a multiple of its group."""
+        count = min(shape.size, self._engine.device.encoder_tokens // shape.source_slots)
+        group = slots_refilled_together(shape.size)
         return max(count // group, 1) * group
 
-    def _arrivals(self, requests: Sequence[Request], count: int, buckets: Buckets) -> Arrivals:
-        """Deals the requests to this host's shards, which have `count` places each."""
-        shards = len(self._engine.layout.share.shards)
-        dealt = {i % shards * count + i // shards: request for i, request in enumerate(requests)}
-        arrivals: Any = arrivals_of(dealt, count * shards, buckets)
-        for place, request in dealt.items():
-            arrivals.tickets[place] = ticket = next(self._tickets)
-            self._numbers[ticket] = request.number
-        return self._engine.layout.spread(arrivals)
+    def _scored_together(self, buckets: Buckets, plan: Plan) -> int:
+        slots = buckets.source + bucket(self._policy.rules.cap(buckets.source))
+        return min(self._size_that_fits(plan, slots), max(_SCORED_TOKENS // buckets.target, 1))
 
-    def _make_room(self) -> Iterator[Finished]:
-        """Runs until no row waits. A CPU comes back now and then, so that it can be stopped."""
-        budget = self._engine.device.run_steps
-        self._run(budget, drain=False)
-        while budget and (own_rows(self._handover.remaining) > 0).any():
+    def _inputs(self, requests: Sequence[Request], count: int, buckets: Buckets) -> Inputs:
+        """Deals the requests in turn to this host's shards, which take `count` each."""
+        shards = self._shards
+        dealt = {i % shards * count + i // shards: request for i, request in enumerate(requests)}
+        inputs: Any = inputs_of(dealt, count * shards, buckets)
+        for index, request in dealt.items():
+            inputs.request_ids[index] = request_id = next(self._request_ids)
+            self._keys[request_id] = request.key
+        return self._engine.layout.spread(inputs)
+
+    def _run_until_none_waits(self) -> Iterator[Finished]:
+        """On a CPU this yields now and then, so that the job can be interrupted."""
+        max_steps = self._engine.device.run_steps
+        self._run(max_steps, drain=False)
+        while max_steps and (own_rows(self._turnover.waiting) > 0).any():
             yield []
-            self._run(budget, drain=False)
+            self._run(max_steps, drain=False)
 
     def _drain(self, every: int | None = None) -> Iterator[Finished]:
-        budget = every or self._engine.device.run_steps
+        max_steps = every or self._engine.device.run_steps
         while self._waiting is not None:
-            self._run(budget, drain=True)
-            in_batch = Outputs.of(self._state, self._engine.drafter)
-            finished = [*self._displaced(), *self._read(in_batch, unfinished_too=bool(every))]
-            if not (budget and self._numbers.keys() & self._admitted()):
+            in_batch = self._run(max_steps, drain=True)
+            finished = [*self._read_replaced(), *self._read(in_batch, unfinished_too=bool(every))]
+            if not (max_steps and self._has_unfinished()):
                 self._waiting = None
             yield finished
 
-    def _admitted(self) -> set[int]:
-        return {*own_rows(self._state.tickets).tolist(), *own_rows(self._waiting.tickets).tolist()}
+    def _has_unfinished(self) -> bool:
+        on_device = [own_rows(batch.request_ids) for batch in (self._batch, self._waiting)]
+        return not self._keys.keys().isdisjoint(np.concatenate(on_device).tolist())
 
-    def _run(self, budget: int | None, drain: bool) -> None:
-        changing = self._state, self._handover
-        self._state, self._handover = self._call_run(
-            changing, self._waiting, self._shape, budget or _ENDLESS, drain
+    def _run(self, max_steps: int | None, drain: bool) -> Outputs:
+        """Runs the loop, and returns the outputs that are in the batch afterwards."""
+        if self._timed:
+            jax.block_until_ready((self._waiting, self._batch))
+        began, programs = time.perf_counter(), self._engine.programs
+        compile_seconds = programs.compile_seconds
+        self._batch, self._turnover, in_batch = self._engine.run(
+            self._batch,
+            self._turnover,
+            self._waiting,
+            self._policy_for(self._shape),
+            max_steps or _UNLIMITED_STEPS,
+            drain,
         )
+        if self._timed:
+            jax.block_until_ready(in_batch)
+            compiling = programs.compile_seconds - compile_seconds
+            self.run_seconds += time.perf_counter() - began - compiling
+        return in_batch
 
-    def _call_run(
-        self, changing: Any, waiting: Any, shape: StateShape, budget: int = 0, drain: bool = False
-    ) -> Any:
-        shared = (
-            dataclasses.replace(self._policy, drafts=shape.drafts),
-            np.int32(budget),
-            np.bool_(drain),
-        )
-        return self._engine.call(run, (changing, waiting), shared, donate=True)
-
-    def _displaced(self) -> Finished:
-        """The outputs that the latest sources have pushed out of the batch."""
-        engine, steps = self._engine, int(own_rows(self._handover.steps).max())
-        new, self._counted = steps - self._counted, steps
-        engine.steps[self._shape.drafts] += new
-        engine.row_steps += new * self._shape.rows * len(engine.layout.share.shards)
-        return self._read(self._handover.displaced)
+    def _read_replaced(self) -> Finished:
+        """Returns the outputs whose slots the latest sources took, and counts the new steps."""
+        steps = int(own_rows(self._turnover.steps).max())
+        new_steps, self._counted_steps = steps - self._counted_steps, steps
+        self.steps[self._shape.drafts] += new_steps
+        self.slot_steps += new_steps * self._shape.size * self._shards
+        return self._read(self._turnover.replaced)
 
     def _read(self, outputs: Outputs, unfinished_too: bool = False) -> Finished:
-        tickets, done = own_rows(outputs.tickets).tolist(), own_rows(outputs.progress.done)
+        request_ids, done = own_rows(outputs.request_ids).tolist(), own_rows(outputs.done)
         wanted = [
-            i for i, t in enumerate(tickets) if t in self._numbers and (done[i] or unfinished_too)
+            index
+            for index, request_id in enumerate(request_ids)
+            if request_id in self._keys and (done[index] or unfinished_too)
         ]
-        rows, finished = wanted and jax.tree.map(own_rows, outputs), []
+        if not wanted:
+            return []
+        on_host, finished = jax.tree.map(own_rows, outputs.output), []
         for index in wanted:
-            row = jax.tree.map(lambda part, index=index: part[index], rows)
-            length, ticket = row.progress.cursor, tickets[index]
-            own = History(row.history.settled[:length].copy(), row.history.drafts[:length].copy())
-            ids, steps = row.progress.tokens[1 : length + 1].tolist(), np.count_nonzero(own.settled)
-            number = self._numbers.pop(ticket) if done[index] else self._numbers[ticket]
-            logprobs = None if row.logprobs is None else row.logprobs[:length].tolist()
-            finished.append((number, Decoded(ids, int(steps), own, row.seen, logprobs)))
+            request_id = request_ids[index]
+            key = self._keys.pop(request_id) if done[index] else self._keys[request_id]
+            finished.append((key, _decoded(on_host, index)))
         return finished
+
+
+def _decoded(outputs: Output, index: int) -> Decoded:
+    """Copies one output out of a batch of NumPy arrays, so that the batch can be freed."""
+    output: Any = jax.tree.map(lambda part: part[index], outputs)
+    length, beams = output.lengths, output.alternatives
+    ranks = [] if beams is None else np.flatnonzero(beams.lengths)[1:].tolist()
+    return Decoded(
+        ids=output.ids[:length].tolist(),
+        steps=int(output.steps),
+        logprobs=None if output.logprobs is None else output.logprobs[:length].tolist(),
+        runners_up=tuple(_decoded(beams, rank) for rank in ranks),
+        history=jax.tree.map(lambda part: part[:length].copy(), output.history),
+        hidden_states=output.hidden_states,
+    )
+
+
+def _in_32_bits(number: Any) -> Any:
+    """A Python number's type in JAX would depend on the 64-bit setting of the calling thread."""
+    return {int: np.int32, float: np.float32}.get(type(number), lambda same: same)(number)

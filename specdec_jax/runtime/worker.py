@@ -1,46 +1,50 @@
-"""A thread that keeps the device busy, while the caller tokenizes, detokenizes and writes.
+"""A thread that keeps the device busy while the caller tokenizes, detokenizes and writes.
 
 Asynchronous dispatch is not enough, since a program with a loop blocks its caller on a GPU.
 """
 
 import concurrent.futures
-import contextlib
 import queue
 import threading
-from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from collections.abc import Iterator
+from typing import Any, Generic, Self, TypeVar
 
 T = TypeVar("T")
 
 
-@contextlib.contextmanager
-def worker() -> Iterator[Callable[[Iterator[list[T]]], Iterator[T]]]:
-    """Gives a function that starts to take lists from an iterator, and yields their items.
+class Worker(Generic[T]):
+    """As a context manager, it stops its work after the current list on leaving."""
 
-    On leaving, the work stops after its current list.
-    """
-    stopped = threading.Event()
+    def __init__(self) -> None:
+        self._thread = concurrent.futures.ThreadPoolExecutor(1, "specdec-device")
+        self._lists: queue.SimpleQueue[list[T] | None] = queue.SimpleQueue()
+        self._task: concurrent.futures.Future[None] | None = None
+        self._stopped = threading.Event()
 
-    def take(lists: Iterator[list[T]], results: queue.SimpleQueue[Any]) -> None:
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: Any) -> None:
+        self._stopped.set()
+        self._thread.shutdown()
+
+    def start(self, lists: Iterator[list[T]]) -> None:
+        """Starts to run through the iterator. `results` must be read to its end before the next."""
+        self._task = self._thread.submit(self._run, lists)
+
+    def results(self) -> Iterator[T]:
+        """Yields the items of the started work as they come, and raises any error that it met."""
+        task, self._task = self._task, None
+        if task is not None:
+            for items in iter(self._lists.get, None):
+                yield from items
+            task.result()
+
+    def _run(self, lists: Iterator[list[T]]) -> None:
         try:
             for items in lists:
-                results.put(items)
-                if stopped.is_set():
+                self._lists.put(items)
+                if self._stopped.is_set():
                     break
         finally:
-            results.put(None)
-
-    def give(results: queue.SimpleQueue[Any], task: concurrent.futures.Future[None]) -> Iterator[T]:
-        for items in iter(results.get, None):
-            yield from items
-        task.result()
-
-    def start(lists: Iterator[list[T]]) -> Iterator[T]:
-        results: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        return give(results, thread.submit(take, lists, results))
-
-    with concurrent.futures.ThreadPoolExecutor(1, "specdec-device") as thread:
-        try:
-            yield start
-        finally:
-            stopped.set()
+            self._lists.put(None)

@@ -11,7 +11,8 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from specdec_jax.files.destinations import PAGE_START
-from specdec_jax.files.paths import Path, open_bytes
+from specdec_jax.files.output import open_growing
+from specdec_jax.files.paths import Path
 from specdec_jax.text.tokenizer import Tokenizer
 
 # Colours are washes over the page's own, so that they suit any notebook's theme.
@@ -44,35 +45,49 @@ _PAGE = f"""{PAGE_START}
 class Step(NamedTuple):
     accepted: list[int]
     rejected: list[int]
-    own: list[int]  # one token, or none if the output ended on a draft
+    own: list[int]  # The model's own token, or none if the output ended on a draft.
+
+
+class Steps(NamedTuple):
+    """One output's part of the loop's `History`."""
+
+    counts: Sequence[int]
+    drafts: Sequence[Sequence[int]]
+    prefix_length: int = 0  # The target prefix takes one pass, which is no speculative step.
 
 
 @dataclasses.dataclass(frozen=True)
 class Trace:
     source: str
     ids: list[int]
-    settled: Sequence[int]  # these two are a row of decoding.loop.History
-    drafts: Sequence[Sequence[int]]
+    history: Steps
     tokenizer: Tokenizer
 
+    @property
+    def given(self) -> list[int]:
+        """The target prefix."""
+        return self.ids[: self.history.prefix_length]
+
     def steps(self) -> Iterator[Step]:
-        for cursor, count in enumerate(self.settled):
-            if count:
+        """Yields each step after the target prefix."""
+        for cursor, count in enumerate(self.history.counts):
+            if count and cursor >= self.history.prefix_length:
                 tokens = self.ids[cursor : cursor + count]
-                drafts = [int(token) for token in self.drafts[cursor] if token >= 0]
-                passed = len(tokens) - (drafts[:count] != tokens)
-                rejected = drafts[passed:] if passed < count else []
-                yield Step(tokens[:passed], rejected, tokens[passed:])
+                drafts = [int(token) for token in self.history.drafts[cursor] if token >= 0]
+                if drafts[:count] == tokens:
+                    yield Step(accepted=tokens, rejected=[], own=[])
+                else:
+                    yield Step(accepted=tokens[:-1], rejected=drafts[count - 1 :], own=tokens[-1:])
 
 
 def as_html(trace: Trace) -> str:
     """For a notebook."""
     counts = collections.Counter(len(step.accepted) for step in trace.steps())
-    return f'{_STYLE}<div class="specdec">{_section(trace)}{_header(counts, len(trace.ids))}</div>'
+    return f'{_STYLE}<div class="specdec">{_section(trace)}{_header(counts, _decoded(trace))}</div>'
 
 
 @contextlib.contextmanager
-def open_page(path: Path) -> Iterator[Callable[[int, Trace], None]]:
+def open_page(path: Path, label: str) -> Iterator[Callable[[int, Trace], None]]:
     """Gives a function that adds a numbered row. The page is whole however the job ends."""
     counts: collections.Counter[int] = collections.Counter()
     tokens = 0
@@ -80,26 +95,33 @@ def open_page(path: Path) -> Iterator[Callable[[int, Trace], None]]:
     def add(number: int, trace: Trace) -> None:
         nonlocal tokens
         counts.update(len(step.accepted) for step in trace.steps())
-        tokens += len(trace.ids)
+        tokens += _decoded(trace)
         file.write(_section(trace, f"{number}. ").encode())
 
-    with open_bytes(path, "w") as file:
-        file.write(f'{_PAGE}{_STYLE}<div class="specdec">\n'.encode())
+    with open_growing(path) as file:
+        file.write(f'{_PAGE}<!-- {label} -->{_STYLE}<div class="specdec">\n'.encode())
         try:
             yield add
         finally:
             file.write(f"{_header(counts, tokens)}</div></body></html>\n".encode())
+            file.publish()
+
+
+def _decoded(trace: Trace) -> int:
+    return len(trace.ids) - len(trace.given)
 
 
 def _section(trace: Trace, label: str = "") -> str:
     boxes: list[str] = []
-    settled: list[int] = []
+    so_far = trace.given
+    if so_far:
+        boxes.append(html.escape(_added(trace.tokenizer, [], so_far)))
     for step in trace.steps():
-        parts = {"ins": _added(trace.tokenizer, settled, step.accepted)}
-        settled += step.accepted
-        parts["del"] = _added(trace.tokenizer, settled, step.rejected)
-        parts["b"] = _added(trace.tokenizer, settled, step.own)
-        settled += step.own
+        parts = {"ins": _added(trace.tokenizer, so_far, step.accepted)}
+        so_far += step.accepted
+        parts["del"] = _added(trace.tokenizer, so_far, step.rejected)
+        parts["b"] = _added(trace.tokenizer, so_far, step.own)
+        so_far += step.own
         marked = (f"<{tag}>{html.escape(text)}</{tag}>" for tag, text in parts.items() if text)
         boxes.append(f'<span class="step">{"".join(marked)}</span>')
     source = f'<p class="source" dir="auto">{label}{html.escape(trace.source)}</p>'

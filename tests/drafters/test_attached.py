@@ -9,7 +9,7 @@ import tiny
 from scripted import first_state
 
 from specdec_jax import SpecDec, SpecDecError
-from specdec_jax.drafters import card, storage
+from specdec_jax.drafters import card
 from specdec_jax.drafters.attached import training
 from specdec_jax.drafters.card import Card
 from specdec_jax.files.paths import Path
@@ -63,24 +63,8 @@ def test_a_chain_that_stops_when_in_doubt_wastes_fewer_drafts(t5_folder, trained
     assert speed(sparing) > 0.75 * speed(fixed)
 
 
-def test_a_drafter_with_no_tree_head_drafts_a_chain_and_can_gain_one(cli, tmp_path):
-    old, new = STORED / "v2/run", tmp_path / "new"
-    model = tiny.write_t5(tmp_path / "model")
-    flags = [
-        "--model",
-        model,
-        "--input",
-        STORED / "v2/source.txt",
-        "--steps",
-        30,
-        "--evaluations",
-        1,
-    ]
-    assert cli("train", "--start-from", old, "--trains", "tree", *flags, "--output", new)[0] == 0
-    before, after = (storage.read_weights(Path(folder)) for folder in (old, new))
-    assert {name.split(".")[0] for name in after.keys() - before.keys()} == {"tree"}
-    jax.tree.map(np.testing.assert_array_equal, before, {name: after[name] for name in before})
-    chained = SpecDec.from_pretrained(model, old)
+def test_a_drafter_with_no_tree_head_drafts_a_chain(tmp_path):
+    chained = SpecDec.from_pretrained(tiny.write_t5(tmp_path / "model"), STORED / "v2/run")
     assert chained.generate(UNSEEN, tree_size=9) == chained.generate(UNSEEN, block_size=3)
 
 

@@ -1,7 +1,6 @@
 import jax
 import jax.numpy as jnp
 import pytest
-from scripted import ScriptedVerifier
 
 from specdec_jax.drafters.copy import CopyDrafter
 from specdec_jax.drafters.protocol import NO_GUESS, Progress
@@ -11,7 +10,7 @@ from specdec_jax.runtime.batching import pad_sources
 def draft_after(source, output, k=3, method="draft", *more):
     """Settles the output a token at a time, and drafts."""
     drafter = CopyDrafter()
-    state = drafter.start(ScriptedVerifier(None), pad_sources([source], 1), None, 0)
+    state = drafter.start(None, pad_sources([source], 1), None, 0)
     tokens = jnp.array([[0, *output, 9, 9]])
     for cursor in range(len(output) + 1):
         progress = Progress(tokens, jnp.array([cursor]), jnp.array([False]))

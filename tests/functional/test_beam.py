@@ -5,8 +5,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import tiny
+from scripted import decode
 
-from specdec_jax.functional.beam import Beam, beam_search
+from specdec_jax.functional.policies import Beam, Policy
 from specdec_jax.functional.rules import Rules
 from specdec_jax.kernels.protocol import Span
 from specdec_jax.runtime.batching import pad_sources
@@ -15,13 +16,7 @@ SOURCES = [[5, 9, 4, 8, 1], [7, 3, 1], [12, 1]]
 
 
 def search(verifier, sources, rules, beam):
-    source = pad_sources(sources, len(sources))
-    cache = verifier.new_cache(verifier.encode(source), source.lengths, 13)
-    run = jax.jit(beam_search, static_argnums=5)
-    best, _ = run(verifier, cache, pad_sources([], len(sources), 0), rules, beam, 13)
-    tokens, lengths = best.tokens[:, 0], best.lengths[:, 0]
-    rows = zip(tokens, lengths, strict=True)
-    return [tokens[1 : length + 1].tolist() for tokens, length in rows]
+    return [row.ids for row in decode(verifier, None, sources, Policy(rules, beam=beam))]
 
 
 @pytest.mark.parametrize("penalty", [0.0, 1.0, 2.0])
@@ -36,7 +31,7 @@ def test_a_beam_that_holds_every_output_finds_the_best(penalty):
         source = pad_sources([ids] * len(texts), len(texts))
         cache = verifier.new_cache(verifier.encode(source), source.lengths, 3)
         inputs = jnp.array([[0, *text, 0][:3] for text in texts])
-        logits = verifier.score(cache, inputs, Span.leading(jnp.full(len(texts), 3)))[0].logits
+        logits = verifier.decode(cache, inputs, Span.leading(jnp.full(len(texts), 3)))[0].logits
         rows = zip(np.asarray(jax.nn.log_softmax(logits)), texts, strict=True)
         return texts[np.argmax([p[range(len(t)), t].sum() / len(t) ** penalty for p, t in rows])]
 

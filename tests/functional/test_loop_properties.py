@@ -8,10 +8,10 @@ import numpy as np
 import oracle
 import pytest
 import tiny
-from scripted import ScriptedDrafter, decode, first_state, outputs
+from scripted import ScriptedDrafter, decode, outputs, sized
 
+from specdec_jax import functional as F
 from specdec_jax.drafters.copy import CopyDrafter
-from specdec_jax.functional import loop
 from specdec_jax.functional.acceptance import Relaxation
 from specdec_jax.functional.policies import Drafts, Policy
 from specdec_jax.functional.rules import Rules
@@ -158,13 +158,15 @@ def test_the_arithmetic_of_a_gpu_and_of_a_tpu_gives_greedys_output(monkeypatch, 
             assert scores.max() - scores[token] <= (0.15 if dtype == "bfloat16" else 0)
 
 
-def test_the_loop_resumes_after_any_budget():
+def test_generate_is_start_and_then_steps_of_draft_verify_and_accept():
     verifier, drafter, sources = model("t5"), CopyDrafter(), [[5, 9, 12, 1], [7, 7, 3, 8, 20, 1]]
-    policy = Policy(dataclasses.replace(TRIGRAMS, min_new_tokens=20), drafts=Drafts(4))
-    state = jax.jit(first_state)(verifier, drafter, pad_sources(sources, 2), policy)
-    run = jax.jit(loop.run)
-    state = run(verifier, drafter, state, policy, 3, 2)[1]
-    assert [row.steps for row in outputs(state)] == [3, 3]
-    while not state.progress.done.all():
-        state = run(verifier, drafter, state, policy, 2, 2)[1]
-    assert outputs(state) == decode(verifier, drafter, sources, policy)
+    policy = sized(Policy(dataclasses.replace(TRIGRAMS, min_new_tokens=20), drafts=Drafts(4)))
+    state = F.start(verifier, drafter, pad_sources(sources, 2), policy)
+    for _ in range(3):
+        state = F.step(verifier, drafter, state, policy)
+    assert [row.steps for row in outputs(state.output())] == [3, 3]
+    while not state.done.all():
+        block, state = F.draft(verifier, drafter, state, policy)
+        verified, state = F.verify(verifier, state, block, policy)
+        state = F.accept(verifier, drafter, state, block, verified, policy)
+    assert outputs(state.output()) == decode(verifier, drafter, sources, policy)

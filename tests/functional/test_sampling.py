@@ -1,3 +1,5 @@
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,9 +9,13 @@ from scipy.stats import chisquare
 from scripted import ScriptedDrafter, ScriptedVerifier, decode
 
 from specdec_jax import SpecDec
+from specdec_jax.drafters.copy import CopyDrafter
 from specdec_jax.functional.policies import Drafts, Policy
 from specdec_jax.functional.rules import Rules
-from specdec_jax.functional.sampling import Sampling, perturb
+from specdec_jax.functional.sampling import Sampling, filtered, gumbel_noise
+from specdec_jax.kernels import XlaKernels, choose_kernels
+from specdec_jax.models.builder import Builder, given_weights, named_weights
+from specdec_jax.models.transformer import EncoderDecoder
 
 CHANCES = np.array([0.4, 0.05, 0.3, 0.1, 0.15])
 TEXTS = tiny.sentences(12)
@@ -44,17 +50,43 @@ def test_the_cuts_are_those_of_a_sort(monkeypatch, branch):
     monkeypatch.setattr(jax.lax, "platform_dependent", lambda **branches: branches[branch]())
     scores = np.random.default_rng(0).normal(0, 3, (4, 3, 2000)).astype(np.float32)
     scores[:, :, :50] = -np.inf
-    ranked, zeros = -np.sort(-scores), jnp.zeros(4, int)
+    ranked = -np.sort(-scores)
 
     def kept(**settings):
-        return np.isfinite(
-            perturb(Sampling(np.uint32(0), **settings), scores, zeros, jnp.zeros((4, 3), int))
-        )
+        return np.isfinite(filtered(Sampling(np.uint32(0), **settings), jnp.array(scores)))
 
     np.testing.assert_array_equal(kept(top_k=37), scores >= ranked[:, :, 36:37])
     np.testing.assert_array_equal(kept(top_k=5000), np.isfinite(scores))
     counts = (np.cumsum(jax.nn.softmax(ranked), -1) < 0.9).sum(-1) + 1
     np.testing.assert_array_equal(kept(top_p=0.9).sum(-1), counts)
+
+
+def test_the_noise_is_jaxs_own_for_the_key_and_the_position():
+    key = jax.random.key(11)
+    expected = jax.random.gumbel(jax.random.fold_in(key, 5), (3000,))
+    noise = jax.jit(gumbel_noise)(
+        jax.random.key_data(key)[None], jnp.array([[5]]), jnp.arange(3000)
+    )
+    np.testing.assert_array_equal(noise[0, 0], expected)
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_sampling_from_the_best_few_gives_the_samples_of_all_the_logits(tied):
+    """With `tied`, half of the tokens have one score, so that the best few cannot hold them."""
+    plain = tiny.model("t5", XlaKernels())
+    weights = {name: np.array(array) for name, array in named_weights(plain).items()}
+    if tied:
+        weights["head.weight"][8:20] = weights["head.weight"][8]
+    build = Builder(given_weights(weights), choose_kernels())
+    verifier, sources = EncoderDecoder(build, plain.config).with_screen(), [[5, 9, 1], [7, 1]] * 4
+    rules = Rules(12, forced_first=(4, 6), no_repeat_ngram_size=2, repetition_penalty=1.2)
+    few = Sampling.of(np.uint32(3), temperature=1.5, top_k=3, top_p=0.95)
+    of_few, of_all = (
+        decode(verifier, CopyDrafter(), sources, Policy(rules, drafts=Drafts(2), sampling=sampling))
+        for sampling in (few, dataclasses.replace(few, candidates=0))
+    )
+    assert few.candidates == 4 and of_few == of_all
+    assert len({tuple(row.ids) for row in of_few}) > 4
 
 
 def test_a_seed_gives_one_output_whatever_the_drafter_k_or_batch(t5_folder, trained):

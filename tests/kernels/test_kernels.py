@@ -12,7 +12,15 @@ import tiny
 
 from specdec_jax.drafters.protocol import Tree
 from specdec_jax.functional.block import Block
-from specdec_jax.kernels import ROUNDING, CpuKernels, XlaKernels, choose_kernels, instruction_sets
+from specdec_jax.kernels import (
+    ROUNDING,
+    CpuKernels,
+    XlaKernels,
+    choose_kernels,
+    instruction_sets,
+    ranking,
+)
+from specdec_jax.kernels.limits import Limits
 from specdec_jax.kernels.protocol import Dense, Span
 from specdec_jax.runtime.batching import pad_sources
 
@@ -156,7 +164,7 @@ def test_attention_and_the_cache_write(cpu, causal, reach, slots, length, dim):
 
 
 @pytest.mark.parametrize("kernels", [XLA, choose_kernels()])
-def test_reorder_follow_and_take_move_the_filled_slots(kernels):
+def test_follow_and_take_move_the_filled_slots(kernels):
     entries, queries, full = (
         jnp.array(normal(4, 21, 3, 2, 5)),
         normal(4, 2, 3, 5),
@@ -172,8 +180,6 @@ def test_reorder_follow_and_take_move_the_filled_slots(kernels):
         )
         np.testing.assert_array_equal(*found)
 
-    rows = counts(1, 0, 2, 0)
-    assert_holds(kernels.reorder(kv_of(entries), rows, full - 2), entries[rows])
     taken = kernels.take(kv_of(entries), kv_of(-entries), counts(3, 1), counts(0, 2), full - 2)
     assert_holds(taken, entries.at[counts(0, 2)].set(-entries[counts(3, 1)]))
     followed = kernels.follow(kv_of(entries), full - 7, jnp.tile(counts(0, 2, 3, 6), (4, 1)))
@@ -187,6 +193,28 @@ def test_argmax_takes_the_first_of_a_tie(cpu, size):
     np.testing.assert_array_equal(cpu.argmax(scores), scores.argmax(-1))
 
 
+@pytest.mark.parametrize("normalize", ["never", "before", "before and after"])
+def test_the_best_tokens_and_their_log_probabilities(cpu, normalize):
+    """There are more positions than the kernel holds at once, and more tokens than XLA sorts."""
+    x, weights, live = normal(2, 40, 9), normal(1500, 9), counts(40, 23)
+    lists = np.random.default_rng(0).integers(-1, 1500, (2, 2, 40, 300), np.int32)
+    limits = Limits((jnp.array(lists[0]),), (jnp.array(lists[1]),), 1.3)
+
+    def found(kernels):
+        head = dense(kernels, weights, bias=normal(1500))
+        scores, tokens = kernels.top_tokens(x, head, None, limits, live, 20, normalize)
+        return scores, tokens, kernels.log_probabilities(x, head, lists[0, :, :, :3], live)
+
+    for actual, expected in zip(found(cpu), jax.jit(found, static_argnums=0)(XLA), strict=True):
+        assert_live_close(actual, expected, live)
+
+
+def test_a_large_top_k_is_laxs_with_its_order_of_ties():
+    scores = normal(3, 5000).round(1)
+    scores[0, 10:] = -np.inf
+    np.testing.assert_array_equal(ranking.top_k(scores, 40), jax.lax.top_k(scores, 40))
+
+
 @pytest.mark.parametrize("family", ["t5", "bart"])
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "int8"])
 def test_a_block_gets_the_very_bits_of_single_steps(cpu, family, dtype):
@@ -194,7 +222,7 @@ def test_a_block_gets_the_very_bits_of_single_steps(cpu, family, dtype):
     tokens = np.random.default_rng(0).integers(0, tiny.VOCAB, (3, 20), np.int32)
     sources = [[4, 8, 15, 16, 1], [3] * 30, [9, 1]]
     prefill = jax.jit(lambda m, source: m.new_cache(m.encode(source), source.lengths, 40))
-    score = jax.jit(type(model).score)
+    score = jax.jit(type(model).decode)
     cache = prefill(model, pad_sources(sources, 3))
     block, _ = score(model, cache, tokens, Span.leading(counts(20, 20, 20)))
     cache = prefill(model, pad_sources(sources[:1], 1))

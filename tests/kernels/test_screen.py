@@ -31,12 +31,15 @@ def hard_case(random):
 
 @pytest.mark.parametrize("isa", instruction_sets())
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "int8"])
-def test_the_best_token_is_the_full_heads(isa, dtype):
+@pytest.mark.parametrize("count", [1, 12])
+def test_the_best_tokens_are_the_full_heads(isa, dtype, count):
     kernels, random = CpuKernels(isa), np.random.default_rng(0)
     live = jnp.array([SHAPE[1], SHAPE[1] - 1], jnp.int32)
     full = jax.jit(lambda x, head: kernels.linear(x, head, live))
     best = jax.jit(
-        lambda x, head, limits: kernels.best(x, head, kernels.screen(head), limits, live)
+        lambda x, head, limits: kernels.top_tokens(
+            x, head, kernels.screen(head), limits, live, count, "never"
+        )[1]
     )
     for _ in range(60):
         (weights, x, bias), penalty = hard_case(random), np.float32(random.choice([0.7, 1.3]))
@@ -54,4 +57,5 @@ def test_the_best_token_is_the_full_heads(isa, dtype):
         for ids, changed in ((penalised, lowered), (banned, -np.inf)):
             scores = np.where((ids[..., None] == np.arange(VOCAB)).any(2), changed, scores)
         found = best(x, head, Limits((banned,), (penalised,), float(penalty)))
-        np.testing.assert_array_equal(found.ravel()[:-1], scores.argmax(-1).ravel()[:-1])
+        expected = np.argsort(-scores, kind="stable")[:, :, :count]
+        np.testing.assert_array_equal(*(ids.reshape(-1, count)[:-1] for ids in (found, expected)))

@@ -65,7 +65,7 @@ def hub(t5_folder, tmp_path, monkeypatch):
 
 
 def identity(model, **options):
-    return SpecDec.from_pretrained(model, "none", **options)._generator.model.identity
+    return SpecDec.from_pretrained(model, "none", **options)._pretrained.identity
 
 
 def test_a_revisions_files_all_come_from_one_commit(hub):

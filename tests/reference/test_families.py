@@ -102,7 +102,7 @@ def saved(folder, family, tokenizer, **settings):
 
 def assert_same(folder, model, tokenizer, ours, texts=TEXTS, lead="", **theirs):
     loaded = SpecDec.from_pretrained(folder / "model")
-    encode = loaded._generator.model.encoder(DecodeOptions(**ours))
+    encode = loaded._pretrained.encoder(DecodeOptions(**ours))
     inputs = [tokenizer(lead + text, return_tensors="pt") for text in texts]
     assert [encode(text).ids for text in texts] == [row.input_ids[0].tolist() for row in inputs]
     for beams in (1, 3):
@@ -251,7 +251,7 @@ def test_copy_drafts_the_outputs_ids_where_there_are_two_vocabularies(tmp_path):
     tokenizer = marian(tmp_path, separate=True)
     sizes = {"decoder_vocab_size": len(tokenizer.target_encoder)}
     saved(tmp_path, "marian", tokenizer, **SHAPE, **sizes, share_encoder_decoder_embeddings=False)
-    verifier = SpecDec.from_pretrained(tmp_path / "model")._generator.model.verifier
+    verifier = SpecDec.from_pretrained(tmp_path / "model").verifier
     source = pad_sources([list(tokenizer.encoder.values())[:32]], 1)
     expected = [tokenizer.target_encoder.get(piece, -1) for piece in tokenizer.encoder][:32]
     assert copyable(verifier, source)[0].tolist()[: len(expected)] == expected

@@ -21,7 +21,7 @@ def both(request, tmp_path):
         tmp_path / "model", family, settings, own_head=family == "t5", generation={"max_length": 14}
     )
     ours = SpecDec.from_pretrained(tmp_path / "model")
-    encode = ours._generator.model.tokenizer.encode_source
+    encode = ours.tokenizer.encode_source
     return ours, theirs, [torch.tensor([encode(text, 64).ids]) for text in TEXTS]
 
 

@@ -50,7 +50,7 @@ def assert_same_logits(reference, folder):
     random = np.random.default_rng(0)
     source, tokens = (random.integers(3, tiny.VOCAB, length).tolist() for length in (50, 40))
     expected = reference(torch.tensor([source]), decoder_input_ids=torch.tensor([tokens])).logits[0]
-    verifier = SpecDec.from_pretrained(folder)._generator.model.verifier
+    verifier = SpecDec.from_pretrained(folder).verifier
     actual = [oracle.logits_after(verifier, source, tokens[: n + 1]) for n in range(len(tokens))]
     # Rounding grows with the logits, which are large where a tied head is not scaled.
     np.testing.assert_allclose(actual, expected, atol=1e-4 * float(expected.abs().max()))
@@ -111,7 +111,7 @@ def test_generation_rules(tmp_path, family, settings, rules):
     reference = saved(tmp_path, family, settings, own_head=family == "t5", generation=rules)
     model, texts = SpecDec.from_pretrained(tmp_path), tiny.sentences(8)
     for text, result in zip(texts, model.generate(texts, block_size=4), strict=True):
-        source = torch.tensor([model._generator.model.tokenizer.encode_source(text, 64).ids])
+        source = torch.tensor([model.tokenizer.encode_source(text, 64).ids])
         assert result.ids == reference.generate(source)[0, 1:].tolist()
 
 
@@ -140,7 +140,7 @@ def test_early_stopping(tmp_path, stopping):
     reference = saved(tmp_path, "bart", BART, generation=rules | {"eos_token_id": [1, 4, 9]})
     model, texts = SpecDec.from_pretrained(tmp_path), tiny.sentences(16)
     for text, result in zip(texts, model.generate(texts, num_beams=3), strict=True):
-        source = torch.tensor([model._generator.model.tokenizer.encode_source(text, 64).ids])
+        source = torch.tensor([model.tokenizer.encode_source(text, 64).ids])
         assert result.ids == reference.generate(source, num_beams=3)[0, 1:].tolist()
 
 

@@ -28,7 +28,7 @@ def test_an_accelerator_drafts_a_tree_that_narrows_as_the_batch_grows():
 def test_a_cpu_drafts_a_chain_that_must_be_likelier_as_the_batch_grows():
     one, four, _, largest = guesses(CPU_KERNELS)
     assert not (one.tree or four.tree) and largest == NONE
-    assert 0 < one.least_chance < four.least_chance < 1
+    assert 0 < one.min_probability < four.min_probability < 1
 
 
 @pytest.mark.parametrize(("tally", "later"), [(GOOD, CHAIN), (USELESS, NONE)])

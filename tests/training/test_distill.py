@@ -60,7 +60,7 @@ def test_the_states_are_the_verifiers(cli, distilling, t5_folder, data, tmp_path
         source = pad_sources([sentence.source], 1)
         cache = verifier.new_cache(verifier.encode(source), source.lengths, 33)
         tokens = jnp.array([[0, *sentence.output[:-1]]])
-        scored, _ = verifier.score(cache, tokens, Span.leading(jnp.array([tokens.size])))
+        scored, _ = verifier.decode(cache, tokens, Span.leading(jnp.array([tokens.size])))
         np.testing.assert_allclose(scored.states[0], sentence.states, atol=5e-3)
 
 

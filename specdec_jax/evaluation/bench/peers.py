@@ -7,11 +7,11 @@ are its own.
 import concurrent.futures
 import contextlib
 import dataclasses
-import functools
 import json
 import multiprocessing
 import os
 import statistics
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -20,6 +20,7 @@ from typing import TYPE_CHECKING, Any
 
 from specdec_jax.errors import explained, require
 from specdec_jax.evaluation.bench.system import Run, System, peak_resident_bytes
+from specdec_jax.files.examples import Example
 from specdec_jax.options.decoding import DecodeOptions
 from specdec_jax.text.tokenizer import Tokenizer
 from specdec_jax.text.vocabulary import Frame
@@ -28,7 +29,8 @@ if TYPE_CHECKING:
     from specdec_jax.runtime.pretrained import Pretrained
 
 Batch = list[list[int]]
-Decode = Callable[[list[Batch]], Batch]  # batches of source ids -> all their output ids
+# It takes batches of source ids and, to score them, of target ids. It returns all the output ids.
+Decode = Callable[[list[Batch], list[Batch] | None], Batch]
 Threads = tuple[int, int]  # CTranslate2's `inter_threads` and `intra_threads`
 
 
@@ -43,6 +45,8 @@ class PeerJob:
     batch_size: int
     rules: dict[str, Any]  # the fields of Rules
     caps: list[int]  # by the source's length
+    target_frame: Frame
+    search: dict[str, Any]  # The settings of beam search or sampling, in transformers' names.
 
     def cap(self, sources: Batch) -> int:
         return self.caps[max(map(len, sources))]
@@ -57,7 +61,14 @@ class PeerJob:
             Checkpoint(model.name).adapter is None,
             "--peers needs a whole checkpoint, and not an adapter; merge it with peft first",
         )
-        repository, rules = Repository(model.name), model.policy(options).rules
+        repository, policy = Repository(model.name), model.policy(options)
+        rules, search = policy.rules, dict[str, Any](num_beams=options.num_beams, do_sample=False)
+        if beam := policy.beam:
+            stopping = {"full": True, "likely": False, "never": "never"}[beam.early_stopping]
+            search |= {"length_penalty": beam.length_penalty, "early_stopping": stopping}
+        if sampling := policy.sampling:
+            search |= {"do_sample": True, "temperature": sampling.temperature}
+            search |= {"top_k": sampling.top_k or 0, "top_p": sampling.top_p or 1.0}
         limit = source_limit(model.config, options)
         return cls(
             model=repository.id,
@@ -69,11 +80,13 @@ class PeerJob:
             batch_size=options.batch_size or 1,
             rules=vars(rules),
             caps=list(map(rules.cap, range(limit + 1))),
+            target_frame=model.target_frame(rules),
+            search=search,
         )
 
 
 @contextlib.contextmanager
-def start_peers(job: PeerJob, int8: bool, sample: list[str]) -> Iterator[dict[str, System]]:
+def start_peers(job: PeerJob, int8: bool, sample: list[Example]) -> Iterator[dict[str, System]]:
     """CTranslate2 runs in our type and in int8, each with its best threads for the `sample`."""
     types = {"ctranslate2": "int8" if int8 else "float32"}
     types |= {} if int8 else {"ctranslate2-int8": "int8"}
@@ -107,9 +120,9 @@ class _Peer:
     process: concurrent.futures.Executor
     threads: Threads | None = None
 
-    def run(self, texts: list[str]) -> Run:
+    def run(self, examples: list[Example]) -> Run:
         with explained("a peer failed"):
-            return self.process.submit(_run, texts).result()
+            return self.process.submit(_run, examples).result()
 
     def peak_bytes(self) -> int:
         return self.process.submit(peak_resident_bytes).result()
@@ -128,16 +141,25 @@ def _load(peer: Callable[..., Decode], job: PeerJob, *args: Any) -> None:
     _loaded = job, peer(job, *args)
 
 
-def _run(texts: list[str]) -> Run:
+def _run(examples: list[Example]) -> Run:
     job, decode = _loaded
-    began, size = time.perf_counter(), job.batch_size
-    encode = functools.partial(job.tokenizer.encode_source, limit=job.source_limit, frame=job.frame)
-    sources = [encode(job.prefix + text).ids for text in texts]
-    batches = [sources[first : first + size] for first in range(0, len(sources), size)]
-    outputs = [_until_end(row, job) for row in decode(batches)]
+    began, tokenizer, size = time.perf_counter(), job.tokenizer, job.batch_size
+
+    def batched(rows: Batch) -> list[Batch]:
+        return [rows[first : first + size] for first in range(0, len(rows), size)]
+
+    texts = [f"{job.prefix}{example.source}" for example in examples]
+    sources = [tokenizer.encode_source(text, job.source_limit, job.frame).ids for text in texts]
+    targets = [
+        tokenizer.encode_target(str(example.target), sys.maxsize, job.target_frame).ids
+        for example in examples
+        if example.target is not None
+    ]
+    outputs = [_until_end(row, job) for row in decode(batched(sources), batched(targets))]
     for row in outputs:
-        job.tokenizer.decode(row)
-    return Run(outputs, sum(map(len, outputs)), time.perf_counter() - began, None)
+        tokenizer.decode(row)
+    tokens = sum(map(len, outputs))
+    return Run(outputs, tokens, tokens, time.perf_counter() - began, None)
 
 
 def _quiet_transformers() -> Any:
@@ -156,7 +178,7 @@ def _convert(job: PeerJob, folder: str) -> None:
     converter.convert(folder, force=True)
 
 
-def _best_threads(job: PeerJob, folder: str, dtype: str, sample: list[str]) -> Threads:
+def _best_threads(job: PeerJob, folder: str, dtype: str, sample: list[Example]) -> Threads:
     """It tries all the cores and half of them, since two may be threads of one physical core.
 
     Each of `inter_threads` decodes a batch of its own. Batch 1 means one source at a time.
@@ -181,7 +203,7 @@ def _ctranslate2(job: PeerJob, folder: str, dtype: str, threads: Threads) -> Dec
     )
     pieces = json.loads(Path(folder, "shared_vocabulary.json").read_bytes())
     ids = {piece: index for index, piece in enumerate(pieces)}
-    rules = job.rules
+    rules, search = job.rules, job.search
     # It cannot force a last token, so it stops one short and we add that token.
     last = list(rules["forced_last"][:1])
     # For mBART-cc25 it has no start token, and takes the language from the target's prefix.
@@ -189,14 +211,19 @@ def _ctranslate2(job: PeerJob, folder: str, dtype: str, threads: Threads) -> Dec
     start = [rules["start_token"]] * startless
     first = [pieces[token] for token in [*start, *rules["forced_first"][:1]]]
     # It has dropped opus-mt's last token, <pad>, so that token needs no ban.
-    banned = [[pieces[token]] for token in rules["suppressed"] if token < len(pieces)]
+    words = [*((token,) for token in rules["suppressed"]), *rules["bad_words"]]
+    banned = [[pieces[token] for token in word] for word in words if max(word) < len(pieces)]
 
     def submit(sources: Batch) -> list[Any]:
         cap = job.cap(sources) - len(last)
         return translator.translate_batch(
             [[pieces[token] for token in source] for source in sources],
             target_prefix=[first] * len(sources) if first else None,
-            beam_size=1,
+            beam_size=search["num_beams"],
+            length_penalty=search.get("length_penalty", 1),
+            sampling_topk=search.get("top_k", 1),
+            sampling_topp=search.get("top_p", 1),
+            sampling_temperature=search.get("temperature", 1),
             max_input_length=0,
             max_decoding_length=max(cap, 1),
             min_decoding_length=min(rules["min_new_tokens"], cap),
@@ -207,7 +234,16 @@ def _ctranslate2(job: PeerJob, folder: str, dtype: str, threads: Threads) -> Dec
             asynchronous=True,
         )
 
-    def decode(batches: list[Batch]) -> Batch:
+    def score(sources: Batch, targets: Batch) -> list[Any]:
+        # It adds the end token to each target itself.
+        spelt = [[[pieces[token] for token in row] for row in side] for side in (sources, targets)]
+        unended = [row[: len(row) - len(job.target_frame[1])] for row in spelt[1]]
+        return translator.score_batch(spelt[0], unended, max_input_length=0, asynchronous=True)
+
+    def decode(batches: list[Batch], targets: list[Batch] | None) -> Batch:
+        if targets:
+            scored = [row for pair in zip(batches, targets, strict=True) for row in score(*pair)]
+            return [[ids[piece] for piece in row.result().tokens] for row in scored]
         awaited = [row for batch in batches for row in submit(batch)]
         return [[ids[piece] for piece in row.result().hypotheses[0]] + last for row in awaited]
 
@@ -221,19 +257,32 @@ def _transformers(job: PeerJob) -> Decode:
     loader = _quiet_transformers().AutoModelForSeq2SeqLM
     model = loader.from_pretrained(job.model, revision=job.revision, dtype=torch.float32).to(device)
     names = ("min_new_tokens", "no_repeat_ngram_size", "repetition_penalty")
-    settings = {name: job.rules[name] for name in names} | {"num_beams": 1, "do_sample": False}
+    settings = {name: job.rules[name] for name in names} | job.search
     settings["decoder_start_token_id"] = job.rules["start_token"]
     settings["forced_bos_token_id"] = next(iter(job.rules["forced_first"]), None)
 
+    def padded(rows: Batch) -> Any:
+        tensors = [torch.tensor(row, device=device) for row in rows]
+        return torch.nn.utils.rnn.pad_sequence(tensors, True, padding_value=-100)
+
     @torch.inference_mode()
-    def decode(sources: Batch) -> Batch:
-        rows = [torch.tensor(source, device=device) for source in sources]
-        ids = torch.nn.utils.rnn.pad_sequence(rows, True, padding_value=-1)
+    def generate(sources: Batch) -> Batch:
+        ids = padded(sources)
         mask, cap = (ids >= 0).long(), job.cap(sources)
         outputs = model.generate(ids.clamp(0), attention_mask=mask, max_new_tokens=cap, **settings)
         return outputs[:, 1:].tolist()
 
-    return lambda batches: [row for batch in batches for row in decode(batch)]
+    @torch.inference_mode()
+    def score(sources: Batch, targets: Batch) -> Batch:
+        ids = padded(sources)
+        model(ids.clamp(0), attention_mask=(ids >= 0).long(), labels=padded(targets)).loss.item()
+        return targets
+
+    def decode(batches: list[Batch], targets: list[Batch] | None) -> Batch:
+        outputs = map(score, batches, targets) if targets else map(generate, batches)
+        return [row for batch in outputs for row in batch]
+
+    return decode
 
 
 def _random_step_seconds(config: dict[str, Any], source: int, steps: int, repeats: int) -> float:

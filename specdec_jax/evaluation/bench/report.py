@@ -26,7 +26,7 @@ class Figures:
     decoder_seconds: list[float] | None
     tokens_per_second: Spread
     tokens_per_step: float
-    identical: float  # the share of outputs with our greedy's ids
+    identical: float  # The share of outputs whose ids are those that we give with no drafts.
     peak_bytes: int
     compile_seconds: float | None
     threads: tuple[int, int] | None
@@ -53,8 +53,8 @@ class Report:
     ratios: list[Ratio]
 
 
-def figures(system: System, passes: list[list[Run]], greedy: list[Run]) -> Figures:
-    ids, expected = ([row for run in runs for row in run.ids] for runs in (passes[0], greedy))
+def figures(system: System, passes: list[list[Run]], reference: list[Run]) -> Figures:
+    ids, expected = ([row for run in runs for row in run.ids] for runs in (passes[0], reference))
     tokens = sum(map(len, ids))
     seconds = [sum(run.seconds for run in runs) for runs in passes]
     decoder = [sum(run.decoder_seconds or 0 for run in runs) for runs in passes]
@@ -63,7 +63,7 @@ def figures(system: System, passes: list[list[Run]], greedy: list[Run]) -> Figur
         seconds=seconds,
         decoder_seconds=decoder if all(decoder) else None,
         tokens_per_second=Spread.of(tokens / value for value in seconds),
-        tokens_per_step=tokens / sum(run.steps for run in passes[0]),
+        tokens_per_step=sum(run.tokens for run in passes[0]) / sum(run.steps for run in passes[0]),
         identical=statistics.fmean(a == b for a, b in zip(ids, expected, strict=True)),
         peak_bytes=system.peak_bytes(),
         compile_seconds=system.compile_seconds(),

@@ -28,10 +28,9 @@ from specdec_jax.models.importers.families import build_model, import_model
 from specdec_jax.models.importers.shapes import ConfigOnly
 from specdec_jax.models.transformer import EncoderDecoder
 from specdec_jax.options.decoding import LoadOptions
-from specdec_jax.runtime.batching import Request, shard_rows
+from specdec_jax.runtime.batching import Request, shard_batch_size
 from specdec_jax.runtime.engine import Engine
-from specdec_jax.runtime.scheduler import Scheduler
-from specdec_jax.runtime.search import Pace
+from specdec_jax.runtime.scheduler import Plan, Scheduler
 from specdec_jax.sharding import Layout, make_mesh
 
 STEPS, _CAP = 32, 256  # the steps that are timed together, and the slots for the output
@@ -94,7 +93,7 @@ def step_costs(
     verifier, _ = build_model(
         Builder(random_weights(0), kernels, dtype, layout, layout.model), config
     )
-    verifier.make_screen()
+    verifier = verifier.with_screen()
     run = default_config(kind) if tree else default_config(kind, block_size=max(sizes[1]))
     drafter = untrained_drafter(Builder(random_weights(1), kernels, jnp.bfloat16), run, verifier)
     free, real = Engine(verifier, _Free(), layout), Engine(verifier, drafter, layout)
@@ -102,10 +101,10 @@ def step_costs(
 
     def seconds(engine: Engine, batch_size: int, k: int) -> float:
         """Between two looks at the same rows, so that the encoder's time is left out."""
-        pace = Pace(shard_rows(batch_size, layout.data), Drafts(k, tree and k > 0))
-        requests = [Request(number, source) for number in range(pace.rows * layout.data)]
+        plan = Plan(shard_batch_size(batch_size, layout.data), Drafts(k, tree and k > 0))
+        requests = [Request(number, source) for number in range(plan.batch_size * layout.data)]
         scheduler = Scheduler(engine, Policy(Rules(_CAP)))
-        looks = filter(None, scheduler.decode(requests, pace, every=STEPS))
+        looks = filter(None, scheduler.decode(requests, plan, every=STEPS))
         first, began = next(looks), time.perf_counter()
         second, seconds = next(looks), time.perf_counter() - began
         return seconds / (second[0][1].steps - first[0][1].steps)

@@ -7,12 +7,15 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Protocol
 
+from specdec_jax.files.examples import Example
+
 
 @dataclasses.dataclass(frozen=True)
 class Run:
     """Some texts decoded: from text to text, tokenizer included."""
 
     ids: list[list[int]]
+    tokens: int  # This and `steps` leave out any target prefix.
     steps: int
     seconds: float
     decoder_seconds: float | None  # None if the system does not tell
@@ -24,7 +27,7 @@ class System(Protocol):
     def threads(self) -> tuple[int, int] | None:
         """CTranslate2's `inter_threads` and `intra_threads`."""
 
-    def run(self, texts: list[str]) -> Run: ...
+    def run(self, examples: list[Example]) -> Run: ...
 
     def peak_bytes(self) -> int: ...
 

@@ -1,21 +1,24 @@
 """Runs systems side by side, so that a drift in the machine's speed affects all alike."""
 
-import dataclasses
+import collections
 import os
 import platform
 import time
-from collections.abc import Hashable
-from typing import TypeVar
+from collections.abc import Hashable, Iterable
+from typing import Protocol, TypeVar
 
 import jax
 import numpy as np
 from tqdm.auto import tqdm
 
 from specdec_jax.evaluation.bench.system import Run, System, peak_resident_bytes
-from specdec_jax.kernels.protocol import Kernels
+from specdec_jax.files.examples import Example
+from specdec_jax.functional.policies import Drafts
 from specdec_jax.options.decoding import DecodeOptions
 from specdec_jax.result import trace_of
-from specdec_jax.runtime.generator import Generator
+from specdec_jax.runtime.device import device_name
+from specdec_jax.runtime.job import Job
+from specdec_jax.sharding import Layout
 
 Name = TypeVar("Name", bound=Hashable)
 _TURNS = 10  # in each pass
@@ -23,28 +26,39 @@ _TURNS = 10  # in each pass
 _FEWEST_BATCHES = 4
 
 
-@dataclasses.dataclass
+class MakeJob(Protocol):
+    """This is `SpecDec.job`."""
+
+    def __call__(
+        self, options: DecodeOptions, examples: Iterable[Example], *, scoring: bool = False
+    ) -> Job: ...
+
+
 class Ours:
-    generator: Generator
-    options: DecodeOptions
-    _compiling: float = 0.0
     threads = None
 
-    def run(self, texts: list[str]) -> Run:
-        engine = self.generator.engine(self.options, texts)
-        compiling, looping = engine.compiling, engine.seconds["run"]
+    def __init__(self, make_job: MakeJob, options: DecodeOptions, scoring: bool = False):
+        self._make_job, self._options, self._scoring = make_job, options, scoring
+        self._compile_seconds = 0.0
+        self.steps: collections.Counter[Drafts] = collections.Counter()
+
+    def run(self, examples: list[Example]) -> Run:
         began = time.perf_counter()
-        results = list(self.generator.job(self.options, texts).results(texts))
-        seconds = time.perf_counter() - began - (engine.compiling - compiling)
-        self._compiling = engine.compiling
+        job = self._make_job(self._options, examples, scoring=self._scoring)
+        compiled_before = job.engine.programs.compile_seconds
+        results = [result for _, result in job.run(examples)]
+        compiling = job.engine.programs.compile_seconds - compiled_before
+        seconds = time.perf_counter() - began - compiling
+        self._compile_seconds += compiling
+        self.steps += job.scheduler.steps
         traces = filter(None, map(trace_of, results))
-        accepted = [len(step.accepted) for trace in traces for step in trace.steps()]
         return Run(
             ids=[result.ids for result in results],
-            steps=sum(result.steps for result in results),
+            tokens=job.acceptance.tokens,
+            steps=job.acceptance.steps,
             seconds=seconds,
-            decoder_seconds=engine.seconds["run"] - looping or None,
-            accepted=accepted,
+            decoder_seconds=job.scheduler.run_seconds or None,
+            accepted=[len(step.accepted) for trace in traces for step in trace.steps()],
         )
 
     def peak_bytes(self) -> int:
@@ -53,23 +67,26 @@ class Ours:
         return device["peak_bytes_in_use"] if device else peak_resident_bytes()
 
     def compile_seconds(self) -> float:
-        return self._compiling
+        return self._compile_seconds
 
 
-def longest_first(generator: Generator, texts: list[str], options: DecodeOptions) -> list[int]:
-    """An order that gives every system the same batches of similar lengths."""
-    generator.job(options, first_text=texts[0])  # gives each warning once
-    lengths = [len(source.ids) for source in generator.model.encode(texts, options)]
+def longest_first(job: Job, examples: list[Example]) -> list[int]:
+    """Returns an order that gives every system the same batches of similar lengths."""
+    lengths = [len(source.ids) for source in job.encoder.encode_all(examples)]
     return np.argsort(np.negative(lengths), kind="stable").tolist()
 
 
 def take_turns(
-    systems: dict[Name, System], texts: list[str], batch_size: int, repeats: int, pause: float = 0
+    systems: dict[Name, System],
+    examples: list[Example],
+    batch_size: int,
+    repeats: int,
+    pause: float = 0,
 ) -> dict[Name, list[list[Run]]]:
     """Each system's runs, by pass. The order of the systems rotates."""
     for system in tqdm(systems.values(), "warming up", leave=False, disable=None):
-        system.run(texts[:batch_size])
-    turns = _turns(texts, batch_size)
+        system.run(examples[:batch_size])
+    turns = _turns(examples, batch_size)
     runs: dict[Name, list[list[Run]]] = {name: [[] for _ in range(repeats)] for name in systems}
     names = list(systems)
     for index in tqdm(range(repeats * len(turns)), "timing", leave=False, disable=None):
@@ -81,22 +98,22 @@ def take_turns(
     return runs
 
 
-def _turns(texts: list[str], batch_size: int) -> list[list[str]]:
+def _turns(examples: list[Example], batch_size: int) -> list[list[Example]]:
     fewest = _FEWEST_BATCHES if batch_size > 1 else 1
-    size = batch_size * max(fewest, len(texts) // (batch_size * _TURNS))
-    return [texts[first : first + size] for first in range(0, len(texts), size)]
+    size = batch_size * max(fewest, len(examples) // (batch_size * _TURNS))
+    return [examples[first : first + size] for first in range(0, len(examples), size)]
 
 
-def middle_turn(texts: list[str], batch_size: int) -> list[str]:
-    turns = _turns(texts, batch_size)
+def middle_turn(examples: list[Example], batch_size: int) -> list[Example]:
+    turns = _turns(examples, batch_size)
     return turns[(len(turns) - 1) // 2]
 
 
-def machine(kernels: Kernels) -> dict[str, str | int | None]:
+def machine(kernels_name: str, layout: Layout) -> dict[str, str | int | None]:
     return {
         "platform": platform.platform(),
         "cpus": os.cpu_count(),
-        "device": jax.local_devices()[0].device_kind,
-        "kernels": kernels.name,
+        "device": device_name(layout),
+        "kernels": kernels_name,
         "jax": jax.__version__,
     }

@@ -13,6 +13,7 @@ from specdec_jax.drafters.kinds import part, recorded_width
 from specdec_jax.evaluation.compile import programs
 from specdec_jax.evaluation.compile.topology import Topology
 from specdec_jax.evaluation.untrained import untrained_drafter
+from specdec_jax.functional.policies import Policy, policy_of
 from specdec_jax.kernels.xla import XlaKernels
 from specdec_jax.models.builder import Builder, no_weights
 from specdec_jax.models.importers.families import import_model
@@ -20,14 +21,13 @@ from specdec_jax.models.importers.generation_config import GenerationConfig, rea
 from specdec_jax.models.importers.shapes import ConfigOnly
 from specdec_jax.options.decoding import DecodeOptions, LoadOptions
 from specdec_jax.options.training import DrafterConfig, TrainConfig
-from specdec_jax.runtime.batching import bucket, shard_rows
-from specdec_jax.runtime.chooser import asked_drafts, first_guess
+from specdec_jax.runtime.batching import bucket
 from specdec_jax.runtime.engine import Engine
-from specdec_jax.runtime.policy import policy_of, search_for
+from specdec_jax.runtime.pairing import within_drafters_limit
+from specdec_jax.runtime.planner import Planner
 from specdec_jax.runtime.pretrained import source_limit
-from specdec_jax.runtime.search import Pace
 from specdec_jax.sharding import Layout, check_divides, make_mesh, shaped
-from specdec_jax.training.data.teacher import Recorder, distilling_rows
+from specdec_jax.training.data.teacher import distilling_planner
 from specdec_jax.training.verifier.model import new_model
 
 _USUAL_SOURCE_TOKENS = 1024  # for a model with no position table, since few jobs reach its limit
@@ -68,25 +68,22 @@ class PodJob:
         lenient: bool = False,
     ) -> Part:
         engine = self._engine(loading, drafter)
-        size = options.batch_size or engine.device.rows * self.layout.data
-        rows, drafts = (
-            shard_rows(size, self.layout.data),
-            asked_drafts(engine.drafter, options, lenient),
-        )
-        if drafts is None:
-            drafts = first_guess(
-                engine.drafter, rows, engine.device, engine.costs, options.beta > 1
-            )
-        return self._search(engine, options, loading, Pace(rows, drafts), not options.batch_size)
+        options = within_drafters_limit(options, engine.drafter, lenient)
+        if not (self._model.max_positions or options.max_source_tokens):
+            options = dataclasses.replace(options, max_source_tokens=_USUAL_SOURCE_TOKENS)
+        policy = policy_of(self._generation, options, self._model.max_positions)
+        planner = Planner(engine, policy, options.batch_size)
+        return self._decoding(engine, planner, policy, source_limit(self._model, options), loading)
 
     def distilling(self, run: DrafterConfig, tokens: int) -> Part:
-        engine = self._engine(
-            run.loading,
-            Recorder(recorded_width(run.kind, self._model.width) * (run.states == "stored")),
-        )
-        rows = distilling_rows(run.distill_batch_size, engine)
+        engine = self._engine(run.loading, None)
         options = dataclasses.replace(run.decoding, max_source_tokens=max(tokens, 3))
-        return self._search(engine, options, run.loading, Pace(rows), not run.distill_batch_size)
+        policy = policy_of(self._generation, options, self._model.max_positions)
+        keeps_states = run.states == "stored" and recorded_width(run.kind, self._model.width) > 0
+        planner = distilling_planner(engine, policy, keeps_states, run.distill_batch_size, None)
+        return self._decoding(
+            engine, planner, policy, source_limit(self._model, options), run.loading
+        )
 
     def training(self, run: TrainConfig, tokens: int, for_each_shard: bool) -> Part:
         """With `for_each_shard`, the run's batch is that of each data shard."""
@@ -116,20 +113,17 @@ class PodJob:
         engine.chip_bytes = self._topology.chip_bytes
         return engine
 
-    def _search(
-        self, engine: Engine, options: DecodeOptions, loading: LoadOptions, pace: Pace, shrink: bool
+    def _decoding(
+        self, engine: Engine, planner: Planner, policy: Policy, tokens: int, loading: LoadOptions
     ) -> Part:
-        model = self._model
-        if not (model.max_positions or options.max_source_tokens):
-            options = dataclasses.replace(options, max_source_tokens=_USUAL_SOURCE_TOKENS)
-        policy = policy_of(self._generation, options, model.max_positions)
-        search, tokens = search_for(engine, policy, shrink), source_limit(model, options)
-        rows = search.cache_sizes(bucket(tokens), pace)[0] // options.num_beams
-        how = f"beam {options.num_beams}" if policy.beam else pace.drafts
+        """`tokens` is the length of the longest source."""
+        scheduler, plan, longest = planner.scheduler(), planner.plan_for(0), bucket(tokens)
+        batch_size = scheduler.shape_for(longest, plan).size * self.layout.data
+        how = f"beam {policy.beam.size}" if policy.beam else plan.drafts
         return self._part(
-            f"batch {rows * self.layout.data}, {how}, {loading.quantize or loading.dtype}, "
+            f"batch {batch_size}, {how}, {loading.quantize or loading.dtype}, "
             f"{tokens} source and {policy.rules.cap(tokens)} new tokens",
-            lambda: programs.decoding(engine, search, model, bucket(tokens), pace, loading.dtype),
+            lambda: programs.decoding(engine, scheduler, self._model, longest, plan, loading.dtype),
         )
 
     def _part(self, description: str, compile: Callable[[], programs.Programs]) -> Part:

@@ -21,12 +21,11 @@ from specdec_jax.models.config import ModelConfig
 from specdec_jax.models.transformer import EncoderDecoder
 from specdec_jax.runtime.batching import Buckets
 from specdec_jax.runtime.engine import Engine
-from specdec_jax.runtime.scheduler import SENTENCE_SLOTS
-from specdec_jax.runtime.search import Pace, Search
+from specdec_jax.runtime.scheduler import SENTENCE_SLOTS, Plan, Scheduler
 from specdec_jax.sharding import Layout, bytes_on_a_chip, shaped
 from specdec_jax.training.data.batches import batch_of
 from specdec_jax.training.drafter.run import loss_of
-from specdec_jax.training.update import Updater, trained_by
+from specdec_jax.training.update import Updater
 from specdec_jax.training.verifier import model as verifier_model
 from specdec_jax.training.verifier.config import VerifierConfig
 
@@ -80,16 +79,19 @@ def measured(compile: Callable[[], Programs], limit: int, on_gpu: bool) -> Compi
 
 
 def decoding(
-    engine: Engine, search: Search, model: ModelConfig, longest: int, pace: Pace, dtype: str
+    engine: Engine, scheduler: Scheduler, model: ModelConfig, longest: int, plan: Plan, dtype: str
 ) -> Programs:
     """Memory is that of the `longest` bucket, and a step is one for sentences."""
     usual, layer = min(longest, SENTENCE_SLOTS), model.decoder.layer
-    search.compile([Buckets(usual)], pace)
-    *_, loop = engine.programs.values()
-    rows, *slots = search.cache_sizes(usual, pace)
-    caches = [(rows, layer.heads // engine.layout.model, n, layer.head_dim) for n in slots]
-    kept = engine.weights, search.compile([Buckets(longest)], pace)
-    return Programs(kept, list(engine.programs.values()), [loop], caches, _HLO_TYPES[dtype])
+    scheduler.compile([Buckets(usual)], plan)
+    *_, loop = engine.programs.compiled.values()
+    shape, heads = scheduler.shape_for(usual, plan), layer.heads // engine.layout.model
+    lengths = shape.source_slots, scheduler.cache_slots(shape)
+    caches = [(shape.size, heads, slots, layer.head_dim) for slots in lengths]
+    kept = engine.programs.weights, scheduler.compile([Buckets(longest)], plan)
+    return Programs(
+        kept, list(engine.programs.compiled.values()), [loop], caches, _HLO_TYPES[dtype]
+    )
 
 
 def training(
@@ -116,7 +118,7 @@ def training(
         width = recorded_width(config.kind, model.width) * (config.states == "stored")
         loss = loss_of(config, frequencies)
     updater = Updater(config, split, network, loss, fixed)
-    _, trained, frozen = nnx.split(network, trained_by(config), ...)  # type: ignore[misc]
+    _, trained, frozen = nnx.split(network, nnx.Param, ...)  # type: ignore[misc]
     state = trained, frozen, jax.eval_shape(updater.optimizer.init, trained)
     trained, frozen, moments = state = shaped(state, split.shardings(state))
     frame = BatchShape(config.rows_for(max(tokens)), *tokens, width, start_token)

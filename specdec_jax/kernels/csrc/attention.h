@@ -89,16 +89,16 @@ inline float Offset(const Attention& a, int64_t distance) {
   return a.bias[a.reach + std::clamp(distance, -a.reach, a.reach)];
 }
 
-// In a tree a query stands at its depth, and of the block's keys sees only its ancestors. The
+// In a tree a query stands at its depth, and of the tree's keys sees only its ancestors. The
 // others get a weight of exactly zero, so its sums are those of a chain.
 inline void TreeOffsets(const Attention& a, float* offsets) {
-  const int64_t start = a.position - a.first_query;
+  const int64_t start = a.position - a.first_node;
   std::memset(offsets, 0, a.key_count * kPanel * sizeof(float));
   for (int q = 0; q < a.query_count; ++q) {
-    const int64_t node = a.first_query + q, depth = a.depths[node];
+    const int64_t depth = a.depths[a.first_node + q];
     for (int64_t key = 0; key < a.key_count; ++key) {
       const int64_t other = key - start;
-      const bool seen = other < 0 || a.sees[node * a.block + other];
+      const bool seen = other < 0 || a.sees[q * a.nodes + other];
       offsets[key * kPanel + q] =
           seen ? Offset(a, depth - (other < 0 ? other : a.depths[other])) : -INFINITY;
     }

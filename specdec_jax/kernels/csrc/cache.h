@@ -36,24 +36,26 @@ inline void AttendAll(const Isa& isa, const Attention& all) {
     Attention a = all;
     a.query_count = std::min(kPanel, all.query_count - first);
     a.queries += first * a.query_stride, a.out += first * a.out_stride;
-    a.position += first, a.first_query = first;
+    a.position += first, a.first_node += first;
+    if (a.sees) a.sees += first * a.nodes;
     if (a.causal) a.key_count = std::min(a.key_count, a.position + a.query_count);
     isa.attention(a);
   }
 }
 
 // qkv[batch, length, heads, 3, dim] -> [batch, length, heads, dim], and the kv with the block
-// written at start[batch]. With no slots, the block attends to itself. A tree has depths[batch,
-// length] and sees[batch, length, length].
+// written at first_slot[batch]. With no slots, the block attends to itself. A tree begins at slot
+// start[batch], and has depths[batch, nodes] and sees[batch, length, nodes].
 inline ffi::Error AttendSelf(ffi::ThreadPool pool, Floats qkv, Floats, Floats bias, Counts start,
-                             Counts live, Counts depths, ffi::Buffer<ffi::PRED> sees,
+                             Counts first_slot, Counts live, Counts depths,
+                             ffi::Buffer<ffi::PRED> sees,
                              ffi::Result<Floats> out, ffi::Result<Floats> cache, bool causal,
                              float scale, int32_t isa) {
   const Kv kv(*cache);
   const int64_t length = qkv.dimensions()[1], heads = qkv.dimensions()[2], dim = kv.dim;
   const int64_t distances = bias.dimensions()[1], stride = heads * 3 * dim;
   Team::Run(pool, qkv.dimensions()[0] * heads, [&](int64_t task) {
-    const int64_t b = task / heads, h = task % heads, first = start.typed_data()[b];
+    const int64_t b = task / heads, h = task % heads, first = first_slot.typed_data()[b];
     const int count = LiveCount(live, b, length);
     const float* own = qkv.typed_data() + b * length * stride + h * 3 * dim;
     Attention a{own,
@@ -77,8 +79,9 @@ inline ffi::Error AttendSelf(ffi::ThreadPool pool, Floats qkv, Floats, Floats bi
       a.position = first, a.key_count = std::min(first + count, kv.slots);
     }
     if (OrNull(depths)) {
-      a.depths = depths.typed_data() + b * length, a.block = length;
-      a.sees = sees.typed_data() + b * length * length;
+      a.nodes = depths.dimensions()[1], a.first_node = first - start.typed_data()[b];
+      a.depths = depths.typed_data() + b * a.nodes;
+      a.sees = sees.typed_data() + b * length * a.nodes;
     }
     AttendAll(Choose(isa), a);
   });
@@ -140,25 +143,6 @@ inline ffi::Error Take(Floats, Floats other, Counts rows, Counts places, Counts 
                   count = LiveCount(filled, row, std::min(from.slots, kv.slots));
     for (int64_t plane = 0; plane < kv.planes; ++plane)
       std::copy_n(from.At(row, plane, 0), count * kv.dim, kv.At(places.typed_data()[i], plane, 0));
-  }
-  return ffi::Error::Success();
-}
-
-// Makes row b of the kv its row rows[b], as far as filled[b].
-inline ffi::Error Reorder(Floats, Counts rows, Counts filled, ffi::Result<Floats> cache) {
-  const Kv kv(*cache);
-  const int64_t batch = rows.element_count();
-  const int32_t* from = rows.typed_data();
-  const auto count = [&](int64_t b) {
-    return from[b] == b ? 0 : LiveCount(filled, b, kv.slots) * kv.dim;
-  };
-  std::vector<float> moved;
-  for (int64_t plane = 0; plane < kv.planes; ++plane) {
-    moved.clear();
-    for (int64_t b = 0; b < batch; ++b)
-      moved.insert(moved.end(), kv.At(from[b], plane, 0), kv.At(from[b], plane, 0) + count(b));
-    for (int64_t b = 0, first = 0; b < batch; first += count(b++))
-      std::copy_n(moved.data() + first, count(b), kv.At(b, plane, 0));
   }
   return ffi::Error::Success();
 }

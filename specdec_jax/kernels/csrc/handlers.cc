@@ -24,7 +24,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(specdec_normalize, Normalize, ffi::Ffi::Bind()
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(specdec_attend_self, AttendSelf, ffi::Ffi::Bind()
     .Ctx<ffi::ThreadPool>().Arg<Floats>().Arg<Floats>().Arg<Floats>().Arg<Counts>().Arg<Counts>()
-    .Arg<Counts>().Arg<ffi::Buffer<ffi::PRED>>().Ret<Floats>().Ret<Floats>()
+    .Arg<Counts>().Arg<Counts>().Arg<ffi::Buffer<ffi::PRED>>().Ret<Floats>().Ret<Floats>()
     .Attr<bool>("causal").Attr<float>("scale").Attr<int32_t>("isa"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(specdec_attend, Attend, ffi::Ffi::Bind()
     .Ctx<ffi::ThreadPool>().Arg<Floats>().Arg<Floats>().Arg<Counts>().Arg<Counts>().Ret<Floats>()
@@ -36,21 +36,22 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(specdec_follow, Follow, ffi::Ffi::Bind()
     .Arg<Floats>().Arg<Counts>().Arg<Counts>().Ret<Floats>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(specdec_take, Take, ffi::Ffi::Bind()
     .Arg<Floats>().Arg<Floats>().Arg<Counts>().Arg<Counts>().Arg<Counts>().Ret<Floats>());
-XLA_FFI_DEFINE_HANDLER_SYMBOL(specdec_reorder, Reorder, ffi::Ffi::Bind()
-    .Arg<Floats>().Arg<Counts>().Arg<Counts>().Ret<Floats>());
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(specdec_screen, Screen, ffi::Ffi::Bind()
     .Ctx<ffi::ThreadPool>().Arg<ffi::AnyBuffer>()
     .Ret<Bytes>().Ret<Floats>().Ret<Floats>().Ret<Floats>());
-XLA_FFI_DEFINE_HANDLER_SYMBOL(specdec_best, Best, ffi::Ffi::Bind()
+XLA_FFI_DEFINE_HANDLER_SYMBOL(specdec_top_tokens, TopTokens, ffi::Ffi::Bind()
     .Ctx<ffi::ThreadPool>().Arg<Floats>().Arg<ffi::AnyBuffer>().Arg<Counts>()
     .Arg<Floats>().Arg<Floats>().Arg<Counts>().Arg<Counts>()
-    .Arg<Bytes>().Arg<Floats>().Arg<Floats>().Arg<Floats>().Ret<Counts>()
-    .Attr<int64_t>("columns").Attr<float>("penalty").Attr<int32_t>("isa"));
+    .Arg<Bytes>().Arg<Floats>().Arg<Floats>().Arg<Floats>().Ret<Floats>().Ret<Counts>()
+    .Attr<int64_t>("columns").Attr<float>("penalty").Attr<bool>("normalize_before")
+    .Attr<bool>("normalize_after").Attr<int32_t>("isa"));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(specdec_log_probabilities, LogProbabilities, ffi::Ffi::Bind()
+    .Ctx<ffi::ThreadPool>().Arg<Floats>().Arg<ffi::AnyBuffer>().Arg<Counts>()
+    .Arg<Floats>().Arg<Floats>().Arg<Counts>().Ret<Floats>()
+    .Attr<int64_t>("columns").Attr<int32_t>("isa"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(specdec_argmax, Argmax, ffi::Ffi::Bind()
     .Arg<Floats>().Ret<Counts>().Attr<int32_t>("isa"));
-XLA_FFI_DEFINE_HANDLER_SYMBOL(specdec_log_total, LogTotal, ffi::Ffi::Bind()
-    .Arg<Floats>().Ret<Floats>().Attr<int32_t>("isa"));
 // clang-format on
 
 }  // namespace specdec

@@ -94,13 +94,13 @@ struct Attention {
   bool causal;
   const float* bias;  // [2 * reach + 1], by query position minus key position, clamped
   int64_t reach;
-  // For a tree of `block` nodes, of which the queries are those from `first_query`.
-  const int32_t* depths = nullptr;  // [block]
-  const bool* sees = nullptr;       // [block, block]
-  int64_t block = 0, first_query = 0;
+  // For a tree, of which the queries are the nodes from `first_node` on.
+  const int32_t* depths = nullptr;  // [nodes]
+  const bool* sees = nullptr;       // [query_count, nodes]
+  int64_t nodes = 0, first_node = 0;
 };
 
-// The terms of the upper bound that head.h derives. The arrays are by token.
+// The terms of the upper bound that screen.h derives. The arrays are by token.
 struct Bounds {
   const float *steps, *norms, *errors;
   float input_error, input_norm, shift;

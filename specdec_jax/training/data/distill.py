@@ -13,12 +13,14 @@ from typing import IO, NamedTuple
 
 from specdec_jax.drafters.kinds import recorded_width
 from specdec_jax.errors import require
+from specdec_jax.files.examples import Example
 from specdec_jax.files.paths import Path, is_remote
 from specdec_jax.functional.rules import Rules
 from specdec_jax.options.decoding import DecodeOptions
 from specdec_jax.options.training import DistillConfig
 from specdec_jax.runtime import hosts
 from specdec_jax.runtime.pretrained import Pretrained, source_limit
+from specdec_jax.runtime.sources import SourceEncoder
 from specdec_jax.sharding import Share
 from specdec_jax.training import records
 from specdec_jax.training.claim import claimed
@@ -53,7 +55,7 @@ class _Survey:
 def distill(
     config: DistillConfig,
     model: Pretrained,
-    texts: Iterable[str],
+    examples: Iterable[Example],
     folder: Path,
     deadline: float | None = None,
 ) -> Manifest:
@@ -62,19 +64,22 @@ def distill(
     With a `deadline` by `time.monotonic`, new data is of as large a sample as can be done by then.
     """
     options = _options(config, model, folder)
+    encoder = SourceEncoder(model, options)
     # The whole input is checked before hours go into it, and standard input can be read only once.
     with claimed(folder, DATA), tempfile.TemporaryFile("w+") as file:
-        spool, earlier = Spool(model.fitting(texts, options), file), records.recorded(folder, DATA)
+        spool, earlier = Spool(_checked(examples, encoder), file), records.recorded(folder, DATA)
         width = _stored_width(config, model, folder)
 
         def teacher_for(width: int) -> Teacher:
             return Teacher(model, options, width, config.distill_batch_size, spool.count)
 
-        size, encode = earlier.get("sample"), model.encoder(options)
+        size = earlier.get("sample")
         if deadline and not earlier:
-            size = affordable(teacher_for(width), spool, lambda text: encode(text).ids, deadline)
+            size = affordable(
+                teacher_for(width), spool, lambda example: encoder.encode(example).ids, deadline
+            )
         with tempfile.TemporaryFile("w+") as windows:
-            sources = (tuple(source.ids) for source in model.encode(spool.sample(size), options))
+            sources = (tuple(source.ids) for source in encoder.encode_all(spool.sample(size)))
             survey = _survey(sources, folder, model.policy(options).rules, windows)
             needed = survey.missing_vectors * width * _BYTES_PER_VALUE
             if (
@@ -123,6 +128,14 @@ def _stored_width(config: DistillConfig, model: Pretrained, folder: Path) -> int
     else:
         states = config.states
     return width if states == "stored" else 0
+
+
+def _checked(examples: Iterable[Example], encoder: SourceEncoder) -> Iterator[Example]:
+    """Leaves out empty sources, and refuses any that is too long."""
+    for example in examples:
+        if example.source:
+            encoder.check_length(example)
+            yield example
 
 
 def _options(config: DistillConfig, model: Pretrained, folder: Path) -> DecodeOptions:

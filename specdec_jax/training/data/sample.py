@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Container, Iterable, Iterator
 from typing import IO
 
+from specdec_jax.files.examples import Example
 from specdec_jax.runtime import hosts
 from specdec_jax.training.data.teacher import Teacher
 
@@ -13,33 +14,35 @@ _PILOT_BATCHES = 4
 
 
 class Spool:
-    """Texts in a file, so that a pipe's can be read again."""
+    """Sources in a file, so that a pipe's can be read again."""
 
-    def __init__(self, texts: Iterable[str], file: IO[str]):
+    def __init__(self, examples: Iterable[Example], file: IO[str]):
         self._file = file
         self.count = 0
-        for text in texts:
-            print(json.dumps(text), file=file)
+        for example in examples:
+            print(json.dumps([example.source, example.place]), file=file)
             self.count += 1
 
-    def sample(self, size: int | None) -> Iterator[str]:
+    def sample(self, size: int | None) -> Iterator[Example]:
         """Returns the same sample in every run, in the input's order. None takes every text."""
         chosen: Container[int] = range(self.count)
         if size is not None:
             chosen = set(random.Random(0).sample(range(self.count), min(size, self.count)))
         self._file.seek(0)
-        return (json.loads(line) for number, line in enumerate(self._file) if number in chosen)
+        return (
+            Example(*json.loads(line)) for number, line in enumerate(self._file) if number in chosen
+        )
 
 
 def affordable(
-    teacher: Teacher, spool: Spool, encode: Callable[[str], list[int]], deadline: float
+    teacher: Teacher, spool: Spool, encode: Callable[[Example], list[int]], deadline: float
 ) -> int | None:
     """Times a few lines, and returns how many can be distilled by the deadline, or None if all."""
     size = _PILOT_BATCHES * teacher.batch
     if spool.count <= 8 * size * teacher.shares:
         return None
     began, compiled = time.monotonic(), teacher.compiling
-    count = sum(1 for _ in teacher.decode([encode(text) for text in spool.sample(size)]))
+    count = sum(1 for _ in teacher.decode([encode(each) for each in spool.sample(size)]))
     seconds = time.monotonic() - began - (teacher.compiling - compiled)
     lines = int(count * teacher.shares / seconds * (deadline - time.monotonic()))
     lines = max(min(hosts.pooled([lines])), size)  # The slowest host decides.

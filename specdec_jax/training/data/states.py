@@ -8,17 +8,17 @@ import jax.numpy as jnp
 from specdec_jax.kernels.protocol import Span
 from specdec_jax.kernels.xla import unit_rms
 from specdec_jax.models.batch import NOTHING, Batch
-from specdec_jax.models.protocol import Verifier
+from specdec_jax.models.transformer import EncoderDecoder
 
 
 @jax.jit
-def with_states(verifier: Verifier, batch: Batch) -> Batch:
+def with_states(verifier: EncoderDecoder, batch: Batch) -> Batch:
     """What distilling would have stored."""
     memory, start = verifier.encode(batch.source), batch.shape.start_token
     tokens = jnp.pad(batch.output[:, :-1].clip(0), ((0, 0), (1, 0)), constant_values=start)
     span = Span.leading((batch.output != NOTHING).sum(axis=1, dtype=jnp.int32))
-    scored, _ = verifier.score(verifier.new_cache(memory, batch.source.lengths, 0), tokens, span)
+    scored, _ = verifier.decode(verifier.new_cache(memory, batch.source.lengths, 0), tokens, span)
     places = (batch.cursor - 1).clip(0)[:, :, None]
-    states = jnp.take_along_axis(scored.states, places, axis=1, mode="clip")
+    states = jnp.take_along_axis(scored.hidden_states, places, axis=1, mode="clip")
     shape = dataclasses.replace(batch.shape, width=memory.shape[2])
     return dataclasses.replace(batch, memory=unit_rms(memory), states=states, shape=shape)

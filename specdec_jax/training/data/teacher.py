@@ -1,62 +1,32 @@
-"""Decodes training sources with the verifier, keeping its states."""
+"""Decodes training sources with the verifier, and keeps its hidden states if they are wanted."""
 
+import dataclasses
 from collections.abc import Iterator
 
-import flax.struct
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
-from specdec_jax.drafters.protocol import NO_GUESS, Progress
 from specdec_jax.errors import if_out_of_memory
-from specdec_jax.kernels.xla import unit_rms
-from specdec_jax.models.protocol import Source, Verifier
+from specdec_jax.functional.policies import Policy
 from specdec_jax.options.decoding import DecodeOptions
-from specdec_jax.runtime.batching import Request, Sources, shard_rows
+from specdec_jax.runtime.batching import Request, Sources
 from specdec_jax.runtime.engine import Engine
-from specdec_jax.runtime.policy import search_for
+from specdec_jax.runtime.planner import Planner
 from specdec_jax.runtime.pretrained import Pretrained
-from specdec_jax.runtime.search import Pace
-from specdec_jax.runtime.worker import worker
+from specdec_jax.runtime.scheduler import Decoded, Finished, Scheduler
+from specdec_jax.runtime.worker import Worker
 from specdec_jax.training.data.shards import Sentence
 
-_FEWEST_ROWS = 32
+_SMALLEST_DEFAULT_BATCH = 32  # Distilling needs throughput alone, so a CPU takes more than usual.
 _LESS_MEMORY = "lower --distill-batch-size, or split the model with --mesh model=N"
 
 
-@flax.struct.dataclass
-class Recording:
-    """Both are scaled to unit RMS, so float16 can hold them."""
-
-    memory: Array  # [B, S, width]
-    states: Array  # [B, slots, 2 * width]
-
-
-@flax.struct.dataclass
-class Recorder:
-    """A drafter that only watches. Computing the states again would double the cost."""
-
-    width: int = flax.struct.field(pytree_node=False)
-    block_size = max_block_size = 0
-
-    def start(self, verifier: Verifier, source: Source, memory: Array, slots: int) -> Recording:
-        states = jnp.zeros((len(memory), slots, 2 * self.width), jnp.float16)
-        return Recording(unit_rms(memory)[:, :, : self.width].astype(jnp.float16), states)
-
-    def draft(self, verifier: Verifier, state: Recording, progress: Progress, k: int) -> Array:
-        return jnp.full((len(progress.cursor), k), NO_GUESS)
-
-    def observe(
-        self, state: Recording, states: Array, before: Progress, after: Progress
-    ) -> Recording:
-        rows, places = jnp.indices(states.shape[:2])
-        where = state.states.at[rows, before.cursor[:, None] + places]
-        return Recording(state.memory, where.set(states[..., : 2 * self.width].astype("float16")))
-
-
-def distilling_rows(batch_size: int | None, engine: Engine, count: int | None = None) -> int:
-    shards = engine.layout.data
-    return shard_rows(batch_size or max(_FEWEST_ROWS, engine.device.rows) * shards, shards, count)
+def distilling_planner(
+    engine: Engine, policy: Policy, keeps_states: bool, batch_size: int | None, count: int | None
+) -> Planner:
+    """Beam search knows its best output only at the end, so its loop keeps no hidden states."""
+    policy = dataclasses.replace(policy, hidden_states=keeps_states and policy.beam is None)
+    default = max(_SMALLEST_DEFAULT_BATCH, engine.device.batch_size)
+    return Planner(engine, policy, batch_size, count, default_size=default)
 
 
 class Teacher:
@@ -68,22 +38,40 @@ class Teacher:
         batch_size: int | None,
         count: int,
     ):
-        """For `count` sources. It keeps states if `width` is the model's, and none if it is 0."""
-        self._engine = engine = Engine(model.verifier, Recorder(width), model.layout)
-        self._pace, share = Pace(distilling_rows(batch_size, engine, count)), model.layout.share
-        self.batch, self.shares = self._pace.rows * len(share.shards), share.count
-        self._search = search_for(engine, model.policy(options), shrink=not batch_size)
+        """Plans for `count` sources. `width` is the model's to keep hidden states, or else 0."""
+        self._engine, self._keeps_states = Engine(model.verifier, None, model.layout), width > 0
+        self._policy, share = model.policy(options), model.layout.share
+        planner = distilling_planner(self._engine, self._policy, width > 0, batch_size, count)
+        self._scheduler, self._plan = planner.scheduler(), planner.plan_for(0)
+        self.batch, self.shares = self._plan.batch_size * len(share.shards), share.count
 
     @property
     def compiling(self) -> float:
-        return self._engine.compiling
+        """The seconds spent on compiling so far."""
+        return self._engine.programs.compile_seconds
 
     def decode(self, sources: Sources) -> Iterator[tuple[int, Sentence]]:
-        """The index and the sentence of each of this host's sources, as they finish."""
-        requests = [Request(*pair) for pair in enumerate(sources)]
-        with if_out_of_memory(_LESS_MEMORY), worker() as start:
-            for index, found in start(self._search.decode(requests, self._pace)):
-                source, output = np.array(sources[index], np.int32), np.array(found.ids, np.int32)
-                memory, states = found.seen.memory[: len(source)], found.seen.states[: len(output)]
-                # These are copied, since a slice would keep its neighbours in memory.
-                yield index, Sentence(source, np.array(memory), output, np.array(states))
+        """Yields the index and the sentence of each of this host's sources, as they finish."""
+        with if_out_of_memory(_LESS_MEMORY), Worker[tuple[int, Decoded]]() as device:
+            device.start(self._outputs(sources))
+            for index, decoded in device.results():
+                source, output = np.array(sources[index], np.int32), np.array(decoded.ids, np.int32)
+                if (kept := decoded.hidden_states) is None:
+                    yield index, Sentence.of_ids(source, output)
+                else:  # The states are copied, since a slice would keep its whole batch in memory.
+                    memory, states = kept.memory[: len(source)], kept.decoder[: len(output)]
+                    yield index, Sentence(source, np.array(memory), output, np.array(states))
+
+    def _outputs(self, sources: Sources) -> Iterator[Finished]:
+        requests = [Request(index, source) for index, source in enumerate(sources)]
+        decoded = self._scheduler.decode(requests, self._plan)
+        if not (self._keeps_states and self._policy.beam):
+            yield from decoded
+            return
+        # One teacher-forced pass over the best beams gives their hidden states.
+        for finished in decoded:
+            for index, output in finished:
+                requests[index] = requests[index]._replace(target=output.ids)
+            yield []
+        scoring = Policy(self._policy.rules, hidden_states=True)
+        yield from Scheduler(self._engine, scoring, fit_memory=True).score(requests, self._plan)

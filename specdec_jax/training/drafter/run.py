@@ -6,7 +6,6 @@ import math
 from collections.abc import Collection
 from typing import Any
 
-import jax
 import numpy as np
 
 from specdec_jax.drafters.card import Card, holds_drafter
@@ -68,8 +67,8 @@ def train_drafter(config: DrafterConfig, given: Collection[str], started: float)
         width = recorded_width(manifest.kind, model.config.width)
     is_short = config.seconds is not None and config.seconds < _SHORT_RUN
     one_shape = earlier.get("one_shape", is_short and not resuming)
-    start_token = model.policy(config.decoding).rules.start_token
-    output_ids, paths = jax.device_get(verifier.output_ids), manifest.paths(data)
+    start_token = model.rules(config.decoding).start_token
+    output_ids, paths = verifier.output_ids, manifest.paths(data)
     corpus = Corpus(paths, verifier.vocab_size, start_token, config.seed, output_ids, one_shape)
     filled = functools.partial(_filled, config, verifier)
     text = corpus.statistics(filled)
@@ -140,7 +139,7 @@ def _data(config: DrafterConfig, model: Pretrained, started: float) -> tuple[Pat
     if config.distilled is None:
         folder = config.output / OWN_DATA
         deadline = started + _DISTILLING_SHARE * config.seconds if config.seconds else None
-        return folder, distill(config, model, filter(None, config.rows), folder, deadline)
+        return folder, distill(config, model, config.rows, folder, deadline)
     folder, manifest = config.distilled, Manifest.read(config.distilled)
     identity = model.identity
     theirs, ours = manifest.digest or manifest.fingerprint, identity.digest

@@ -86,7 +86,7 @@ def _summed(
     start = batch.shape.start_token
     inputs = jnp.pad(batch.output[:, :-1].clip(0), ((0, 0), (1, 0)), constant_values=start)
     cache = model.new_cache(model.encode(batch.source, drop), batch.source.lengths, 0)
-    scored, _ = model.score(cache, inputs, Span.leading(real.sum(1, dtype=jnp.int32)), drop)
+    scored, _ = model.decode(cache, inputs, Span.leading(real.sum(1, dtype=jnp.int32)), drop)
     losses = smoothed_cross_entropy(scored.logits, batch.output, smoothing)
     return (losses * real).sum(), real.sum(dtype=jnp.float32)
 

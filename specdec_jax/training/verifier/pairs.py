@@ -13,12 +13,13 @@ from tokenizers import decoders, normalizers, pre_tokenizers, processors
 
 from specdec_jax.errors import require
 from specdec_jax.files import rows
+from specdec_jax.files.examples import Example
 from specdec_jax.files.paths import Path, local_copy, write_whole
-from specdec_jax.files.rows import place_of
 from specdec_jax.models.importers.checkpoint import Checkpoint
 from specdec_jax.models.importers.families import load_tokenizer
 from specdec_jax.options.text_list import rows_of
 from specdec_jax.runtime.pretrained import Conventions
+from specdec_jax.runtime.sources import SourceEncoder
 from specdec_jax.text import unknown
 from specdec_jax.text.tokenizer import Tokenizer
 from specdec_jax.training.data.shards import Sentence, Shard, write_shard
@@ -29,8 +30,8 @@ START, END = 0, 1  # in a learned vocabulary
 _SHARD_LINES = 4096
 
 
-def pairs(config: VerifierConfig) -> Iterator[tuple[str, str]]:
-    """Returns each source and its output as text, without the pairs that have a blank side."""
+def pairs(config: VerifierConfig) -> Iterator[Example]:
+    """Returns each source with its target, without the pairs that have a blank side."""
     if config.distilled:
         return _distilled_pairs(config.distilled)
     sources = config.rows
@@ -39,9 +40,7 @@ def pairs(config: VerifierConfig) -> Iterator[tuple[str, str]]:
         sources.repeatable and targets.repeatable,
         "a verifier reads its text more than once, so give --input and --target as files",
     )
-    return (
-        (source, target) for source, target in rows.pairs(sources, targets) if source and target
-    )
+    return (pair for pair in rows.pairs(sources, targets) if pair.source and pair.target)
 
 
 def distilled_tokenizer(folder: Path) -> tuple[Tokenizer, str]:
@@ -58,24 +57,24 @@ def distilled_ids(folder: Path) -> Iterator[tuple[list[int], list[int]]]:
             yield source.tolist(), output.tolist()
 
 
-def _distilled_pairs(folder: Path) -> Iterator[tuple[str, str]]:
+def _distilled_pairs(folder: Path) -> Iterator[Example]:
     """Reads distilled data as text, so a student needs neither the teacher's vocabulary nor prefix.
 
     A side that holds only unknown tokens counts as blank.
     """
     tokenizer, prefix = distilled_tokenizer(folder)
-    for source_ids, output_ids in distilled_ids(folder):
+    for number, (source_ids, output_ids) in enumerate(distilled_ids(folder), 1):
         source = tokenizer.decode_source(source_ids).removeprefix(prefix).strip()
         output = tokenizer.decode(output_ids).strip()
         if source.replace(unknown.MARK, "").strip() and output.replace(unknown.MARK, "").strip():
-            yield source, output
+            yield Example(source, f"{folder}, sentence {number}", output)
 
 
 def survey(config: VerifierConfig) -> tuple[str, int]:
     """Returns a digest of the pairs, and the number of shards that they fill."""
     digest, count = hashlib.sha256(), 0
     for pair in pairs(config):
-        digest.update(json.dumps(pair).encode())
+        digest.update(json.dumps([pair.source, pair.target]).encode())
         count += 1
     require(count >= 2, f"training needs at least 2 pairs of lines, and got {count}")
     return digest.hexdigest()[:16], math.ceil(count / _SHARD_LINES)
@@ -94,13 +93,14 @@ def learn_vocabulary(config: VerifierConfig, path: Path) -> None:
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
         show_progress=False,
     )
-    tokenizer.train_from_iterator(itertools.chain.from_iterable(pairs(config)), trainer)
+    texts = (text for pair in pairs(config) for text in (pair.source, pair.target))
+    tokenizer.train_from_iterator(texts, trainer)
     write_whole(path, tokenizer.to_str().encode())
 
 
 def write_shards(config: VerifierConfig, model: Conventions, folder: Path) -> None:
     options, tokenizer = config.decoding, model.tokenizer
-    rules, encode = model.policy(options).rules, model.encoder(options)
+    rules, encode = model.rules(options), SourceEncoder(model, options).encode
     frame = model.target_frame(rules)
     texts, cut, longest = pairs(config), 0, max(rules.max_new_tokens, rules.longest_output)
     for number in itertools.count():
@@ -110,11 +110,11 @@ def write_shards(config: VerifierConfig, model: Conventions, folder: Path) -> No
         if shard_path(folder, number).exists():
             continue
         sentences = []
-        for source, target in part:
-            sides = encode(source), tokenizer.encode_target(target, longest, frame)
+        for pair in part:
+            sides = encode(pair), tokenizer.encode_target(str(pair.target), longest, frame)
             require(
                 options.cuts_sources or not sides[1].truncated,
-                f"{place_of(target)} is over the cap of {longest} tokens for an output; "
+                f"the target of {pair.place} is over the cap of {longest} tokens for an output; "
                 "give --truncate to cut it, or raise the cap and start in a new folder",
             )
             if any(side.truncated for side in sides):

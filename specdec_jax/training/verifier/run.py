@@ -56,7 +56,7 @@ def train_verifier(config: VerifierConfig, started: float) -> str:
     warn_of_idle_accelerator()
     checkpoint = Checkpoint(config.model) if config.model else None
     conventions, fetch = Conventions.read(checkpoint) if checkpoint else _new(config, settings)
-    start_token = conventions.policy(config.decoding).rules.start_token
+    start_token = conventions.rules(config.decoding).start_token
     build = Builder(
         fetch, XlaKernels(), "float32", layout, VOCAB_MULTIPLE, is_large(conventions.config)
     )

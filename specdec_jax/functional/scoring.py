@@ -1,0 +1,94 @@
+"""Teacher forcing: one decoder pass over output tokens that are given.
+
+Shapes: B sequences in the batch, S source positions, T target positions.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from specdec_jax.errors import require
+from specdec_jax.functional.policies import Policy
+from specdec_jax.functional.state import HiddenStates, Output, zero_past
+from specdec_jax.functional.transforms import refusing_gradients, sharded_like_the_batch
+from specdec_jax.functional.verifiers import kernels_of, log_probabilities, run_decoder
+from specdec_jax.kernels.cpu import CpuKernels
+from specdec_jax.kernels.protocol import Span
+from specdec_jax.kernels.xla import unit_rms
+from specdec_jax.models.protocol import DecoderOutput, OptimizedVerifier, Source, Verifier
+
+_NO_GRADIENT = (
+    "the CPU kernels cannot be differentiated; "
+    'load the model with SpecDec.from_pretrained(..., kernels="xla")'
+)
+
+
+@sharded_like_the_batch
+def score(verifier: Verifier, source: Source, target: Source, policy: Policy) -> Array:
+    """Returns the log-probability `[B, T]` of each token of `target`, and 0 past its lengths.
+
+    These are the model's own, before any generation rule; only the policy's start token is used.
+    `target.ids` leave out the start token and include the end token, as `generate` gives them.
+    `jax.grad` works on a model that was loaded with `kernels="xla"`.
+    """
+    if not isinstance(kernels_of(verifier), CpuKernels):
+        return scored_output(verifier, source, target, policy).logprobs  # type: ignore[return-value]
+    output = scored_output(jax.lax.stop_gradient(verifier), source, target, policy)
+    return refusing_gradients(output.logprobs, verifier, _NO_GRADIENT)
+
+
+def scored_output(verifier: Verifier, source: Source, target: Source, policy: Policy) -> Output:
+    """Returns the target as an output, as if the verifier had written it in one step."""
+    source = check_batch(source, "source")
+    target = check_batch(target, "target", len(source.lengths))
+    memory, width = verifier.encode(source), target.ids.shape[1]
+    slots = 0 if isinstance(verifier, OptimizedVerifier) else width
+    cache = verifier.new_cache(memory, source.lengths, slots)
+    decoded, logprobs, _ = teacher_force(verifier, cache, target, policy)
+    return Output(
+        ids=target.ids,
+        lengths=target.lengths,
+        steps=jnp.ones_like(target.lengths),
+        logprobs=logprobs,
+        hidden_states=recorded_states(memory, decoded, width) if policy.hidden_states else None,
+    )
+
+
+def teacher_force(
+    verifier: Verifier, cache: Any, target: Source, policy: Policy
+) -> tuple[DecoderOutput, Array, Any]:
+    """Runs the decoder over the start token and the target, from an empty cache.
+
+    Returns:
+        The decoder's output, the target's log-probabilities `[B, T]`, and the new cache.
+    """
+    ids = zero_past(target.ids, target.lengths)
+    inputs = jnp.pad(ids[:, :-1], ((0, 0), (1, 0)), constant_values=policy.rules.start_token)
+    output, cache = run_decoder(verifier, cache, inputs, Span.leading(target.lengths))
+    logprobs = log_probabilities(verifier, output, ids[:, :, None], target.lengths)
+    return output, logprobs[:, :, 0], cache
+
+
+def recorded_states(memory: Array, given: DecoderOutput | None, slots: int) -> HiddenStates:
+    """Returns room for `slots` hidden states, which starts with those of any given tokens."""
+    decoder = jnp.zeros((len(memory), slots, 2 * memory.shape[2]), jnp.float16)
+    if given is not None:
+        count = given.hidden_states.shape[1]
+        decoder = decoder.at[:, :count].set(given.hidden_states.astype(jnp.float16))
+    return HiddenStates(unit_rms(memory).astype(jnp.float16), decoder)
+
+
+def check_batch(batch: Source, name: str, size: int | None = None) -> Source:
+    """Refuses a batch of the wrong shape, and returns it with its integers in 32 bits."""
+    require(isinstance(batch, Source), f"{name} must be a Source, not {type(batch).__name__}")
+    ids, lengths = jnp.asarray(batch.ids), jnp.asarray(batch.lengths, jnp.int32)
+    require(
+        ids.ndim >= 2 and lengths.shape == ids.shape[:1] and size in (None, len(ids)),
+        f"{name} needs ids of shape [B, positions] and lengths of shape [B], for the whole batch; "
+        f"it has {ids.shape} and {lengths.shape}",
+    )
+    if jnp.issubdtype(ids.dtype, jnp.integer):
+        ids = ids.astype(jnp.int32)
+    return Source(ids, lengths.clip(0, ids.shape[1]))

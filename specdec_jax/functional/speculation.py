@@ -1,0 +1,175 @@
+"""The three parts of a speculative step: draft, verify and accept.
+
+Greedy decoding is the same step with no drafts.
+
+Shapes: B sequences in the batch, T nodes in a block (the last token and the drafts), V tokens.
+"""
+
+import dataclasses
+from typing import Any
+
+import chex
+import flax.struct
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from specdec_jax.drafters.protocol import NO_GUESS, Drafter, Progress
+from specdec_jax.errors import require
+from specdec_jax.functional.acceptance import accepted_tokens, choose_path, passes
+from specdec_jax.functional.block import Block, along, written
+from specdec_jax.functional.policies import Drafts, Policy
+from specdec_jax.functional.rules import Prefixes, apply_rules, best_allowed
+from specdec_jax.functional.sampling import sample_tokens
+from specdec_jax.functional.state import HiddenStates, History, State
+from specdec_jax.functional.transforms import sharded_like_the_batch
+from specdec_jax.functional.verifiers import kernels_of, log_probabilities, run_decoder, top_tokens
+from specdec_jax.kernels.limits import Limits
+from specdec_jax.models.protocol import DecoderOutput, Verifier
+
+
+@flax.struct.dataclass
+class Verified:
+    """The verifier's view of a block. The compiler leaves out any part that nothing reads."""
+
+    tokens: Array  # [B, T]: the token that it would write after each node, greedy or sampled
+    scores: Array  # [B, T, V]: its logits after the generation rules
+    output: DecoderOutput
+
+
+@sharded_like_the_batch
+@jax.named_scope("draft")
+def draft(
+    verifier: Verifier, drafter: Drafter | None, state: State, policy: Policy
+) -> tuple[Block, State]:
+    """Asks the drafter for a chain or a tree of tokens after each output.
+
+    Returns:
+        The block, whose `tokens[B, T]` are each output's last token and then its drafts, and the
+        state, in which only the drafter's part may have changed.
+    """
+    require(isinstance(state, State), "beam search has no drafts; advance it with step")
+    progress, wanted = state.progress, policy.drafts_for(verifier, drafter)
+    last = along(progress.tokens, progress.cursor[:, None])
+    if not wanted.size:
+        return Block(last, depth=0), state
+    drafts, drafter_state = _ask(drafter, verifier, state, wanted)
+    chex.assert_shape(jax.tree.leaves(drafts), (len(last), wanted.size))
+    if wanted.tree:
+        tree = dataclasses.replace(drafts, depth=min(drafts.depth, wanted.depth or wanted.size))
+        block = Block.tree(last, tree, verifier.vocab_size)
+    else:
+        block = Block.chain(last, jnp.asarray(drafts, jnp.int32), verifier.vocab_size)
+    return block, dataclasses.replace(state, drafter=drafter_state)
+
+
+@sharded_like_the_batch
+@jax.named_scope("verify")
+def verify(
+    verifier: Verifier, state: State, block: Block, policy: Policy
+) -> tuple[Verified, State]:
+    """Runs the verifier over the whole block in one pass.
+
+    Returns:
+        Its scores and its own choice after each node, and the state with the block in its KV cache.
+    """
+    rules, progress = policy.rules, state.progress
+    span = block.span(progress.cursor, _tokens_left(state, policy))
+    output, cache = run_decoder(verifier, state.cache, block.tokens.clip(0), span)
+    prefixes = Prefixes(
+        tokens=block.paths(progress),
+        written=span.positions(block.tokens.shape[1])[:, :, None],
+        caps=rules.caps(state.source_lengths),
+        prefix_lengths=state.prefix_lengths,
+    )
+    scores = apply_rules(rules, output.logits, prefixes)
+
+    def best_under(limits: Limits) -> Array:
+        return top_tokens(verifier, output, limits, span.live, count=1)[1][:, :, 0]
+
+    if policy.sampling is not None:
+        assert state.keys is not None
+        sampling, keys = policy.sampling, state.keys
+        tokens = sample_tokens(verifier, output, span.live, rules, prefixes, sampling, keys)
+    elif policy.acceptance is not None:
+        tokens = kernels_of(verifier).argmax(scores)
+    else:  # Exact mode reads no scores, so the CPU kernels can skip most of the output head.
+        tokens = best_allowed(rules, best_under, prefixes)
+    return Verified(tokens, scores, output), dataclasses.replace(state, cache=cache)
+
+
+@sharded_like_the_batch
+@jax.named_scope("accept")
+def accept(
+    verifier: Verifier,
+    drafter: Drafter | None,
+    state: State,
+    block: Block,
+    verified: Verified,
+    policy: Policy,
+) -> State:
+    """Keeps the drafts before the first that fails, and then the verifier's own token.
+
+    Rejected drafts need no undoing, because the next step overwrites them in the KV cache.
+    """
+    before, cache, end_tokens = state.progress, state.cache, policy.rules.end_tokens
+    left = _tokens_left(state, policy)
+    drafts, own_tokens, output = block.tokens[:, 1:], verified.tokens, verified.output
+    passed = passes(block, verified.scores, own_tokens, policy.acceptance)
+    if block.parents is not None:  # One path of the tree stays, and is a chain from here on.
+        path_scores = None if policy.acceptance is None else verified.scores
+        path, passed = choose_path(block, passed, path_scores, left, end_tokens)
+        drafts = jnp.where(path > 0, along(block.tokens, path), NO_GUESS)[:, 1:]
+        own_tokens, output = jax.tree.map(lambda part: along(part, path), (own_tokens, output))
+        cache = verifier.keep_path(cache, before.cursor, path)  # type: ignore[attr-defined]
+
+    tokens, count, ended = accepted_tokens(drafts, passed, own_tokens, left, end_tokens)
+    after = Progress(
+        tokens=written(before.tokens, tokens, before.cursor + 1),
+        cursor=before.cursor + count,
+        done=ended | (count == left),
+    )
+    changes = {"progress": after, "cache": cache}
+    changes["history"] = _with_step(state.history, before.cursor, count, drafts)
+    if state.logprobs is not None:
+        own_logprobs = log_probabilities(verifier, output, tokens[:, :, None], count)[:, :, 0]
+        changes["logprobs"] = written(state.logprobs, own_logprobs, before.cursor)
+    if state.hidden_states is not None:
+        changes["hidden_states"] = _with_states(state.hidden_states, output, before.cursor)
+    if drafter is not None and block.tokens.shape[1] > 1:
+        changes["drafter"] = drafter.observe(state.drafter, output.hidden_states, before, after)
+    return dataclasses.replace(state, **changes)
+
+
+def _ask(drafter: Any, verifier: Verifier, state: State, wanted: Drafts) -> tuple[Any, Any]:
+    """Returns the drafter's drafts, and its state after drafting."""
+    arguments = verifier, state.drafter, state.progress, wanted.size
+    if wanted.tree:
+        answer = drafter.draft_tree(*arguments)
+    elif wanted.min_probability:
+        answer = drafter.draft_likely(*arguments, wanted.min_probability)
+    else:
+        answer = drafter.draft(*arguments)
+    return answer if isinstance(answer, tuple) else (answer, state.drafter)
+
+
+def _tokens_left(state: State, policy: Policy) -> Array:
+    """Returns how many tokens each output may still get: 0 if it has finished."""
+    return jnp.where(state.done, 0, policy.rules.caps(state.source_lengths) - state.lengths)
+
+
+def _with_step(history: History, cursor: Array, count: Array, drafts: Array) -> History:
+    here = cursor[:, None] == jnp.arange(history.counts.shape[1])
+    spare = history.drafts.shape[2] - drafts.shape[1]
+    drafts = jnp.pad(drafts, ((0, 0), (0, spare)), constant_values=NO_GUESS)
+    return History(
+        counts=jnp.where(here, count[:, None].astype(jnp.int32), history.counts),
+        drafts=jnp.where(here[:, :, None], drafts[:, None], history.drafts),
+    )
+
+
+def _with_states(recorded: HiddenStates, output: DecoderOutput, cursor: Array) -> HiddenStates:
+    rows, offsets = jnp.indices(output.hidden_states.shape[:2])
+    places = recorded.decoder.at[rows, cursor[:, None] + offsets]
+    decoder = places.set(output.hidden_states.astype(jnp.float16), mode="drop")
+    return HiddenStates(recorded.memory, decoder)

@@ -1,0 +1,85 @@
+"""The state of the speculative loop, and the output that it ends with.
+
+Shapes: B sequences in the batch, S source positions, N output positions, k drafts in a step.
+The first axis of every array is the batch, so sequences can be sharded and replaced one by one.
+"""
+
+from typing import Any
+
+import flax.struct
+import jax.numpy as jnp
+from jax import Array
+
+from specdec_jax.drafters.protocol import Progress
+
+
+@flax.struct.dataclass
+class History:
+    """A record of each step, stored at the output position from which the step began."""
+
+    counts: Array  # [B, 1 + N]: the tokens that the step added, or 0 where no step began
+    drafts: Array  # [B, 1 + N, k]: its chain, or the path of its tree that was chosen
+
+
+@flax.struct.dataclass
+class HiddenStates:
+    """What an attached drafter learns from. Both are scaled to unit RMS, so float16 holds them."""
+
+    memory: Array  # [B, S, width]: the encoder's output
+    decoder: Array  # [B, N, 2 * width]: the decoder's hidden states as it chose each token
+
+
+@flax.struct.dataclass
+class Output:
+    ids: Array  # [B, N]: without the start token, with the end token, and 0 past `lengths`
+    lengths: Array  # [B]
+    steps: Array  # [B]: the verifier's decoder passes
+    # [B, N], if the policy asks: the model's own log-probabilities, and 0 past `lengths`.
+    logprobs: Array | None = None
+    # With `num_return_sequences` above 1: the best beams, best first, on a second axis.
+    alternatives: "Output | None" = None
+    history: History | None = None
+    hidden_states: HiddenStates | None = None
+
+
+@flax.struct.dataclass
+class State:
+    """Everything that the speculative loop carries from one step to the next."""
+
+    progress: Progress
+    source_lengths: Array  # [B]
+    prefix_lengths: Array  # [B]: the tokens that each output was given to start with
+    history: History
+    keys: Array | None  # [B, 2]: each sequence's random key, when sampling
+    logprobs: Array | None  # [B, N], if the policy asks for them
+    hidden_states: HiddenStates | None
+    cache: Any  # The verifier's KV cache.
+    drafter: Any  # The drafter's state, or None if nothing is drafted.
+
+    @property
+    def ids(self) -> Array:
+        """`[B, N]`: the output so far, and 0 past `lengths`."""
+        return zero_past(self.progress.tokens[:, 1:], self.lengths)
+
+    @property
+    def lengths(self) -> Array:
+        return self.progress.cursor
+
+    @property
+    def done(self) -> Array:
+        return self.progress.done
+
+    def output(self) -> Output:
+        return Output(
+            ids=self.ids,
+            lengths=self.lengths,
+            steps=(self.history.counts > 0).sum(axis=1, dtype=jnp.int32),
+            logprobs=None if self.logprobs is None else zero_past(self.logprobs, self.lengths),
+            history=self.history,
+            hidden_states=self.hidden_states,
+        )
+
+
+def zero_past(values: Array, lengths: Array) -> Array:
+    """Returns `values[..., N]` with zeros from each of `lengths[...]` on."""
+    return jnp.where(jnp.arange(values.shape[-1]) < lengths[..., None], values, 0)

@@ -1,0 +1,203 @@
+"""What a step costs with each kind of drafts: measured by tuning, or else a stated first guess."""
+
+import dataclasses
+import math
+from typing import Any, NamedTuple
+
+from specdec_jax.drafters.protocol import drafts_trees, within_limit
+from specdec_jax.functional.policies import Drafts
+from specdec_jax.functional.verifiers import verifies_trees
+from specdec_jax.runtime.engine import Engine
+
+CHAIN_SIZES, TREE_SIZES = (1, 3, 5, 7, 15), (3, 7, 15, 31, 63)
+_ASSUMED_ACCEPTANCE = 0.75  # The first guess supposes that each draft of a chain passes this often.
+_TREE_DEPTH = 8  # A tree's acceptance is compared with that of a chain of at most this length.
+
+
+class Acceptance(NamedTuple):
+    """Totals over some outputs. A target prefix and its pass are not counted."""
+
+    tokens: int = 0
+    steps: int = 0
+    offered: int = 0  # The drafts on the paths that were verified.
+
+    @classmethod
+    def total(cls, parts: Any) -> "Acceptance":
+        return cls(*map(sum, zip(*parts, strict=True)))
+
+    @property
+    def tokens_per_step(self) -> float:
+        return self.tokens / max(self.steps, 1)
+
+    @property
+    def offered_per_step(self) -> float:
+        return self.offered / max(self.steps, 1)
+
+
+class Observed(NamedTuple):
+    """The acceptance that some drafts had on a job's first rows."""
+
+    drafts: Drafts
+    acceptance: Acceptance
+
+
+@dataclasses.dataclass(frozen=True)
+class StepCost:
+    drafts: Drafts
+    milliseconds: float  # For one step of the whole batch, drafting included.
+    tokens_per_step: float  # This and the next are of the texts that it was tuned on.
+    offered_per_step: float
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class MeasuredCosts:
+    """What tuning found. The first of `rows` has no drafts. It prints as a table."""
+
+    setup: dict[str, Any]  # The device, model, drafter, type, batch size and source length.
+    rows: tuple[StepCost, ...]
+    ragged: bool  # Whether a draft that is not offered costs nothing, as on the CPU kernels.
+    basis = "costs measured on this device"
+
+    def speedups(self, observed: Observed | None = None) -> dict[Drafts, float]:
+        """Returns the expected speed of each kind of drafts, over greedy decoding's.
+
+        With `observed`, every row's acceptance is moved by as much as the observed one differs
+        from what those same drafts had during tuning.
+        """
+        greedy, odds_factor, offered_factor = self.rows[0], 1.0, 1.0
+        for row in self.rows[1:]:
+            if observed and row.drafts == observed.drafts:
+                seen = observed.acceptance
+                tuned_odds = _odds(row.drafts, row.tokens_per_step)
+                odds_factor = _odds(row.drafts, seen.tokens_per_step) / tuned_odds
+                offered_factor = seen.offered_per_step / max(row.offered_per_step, 1e-3)
+
+        speedups = {greedy.drafts: 1.0}
+        for row in self.rows[1:]:
+            tokens = _tokens(row.drafts, odds_factor * _odds(row.drafts, row.tokens_per_step))
+            milliseconds = row.milliseconds
+            if self.ragged and not row.drafts.tree:
+                offered = min(row.offered_per_step * offered_factor, row.drafts.size)
+                milliseconds += (offered - row.offered_per_step) * self._milliseconds_for_a_draft()
+            speedups[row.drafts] = tokens / max(milliseconds / greedy.milliseconds, 1.0)
+        return speedups
+
+    def _milliseconds_for_a_draft(self) -> float:
+        chains = [row for row in self.rows if not row.drafts.tree]
+        longest = max(chains, key=lambda row: row.offered_per_step)
+        extra = longest.milliseconds - self.rows[0].milliseconds
+        return max(extra, 0) / max(longest.offered_per_step, 1)
+
+    def as_record(self) -> dict[str, Any]:
+        speedups = self.speedups()
+        rows = [
+            vars(row) | {"drafts": row.drafts._asdict(), "speedup": speedups[row.drafts]}
+            for row in self.rows
+        ]
+        return {"setup": self.setup, "ragged": self.ragged, "rows": rows}
+
+    @classmethod
+    def from_record(cls, record: dict[str, Any]) -> "MeasuredCosts":
+        numbers = "milliseconds", "tokens_per_step", "offered_per_step"
+        rows = [
+            StepCost(Drafts(**row["drafts"]), *(float(row[name]) for name in numbers))
+            for row in record["rows"]
+        ]
+        return cls(record["setup"], tuple(rows), record["ragged"])
+
+    def __repr__(self) -> str:
+        setup, speedups = self.setup, self.speedups()
+        best = max(speedups, key=speedups.__getitem__)
+        lines = [
+            f"{setup['device']}, {setup['kernels']}, batch {setup['batch_size']}, "
+            f"sources of up to {setup['source_slots']} tokens",
+            f"{'drafts':24}{'ms a step':>10}{'greedy steps':>14}{'tokens a step':>15}"
+            f"{'expected speed-up':>19}",
+        ]
+        for row in self.rows:
+            lines.append(
+                f"{str(row.drafts) if row.drafts.size else 'none':24}{row.milliseconds:10.2f}"
+                f"{row.milliseconds / self.rows[0].milliseconds:14.2f}{row.tokens_per_step:15.2f}"
+                f"{speedups[row.drafts]:18.2f}x{'  best' if row.drafts == best else ''}"
+            )
+        return "\n".join(lines)
+
+
+class GuessedCosts:
+    """The first guess, from the constants in device.py. It offers one kind of drafts, or none."""
+
+    basis = "a first guess at this device's costs, which `specdec tune` would measure"
+
+    def __init__(self, engine: Engine, batch_size: int):
+        self._device, self._batch_size = engine.device, batch_size
+        drafter, verifier = engine.drafter, engine.verifier
+        self._drafter_costs = drafter.costs(verifier) if hasattr(drafter, "costs") else (0.0, 0.0)
+        if (
+            self._device.tree_cost is not None
+            and drafts_trees(drafter)
+            and verifies_trees(verifier)
+        ):
+            candidates = [Drafts(size, tree=True) for size in TREE_SIZES]
+        else:
+            candidates = chains_of(engine)
+        self.drafts = max([Drafts(), *candidates], key=self._assumed_speedup)
+        if self.drafts.size and (stopping := self.stopping_chain(engine)):
+            self.drafts = stopping
+
+    def stopping_chain(self, engine: Engine) -> Drafts | None:
+        """Returns the drafter's own chain with a probability at which it stops, if that can pay.
+
+        Drafting should go on while the probability of acceptance exceeds draft cost / token cost,
+        and that ratio rises with the batch size.
+        """
+        drafter, size = engine.drafter, self._batch_size
+        if not (self._device.ragged and hasattr(drafter, "draft_likely")):
+            return None
+        ratio = round(0.1 + 0.8 * size / (size + 4) + self._drafter_costs[1], 2)
+        return Drafts(within_limit(drafter, drafter.block_size), min_probability=ratio)
+
+    def speedups(self, observed: Observed | None = None) -> dict[Drafts, float]:
+        if observed is None:
+            assumed = self._assumed_speedup(self.drafts)
+            # Drafts that stop early were chosen because some fixed chain pays.
+            return {self.drafts: max(assumed, 1.0), Drafts(): 1.0}
+        drafts, seen = observed
+        cost = self._cost(drafts, seen.offered_per_step if self._device.ragged else drafts.size)
+        return {drafts: seen.tokens_per_step / cost, Drafts(): 1.0}
+
+    def _cost(self, drafts: Drafts, count: float) -> float:
+        return self._device.step_cost(count, drafts.tree, self._batch_size, self._drafter_costs)
+
+    def _assumed_speedup(self, drafts: Drafts) -> float:
+        if not drafts.size:
+            return 1.0
+        if drafts.tree:  # This fits the bundled drafter's trees on news.
+            tokens = 1.4 + 0.62 * math.log2(drafts.size + 1)
+        else:
+            tokens = sum(_ASSUMED_ACCEPTANCE**count for count in range(drafts.size + 1))
+        return tokens / self._cost(drafts, drafts.size)
+
+
+def chains_of(engine: Engine) -> list[Drafts]:
+    """Returns the chains that are worth trying with this engine's drafter, shortest first."""
+    drafter = engine.drafter
+    sizes = {*CHAIN_SIZES, within_limit(drafter, drafter.block_size)} - {0}
+    return [Drafts(size) for size in sorted(sizes) if size == within_limit(drafter, size)]
+
+
+def _tokens(drafts: Drafts, odds: float) -> float:
+    """Returns the tokens per step, if each draft on a path passes with these odds."""
+    length = min(drafts.size, _TREE_DEPTH) if drafts.tree else drafts.size
+    return sum((odds / (1 + odds)) ** count for count in range(length + 1))
+
+
+def _odds(drafts: Drafts, tokens_per_step: float) -> float:
+    """Inverts `_tokens`, by bisection."""
+    low, high = 1e-3, 1e3
+    for _ in range(40):
+        middle = math.sqrt(low * high)
+        if _tokens(drafts, middle) < tokens_per_step:
+            low = middle
+        else:
+            high = middle
+    return high

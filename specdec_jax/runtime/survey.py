@@ -1,0 +1,51 @@
+"""One pass over a job's input before any decoding: it checks each source, and finds their sizes."""
+
+import dataclasses
+import math
+from collections.abc import Iterable
+
+from specdec_jax.files.examples import Example
+from specdec_jax.runtime.sources import SourceEncoder
+
+_SAMPLE_SIZE = 100
+
+
+@dataclasses.dataclass(frozen=True)
+class Survey:
+    """A part is a source that is decoded by itself: an example, or one of its sentences."""
+
+    rows: int | None  # The examples, or None for input that can be read only once.
+    parts: int | None
+    sample: list[Example]  # The first parts. They show the task, and tuning times them.
+    largest: list[Example]  # The longest part of each size class, to compile for ahead.
+
+    @classmethod
+    def of(cls, examples: Iterable[Example], encoder: SourceEncoder) -> "Survey":
+        rows = parts = 0
+        sample: list[Example] = []
+        largest: dict[tuple[int, int], Example] = {}
+        for example in examples:
+            rows += 1
+            for part in _parts_of(example, encoder):
+                encoder.check_length(part)
+                parts += 1
+                if len(sample) < _SAMPLE_SIZE:
+                    sample.append(part)
+                # There are four classes of source for each doubling of the length.
+                size = int(4 * math.log2(len(part.source))), len(part.target or "").bit_length()
+                if size not in largest or len(part.source) > len(largest[size].source):
+                    largest[size] = part
+        return cls(rows, parts, sample, list(largest.values()))
+
+    @classmethod
+    def of_a_pipe(cls, first: Example | None, encoder: SourceEncoder) -> "Survey":
+        """For input that can be read only once, of which only the first example is known."""
+        sample = [] if first is None else _parts_of(first, encoder)
+        return cls(rows=None, parts=None, sample=sample, largest=[])
+
+
+def _parts_of(example: Example, encoder: SourceEncoder) -> list[Example]:
+    if example.is_blank:
+        return []
+    parts = encoder.split(example)[0]
+    return [Example(part.source, part.place, example.target) for part in parts]

@@ -1,0 +1,176 @@
+"""Times a step with several kinds of drafts on the device in hand, and stores the costs."""
+
+import hashlib
+import itertools
+import json
+import math
+import statistics
+import time
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from specdec_jax import __version__
+from specdec_jax.drafters.protocol import drafts_trees
+from specdec_jax.errors import SpecDecError, first_line
+from specdec_jax.files.paths import Path, cache_folder
+from specdec_jax.files.stored import read_record, write_record
+from specdec_jax.functional.policies import Drafts, Policy
+from specdec_jax.functional.verifiers import kernels_of, verifies_trees
+from specdec_jax.runtime import hosts
+from specdec_jax.runtime.batching import Request, bucket
+from specdec_jax.runtime.costs import Acceptance, GuessedCosts, MeasuredCosts, StepCost, chains_of
+from specdec_jax.runtime.device import device_name
+from specdec_jax.runtime.engine import Engine
+from specdec_jax.runtime.scheduler import SENTENCE_SLOTS, Decoded, Plan, Scheduler
+
+FORMAT_VERSION = 1
+_TREE_SIZES = (7, 15, 31, 63)
+_FEWEST_OUTPUTS = 12  # Each trial finishes at least this many outputs, and at least one batch.
+_CLOSE = 0.8  # Drafts that reach this share of the best speed are timed a second time.
+_WORTH_GROWING = 0.95  # Larger drafts are tried until one falls under this share of their best.
+
+
+def acceptance_of(output: Decoded, prefix_length: int) -> Acceptance:
+    if output.history is None:
+        return Acceptance(len(output.ids) - prefix_length, output.steps - bool(prefix_length))
+    counts, drafts = output.history.counts[prefix_length:], output.history.drafts[prefix_length:]
+    offered = int((drafts[counts > 0] >= 0).sum())
+    return Acceptance(int(counts.sum()), int(np.count_nonzero(counts)), offered)
+
+
+class Tuner:
+    """Every host must make the same calls, and all of them get the same costs."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        policy: Policy,
+        batch_size: int,
+        requests: Sequence[Request],
+        fit_memory: bool,
+    ):
+        """`batch_size` is that of each data shard, and `requests` are a sample of the input."""
+        self._engine, self._policy, self._fit_memory = engine, policy, fit_memory
+        self._batch_size = batch_size
+
+        def source_slots(request: Request) -> int:
+            return max(bucket(len(request.source)), SENTENCE_SLOTS)
+
+        # Sources of other lengths would need batches and programs of their own.
+        self._source_slots = statistics.median_low(map(source_slots, requests))
+        self._requests = [each for each in requests if source_slots(each) == self._source_slots]
+
+    @property
+    def trial_size(self) -> int:
+        """The requests that each host decodes in one trial. The last batch of them never ends."""
+        batch = self._batch_size * len(self._engine.layout.share.shards)
+        return batch + max(batch, _FEWEST_OUTPUTS)
+
+    def stored(self) -> MeasuredCosts | None:
+        """Returns the costs that were stored for this setup, as the first host has them."""
+        try:
+            costs = MeasuredCosts.from_record(read_record(self._path(), FORMAT_VERSION)[0])
+        except (OSError, SpecDecError, LookupError, TypeError):  # Tuning again replaces the entry.
+            costs = None
+        return next(hosts.pooled([costs]))
+
+    def measure(self, first: Drafts, seconds: float = math.inf) -> MeasuredCosts:
+        """Times greedy decoding, the `first` drafts, and then others for as long as time allows.
+
+        A search that ran to its end is stored.
+        """
+        rows: dict[Drafts, StepCost] = {}
+        began, longest_trial = time.monotonic(), 0.0
+        for drafts in self._trials(first, rows):
+            elapsed = float(hosts.highest(time.monotonic() - began))
+            if len(rows) >= 2 and elapsed + longest_trial > seconds:
+                return self._costs(rows)
+            cost = self._time(drafts)
+            if drafts not in rows or cost.milliseconds < rows[drafts].milliseconds:
+                rows[drafts] = cost
+            now = float(hosts.highest(time.monotonic() - began))
+            longest_trial = max(longest_trial, now - elapsed)
+        costs = self._costs(rows)
+        if hosts.is_first():
+            self._store(costs)
+        return costs
+
+    def _trials(self, first: Drafts, rows: dict[Drafts, StepCost]) -> Iterator[Drafts]:
+        """Yields the drafts to time. The caller adds each result to `rows` before the next."""
+
+        def speed(drafts: Drafts) -> float:
+            return rows[drafts].tokens_per_step / rows[drafts].milliseconds
+
+        engine = self._engine
+        yield from dict.fromkeys([Drafts(), first])
+        families = [chains_of(engine)]
+        if stopping := GuessedCosts(engine, self._batch_size).stopping_chain(engine):
+            thresholds = [round(stopping.min_probability * share, 2) for share in (1, 0.6, 0.3)]
+            families.insert(0, [stopping._replace(min_probability=p) for p in thresholds])
+        if drafts_trees(engine.drafter) and verifies_trees(engine.verifier):
+            trees = [Drafts(size, tree=True) for size in _TREE_SIZES]
+            families.insert(0 if first.tree else len(families), trees)
+        for family in families:
+            best = 0.0
+            for drafts in family:
+                if drafts not in rows:
+                    yield drafts
+                best = max(best, speed(drafts))
+                is_hopeless = drafts.tree and speed(drafts) < 0.6 * max(map(speed, rows))
+                if is_hopeless or speed(drafts) < _WORTH_GROWING * best:
+                    break
+        fastest = max(map(speed, rows))
+        yield from [d for d in rows if not d.size or speed(d) >= _CLOSE * fastest]
+
+    def _time(self, drafts: Drafts) -> StepCost:
+        """Decodes with a full batch, and leaves out the encoder and the final drain."""
+        scheduler = Scheduler(self._engine, self._policy, self._fit_memory, timed=True)
+        chosen = list(itertools.islice(itertools.cycle(self._requests), self.trial_size))
+        requests = [request._replace(key=index) for index, request in enumerate(chosen)]
+        lists = scheduler.decode(requests, Plan(self._batch_size, drafts), drain=False)
+        finished = itertools.chain.from_iterable(lists)
+        parts = (acceptance_of(output, len(chosen[key].target)) for key, output in finished)
+        seen = Acceptance.total(list(hosts.pooled(parts)))
+        milliseconds = 1000 * scheduler.run_seconds / max(scheduler.steps.total(), 1)
+        milliseconds = float(hosts.highest(milliseconds))
+        return StepCost(drafts, milliseconds, seen.tokens_per_step, seen.offered_per_step)
+
+    def _costs(self, rows: dict[Drafts, StepCost]) -> MeasuredCosts:
+        order = sorted(
+            rows, key=lambda d: (d.tree, d.min_probability > 0, d.size, -d.min_probability)
+        )
+        ragged = self._engine.device.ragged
+        return MeasuredCosts(self._setup(), tuple(rows[drafts] for drafts in order), ragged)
+
+    def _setup(self) -> dict[str, Any]:
+        """Returns all that a step's cost depends on. Other weights of one shape cost the same."""
+        engine = self._engine
+        arrays = [(array.shape, str(array.dtype)) for array in engine.programs.weights]
+        return {
+            "version": __version__,
+            "jax": jax.__version__,
+            "device": device_name(engine.layout),
+            "mesh": f"data={engine.layout.data},model={engine.layout.model}",
+            "kernels": kernels_of(engine.verifier).name,
+            "drafter": type(engine.drafter).__name__,
+            "weight_shapes": hashlib.sha256(repr(arrays).encode()).hexdigest()[:16],
+            "sampling": self._policy.sampling is not None,
+            "batch_size": self._batch_size * engine.layout.data,
+            "source_slots": self._source_slots,
+        }
+
+    def _path(self) -> Path:
+        name = hashlib.sha256(json.dumps(self._setup()).encode()).hexdigest()[:32]
+        return cache_folder() / "costs" / f"{name}.json"
+
+    def _store(self, costs: MeasuredCosts) -> None:
+        path = self._path()
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            write_record(path, FORMAT_VERSION, costs.as_record())
+        except OSError as error:
+            warnings.warn(f"cannot store the costs in {path}: {first_line(error)}", stacklevel=2)

@@ -1,0 +1,47 @@
+"""Cuts the input into windows. Each is sorted by length, so that a batch has little padding."""
+
+from collections.abc import Container, Iterable, Iterator
+from typing import NamedTuple
+
+from specdec_jax.errors import SpecDecError
+from specdec_jax.files.examples import Example
+
+_SENTENCE_CHARACTERS = 128
+_FEWEST_BATCHES = 4  # A window has at least this many batches, however long its sources are.
+
+
+class Window(NamedTuple):
+    first: int  # The number of its first example.
+    examples: list[Example]
+    last: bool  # Whether no more input is at hand, so that all results are due.
+
+
+def windows(
+    examples: Iterable[Example],
+    batch_size: int,
+    batches: int,
+    first: int = 0,
+    breaks: Container[int] = (),
+) -> Iterator[Window]:
+    """Yields windows of about `batches` batches of sentences, numbering examples from `first`.
+
+    A window also ends before each number in `breaks`, and where piped input pauses. If reading
+    fails, the examples before the fault are yielded first.
+    """
+    window: list[Example] = []
+    characters = 0
+    try:
+        for example in examples:
+            window.append(example)
+            characters += max(len(example.source), _SENTENCE_CHARACTERS // 4)
+            is_full = (
+                len(window) >= batch_size * _FEWEST_BATCHES
+                and characters >= batch_size * batches * _SENTENCE_CHARACTERS
+            )
+            if is_full or batch_size == 1 or example.ends_burst or first + len(window) in breaks:
+                yield Window(first, window, last=example.ends_burst)
+                first, window, characters = first + len(window), [], 0
+    except SpecDecError:
+        yield Window(first, window, last=True)
+        raise
+    yield Window(first, window, last=True)
