@@ -11,7 +11,7 @@ import tiny
 from flax import nnx
 
 from specdec_jax import Result, SpecDec, SpecDecError
-from specdec_jax.functional import loop, refill
+from specdec_jax.functional import loop
 from specdec_jax.options.decoding import DecodeOptions
 
 TEXTS = tiny.sentences(11)
@@ -33,7 +33,7 @@ def ids(results):
 
 def test_greedy_is_the_plain_loop(model, greedy):
     loaded = model._pretrained
-    sources = [loaded.tokenizer.encode_source(text, 99).ids for text in TEXTS]
+    sources = [loaded.tokenizer.encode(text) for text in TEXTS]
     assert ids(greedy) == [
         oracle.greedy(loaded.verifier, s, loaded.policy(DecodeOptions()).rules) for s in sources
     ]
@@ -88,14 +88,14 @@ def test_a_large_cpu_batch_drafts_nothing_unless_asked(model):
 
 def test_compiles_once_for_each_bucket(t5_folder, monkeypatch):
     chex.clear_trace_counter()
-    for module, name in ((refill, "prefill"), (loop, "run")):
+    for module, name in ((loop, "prefill"), (loop, "step")):
         monkeypatch.setattr(module, name, chex.assert_max_traces(getattr(module, name), n=3))
     model = SpecDec.from_pretrained(t5_folder)
     texts = [" ".join(["w5"] * length) for length in range(1, 101, 2)]  # buckets 32, 64 and 128
     model.generate(texts, batch_size=1, block_size=3)
-    compiling = model._generator._engine.compiling
+    compiling = model._drafters.main().engine.programs.compile_seconds
     model.generate(texts, batch_size=1, block_size=3, max_new_tokens=np.int64(9), min_new_tokens=2)
-    assert model._generator._engine.compiling == compiling
+    assert model._drafters.main().engine.programs.compile_seconds == compiling
 
 
 def test_options_override_the_checkpoints_rules(tmp_path):

@@ -11,12 +11,15 @@ from unittest import mock
 
 import chex
 import jax
+import numpy as np
 import pytest
 import tiny
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
 from runs import scalars
 from safetensors.numpy import load_file
 
 from specdec_jax import SpecDec
+from specdec_jax import functional as F
 from specdec_jax.cli.main import main
 from specdec_jax.drafters.card import Card
 from specdec_jax.evaluation.compile.job import PodJob
@@ -89,6 +92,44 @@ def test_decoding_gives_the_single_devices_ids(eight, model, single, mesh):
 def test_so_does_every_other_mode(eight, model, options):
     split = eight(generate, model, "copy", {"data": 2, "model": 4}, **options)
     assert split == generate(model, "copy", None, **options)
+
+
+def on_the_users_mesh(folder, kernels, axis_type, in_context):
+    """Returns the ids and scores of sources that the user sharded, and how those are sharded."""
+    model = SpecDec.from_pretrained(folder, kernels=kernels)
+    source, policy = model.tokenize(TEXTS[1:9]), model.policy(block_size=3, top_k=5)
+    if axis_type is None:
+        context = contextlib.nullcontext()
+    else:
+        mesh = jax.make_mesh((4, 2), ("rows", "other"), (axis_type,) * 2)
+        source = jax.device_put(source, NamedSharding(mesh, PartitionSpec("rows")))
+        context = jax.set_mesh(mesh) if in_context else contextlib.nullcontext()
+
+    @jax.jit
+    def rollout(verifier, drafter, source, policy):
+        output = F.generate(verifier, drafter, source, policy, jax.random.key(0))
+        return output.ids, F.score(verifier, source, F.Source(output.ids, output.lengths), policy)
+
+    with context:
+        ids, scores = rollout(model.verifier, model.drafter, source, policy)
+    return ids.tolist(), np.asarray(scores), ids.addressable_shards[0].data.shape
+
+
+@pytest.mark.parametrize(
+    ("kernels", "axis_type", "in_context"),
+    [
+        ("xla", AxisType.Auto, False),
+        ("xla", AxisType.Explicit, False),
+        (None, AxisType.Explicit, True),
+    ],
+)
+def test_the_functional_core_runs_on_the_users_own_mesh(
+    eight, model, kernels, axis_type, in_context
+):
+    ids, scores, shard = eight(on_the_users_mesh, model, kernels, axis_type, in_context)
+    expected = on_the_users_mesh(model, kernels, None, False)
+    assert (ids, shard) == (expected[0], (2, 20))
+    np.testing.assert_allclose(scores, expected[1], atol=1e-4)
 
 
 def shard_shapes(folder, mesh):

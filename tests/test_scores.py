@@ -44,8 +44,8 @@ def test_given_targets_are_scored_from_python_and_from_files(
 ):
     sources, targets = [*TEXTS[:3], ""], ["w5 w6", "", "w7 " * 40, "w3"]
     results = model.score(sources, targets)
-    assert [r.ids for r in results] == [[5, 6, 1], [1], [7] * 40 + [1], []]
-    for text, result in zip(sources[:3], results, strict=False):
+    assert [r.ids for r in results] == [[5, 6, 1], [1], [7] * 40 + [1], [3, 1]]
+    for text, result in zip(sources, results, strict=True):
         assert_scored(model, text, result)
     (tmp_path / "in").write_text("\n".join(sources) + "\n")
     (tmp_path / "targets").write_text("\n".join(targets))

@@ -5,6 +5,8 @@ import tiny
 from processes import ended, started
 
 from specdec_jax import SpecDec, SpecDecError
+from specdec_jax.files.examples import Example
+from specdec_jax.options.decoding import DecodeOptions
 
 
 @pytest.mark.parametrize("options", [{}, {"top_k": 4, "seed": 3}], ids=str)
@@ -19,8 +21,10 @@ def test_pieces_come_a_block_at_a_time_and_join_to_the_text(t5_folder, trained, 
 
 def test_the_first_piece_does_not_wait_for_the_last(t5_folder):
     model = SpecDec.from_pretrained(t5_folder, "none")
-    assert next(model.stream("w3 w4", min_new_tokens=20))
-    assert model._generator._engine.steps.total() < 5
+    example = Example("w3 w4", "here")
+    job = model.job(DecodeOptions(min_new_tokens=20), [example])
+    assert next(job.stream(example))
+    assert job.scheduler.steps.total() < 5
 
 
 def test_a_piece_never_holds_half_a_character(tmp_path):

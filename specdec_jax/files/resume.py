@@ -71,7 +71,7 @@ class KeptRows:
 
         For a row that was decoded again, `decoded` holds each form in which it may be written.
         """
-        raise NotImplementedError
+        raise AssertionError("a job with no earlier rows has none to confirm")
 
     def confirm_tail(self, next_row: bytes) -> None:
         """A part of a row has no checksum, so it must be the start of the row that replaces it."""

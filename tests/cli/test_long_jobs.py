@@ -12,7 +12,7 @@ import tiny
 from processes import ended, started, wait_for
 
 from specdec_jax.functional.policies import Drafts
-from specdec_jax.runtime.chooser import RunningChooser
+from specdec_jax.runtime.costs import GuessedCosts
 from specdec_jax.runtime.scheduler import Scheduler
 
 TEXTS = ["", *tiny.sentences(1000)]
@@ -89,7 +89,7 @@ def test_json_lines_resume_to_the_same_steps_whatever_came_before(
     assert "--format was 'jsonl' and is now 'text'" in refused(
         *flags, "--resume", "--format", "text"
     )
-    monkeypatch.setattr(RunningChooser, "pick", lambda *_: Drafts(1))
+    monkeypatch.setattr(GuessedCosts, "speedups", lambda *_: {Drafts(1): 2.0})
     assert cli(*flags, "--resume")[0] == 0
     assert (tmp_path / "out").read_bytes() == b"".join(rows)
 

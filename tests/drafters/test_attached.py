@@ -6,17 +6,14 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import tiny
-from scripted import first_state
 
 from specdec_jax import SpecDec, SpecDecError
+from specdec_jax import functional as F
 from specdec_jax.drafters import card
 from specdec_jax.drafters.attached import training
 from specdec_jax.drafters.card import Card
 from specdec_jax.files.paths import Path
-from specdec_jax.functional.policies import Policy
-from specdec_jax.functional.rules import Rules
 from specdec_jax.result import trace_of
-from specdec_jax.runtime.batching import pad_sources
 from specdec_jax.training.data import distill
 from specdec_jax.training.data.shards import Shard
 from specdec_jax.training.drafter.replay import replay
@@ -69,11 +66,9 @@ def test_a_drafter_with_no_tree_head_drafts_a_chain(tmp_path):
 
 
 def test_a_smaller_k_drafts_the_start_of_the_same_block(t5_folder, trained):
-    generator = SpecDec.from_pretrained(t5_folder, trained)._generator
-    verifier, drafter = generator.model.verifier, generator._engine.drafter
-    state = jax.jit(first_state)(
-        verifier, drafter, pad_sources([[5, 9, 4, 1], [7, 3, 1]], 2), Policy(Rules(9))
-    )
+    model = SpecDec.from_pretrained(t5_folder, trained)
+    verifier, drafter = model.verifier, model.drafter
+    state = F.start(verifier, drafter, model.tokenize(["w5 w9 w4", "w7 w3"]), model.policy())
     draft = jax.jit(type(drafter).draft, static_argnums=4)
     blocks = [draft(drafter, verifier, state.drafter, state.progress, k) for k in (1, 3, 4)]
     for block in blocks:
@@ -83,11 +78,11 @@ def test_a_smaller_k_drafts_the_start_of_the_same_block(t5_folder, trained):
 def test_replay_counts_the_steps_that_decoding_takes(t5_folder, trained, source_file):
     model = SpecDec.from_pretrained(t5_folder, trained)
     lines = list(dict.fromkeys(source_file.read_text().splitlines()))[:21]
-    shard, generator = Shard(trained / "distilled/00000.safetensors"), model._generator
+    shard = Shard(trained / "distilled/00000.safetensors")
     sentences = [shard[row] for row in range(len(lines))]
-    replayed = replay(generator._engine.drafter, generator.model.verifier, sentences, 0, 16)
+    replayed = replay(model.drafter, model.verifier, sentences, 0, 16)
     assert replayed.tokens_per_step == speed(model.generate(lines, block_size=4, max_new_tokens=16))
-    replayed = replay(generator._engine.drafter, generator.model.verifier, sentences, 0, 16, 24)
+    replayed = replay(model.drafter, model.verifier, sentences, 0, 16, 24)
     assert replayed.tokens_per_step == speed(model.generate(lines, tree_size=24, max_new_tokens=16))
 
 

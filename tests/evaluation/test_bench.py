@@ -9,7 +9,6 @@ from specdec_jax import SpecDec
 from specdec_jax.evaluation.bench import step_cost
 from specdec_jax.evaluation.bench.report import Spread, figures, ratio
 from specdec_jax.evaluation.bench.system import Run
-from specdec_jax.functional import refill
 from specdec_jax.runtime.engine import Engine
 
 
@@ -60,21 +59,18 @@ def test_nothing_to_time(refused, command, tmp_path):
 
 def test_a_shape_is_costed_with_no_weights(cli, t5_folder, tmp_path, monkeypatch):
     """By this clock, each position of a step takes 1 ms, and a trained drafter 2 ms more."""
-    real, clock = Engine.call, types.SimpleNamespace(now=0)
+    real, clock = Engine.run, types.SimpleNamespace(now=0)
 
-    def call(engine, function, rows, shared=(), **options):
-        if function is refill.run:
-            policy, steps, _ = shared
-            clock.now += (
-                steps * (policy.drafts.size + 1 + 2 * hasattr(engine.drafter, "network")) / 1000
-            )
-        return real(engine, function, rows, shared, **options)
+    def run(engine, batch, turnover, waiting, policy, steps, drain):
+        milliseconds = policy.drafts.size + 1 + 2 * hasattr(engine.drafter, "network")
+        clock.now += steps * milliseconds / 1000
+        return real(engine, batch, turnover, waiting, policy, steps, drain)
 
     def perf_counter():
         clock.now += 1e-12
         return clock.now
 
-    monkeypatch.setattr(Engine, "call", call)
+    monkeypatch.setattr(Engine, "run", run)
     monkeypatch.setattr(step_cost, "time", types.SimpleNamespace(perf_counter=perf_counter))
     monkeypatch.setattr(step_cost, "_PROBE_SHAPE", (64, 64))
     (tmp_path / "config.json").write_bytes((t5_folder / "config.json").read_bytes())

@@ -13,7 +13,6 @@ import tiny
 
 from specdec_jax import SpecDec, SpecDecError
 from specdec_jax.drafters.copy import copyable
-from specdec_jax.options.decoding import DecodeOptions
 from specdec_jax.runtime.batching import pad_sources
 
 pytestmark = [pytest.mark.reference, pytest.mark.filterwarnings("ignore:.*sacremoses")]
@@ -102,9 +101,12 @@ def saved(folder, family, tokenizer, **settings):
 
 def assert_same(folder, model, tokenizer, ours, texts=TEXTS, lead="", **theirs):
     loaded = SpecDec.from_pretrained(folder / "model")
-    encode = loaded._pretrained.encoder(DecodeOptions(**ours))
+    source = loaded.tokenize(texts, **ours)
+    encoded = [
+        ids[:length].tolist() for ids, length in zip(source.ids, source.lengths, strict=True)
+    ]
     inputs = [tokenizer(lead + text, return_tensors="pt") for text in texts]
-    assert [encode(text).ids for text in texts] == [row.input_ids[0].tolist() for row in inputs]
+    assert encoded == [row.input_ids[0].tolist() for row in inputs]
     for beams in (1, 3):
         expected = [model.generate(**row, num_beams=beams, **theirs)[0, 1:] for row in inputs]
         results = loaded.generate(texts, num_beams=beams, block_size=3, **ours)

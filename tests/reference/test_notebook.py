@@ -16,7 +16,9 @@ def test_the_notebook_runs(tmp_path):
     settings.source += "\nMINUTES = 0.1"
     nbclient.execute(notebook, cwd=str(tmp_path), timeout=900)
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
-    assert "same as greedy: True" in "".join(output.get("text", "") for output in outputs)
+    printed = "".join(output.get("text", "") for output in outputs)
+    assert "same as greedy: True" in printed and "costs measured on this device" in printed
+    assert any("expected speed-up" in out.get("data", {}).get("text/plain", "") for out in outputs)
     pages = [
         output.data["text/html"] for output in outputs if "text/html" in output.get("data", ())
     ]

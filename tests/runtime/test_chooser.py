@@ -1,63 +1,144 @@
-"""The choice of what to draft."""
+"""The choice of what to draft: from the first guess, and from costs measured by a fake clock."""
+
+import json
+import types
 
 import pytest
+import tiny
 
+from specdec_jax import SpecDec, SpecDecError
 from specdec_jax.drafters.copy import CopyDrafter
 from specdec_jax.functional.policies import Drafts
-from specdec_jax.runtime.chooser import PilotChooser, RunningChooser, Tally, first_guess
-from specdec_jax.runtime.device import ACCELERATOR, CPU_KERNELS
+from specdec_jax.runtime import chooser, job, scheduler, tuning
+from specdec_jax.runtime.chooser import DraftChooser
+from specdec_jax.runtime.costs import Acceptance, GuessedCosts, MeasuredCosts, StepCost
+from specdec_jax.runtime.device import ACCELERATOR, ACCELERATOR_IN_FLOAT32, CPU_KERNELS
+from specdec_jax.runtime.engine import Engine
 
-GOOD, USELESS = Tally(tokens=30, steps=10, offered=70), Tally(tokens=30, steps=30, offered=210)
-CHAIN, NONE = Drafts(7), Drafts()
-
-
-def cost(offered):
-    return 1 + offered / 20
+NONE, SHORT, LONG = Drafts(), Drafts(1), Drafts(7)
+TEXTS = tiny.sentences(40, seed=4)
 
 
 def guesses(device):
-    return [first_guess(CopyDrafter(), rows, device, (0.1, 0.05)) for rows in (1, 4, 32, 4096)]
+    verifier = types.SimpleNamespace(keep_path=None)
+    engine = types.SimpleNamespace(device=device, drafter=CopyDrafter(), verifier=verifier)
+    return [GuessedCosts(engine, size).drafts for size in (1, 16, 64, 4096)]
 
 
-def test_an_accelerator_drafts_a_tree_that_narrows_as_the_batch_grows():
+def test_an_accelerator_guesses_a_tree_that_narrows_with_the_batch_and_in_float32():
     *trees, largest = guesses(ACCELERATOR)
     assert all(drafts.tree for drafts in trees) and largest == NONE
     assert trees[0].size >= 31 and trees[0].size > trees[1].size > trees[2].size
+    assert guesses(ACCELERATOR_IN_FLOAT32)[2] == NONE
 
 
-def test_a_cpu_drafts_a_chain_that_must_be_likelier_as_the_batch_grows():
-    one, four, _, largest = guesses(CPU_KERNELS)
-    assert not (one.tree or four.tree) and largest == NONE
-    assert 0 < one.min_probability < four.min_probability < 1
+def test_a_cpu_guesses_a_chain_that_stops_early_or_none():
+    one, *_, largest = guesses(CPU_KERNELS)
+    assert not one.tree and 0 < one.min_probability < 1 and largest == NONE
 
 
-@pytest.mark.parametrize(("tally", "later"), [(GOOD, CHAIN), (USELESS, NONE)])
-def test_a_pilot_decides_by_the_first_rows_alone(tally, later):
-    chooser = PilotChooser(CHAIN, cost, batch=8)
-    pilot, start = chooser.ends
-    for number in range(1, start):
-        chooser.observe(
-            number, True, tally if number < pilot else Tally(1000 * (later == NONE), 99)
-        )
-    assert (chooser.pick(start - 1), chooser.waits(start - 1), chooser.waits(start)) == (
-        CHAIN,
-        0,
-        1,
-    )
-    chooser.observe(0, True, tally)
-    assert (chooser.waits(start), chooser.pick(start), chooser.pick(10**6)) == (0, later, later)
+@pytest.mark.parametrize(("tokens", "later"), [(400, LONG), (150, SHORT), (101, NONE)])
+def test_the_pilot_alone_decides_between_measured_costs(tokens, later):
+    rows = StepCost(NONE, 10, 1, 0), StepCost(SHORT, 11, 1.8, 1), StepCost(LONG, 17, 4, 7)
+    choosing = DraftChooser.from_costs("copy", 8, MeasuredCosts({}, rows, ragged=False))
+    pilot, switch = choosing.window_breaks
+    for row in range(1, switch):
+        choosing.observe(row, Acceptance(tokens if row < pilot else 800, 100, 700))
+    assert not (choosing.pilot_is_over or choosing.must_decide(switch - 1))
+    choosing.observe(0, Acceptance(tokens, 100, 700))
+    assert choosing.pilot_is_over and choosing.must_decide(switch)
+    choosing.decide(0, 0, 0)
+    assert [choosing.drafts_for(row) for row in (switch - 1, switch, 10**6)] == [LONG, later, later]
+    assert f"{tokens / 100:.2f} tokens per step" in str(choosing.choice)
 
 
-def test_a_useless_drafter_rests_nearly_always_and_drafts_again_when_the_text_gets_easier():
-    chooser = RunningChooser(CHAIN, cost, batch=1)
+@pytest.fixture
+def device(monkeypatch, tmp_path):
+    """By this clock, a step takes a second, and more once its block passes `free_positions`."""
+    fake = types.SimpleNamespace(now=0.0, free_positions=1000, tuned=0.0)
+    clock = types.SimpleNamespace(perf_counter=lambda: fake.now, monotonic=lambda: fake.now)
+    run, measure = Engine.run, tuning.Tuner.measure
 
-    def share_drafted(tally, rows):
-        picks = []
-        for number in range(rows):
-            picks.append(chooser.pick(number) == CHAIN)
-            chooser.observe(number, picks[-1], tally if picks[-1] else USELESS)
-        return sum(picks) / rows
+    def timed_run(engine, batch, turnover, waiting, policy, max_steps, drain):
+        before = int(turnover.steps[0]) if max_steps else 0
+        result = run(engine, batch, turnover, waiting, policy, max_steps, drain)
+        if max_steps:
+            positions = (1 + policy.drafts.size) / fake.free_positions
+            fake.now += (int(result[1].steps[0]) - before) * max(1, positions)
+        return result
 
-    assert 0 < share_drafted(USELESS, 2000) < 0.02
-    assert share_drafted(GOOD, 2000) > 0.8
-    assert share_drafted(USELESS, 200) < 0.1
+    def timed_measure(*arguments):
+        began, costs = fake.now, measure(*arguments)
+        fake.tuned += fake.now - began
+        return costs
+
+    monkeypatch.setattr(Engine, "run", timed_run)
+    monkeypatch.setattr(tuning.Tuner, "measure", timed_measure)
+    monkeypatch.setattr(tuning, "cache_folder", lambda: tuning.Path(tmp_path))
+    monkeypatch.setattr(tuning, "_TREE_SIZES", (24,))
+    for module in (scheduler, tuning, job):
+        monkeypatch.setattr(module, "time", clock)
+    monkeypatch.setattr(tuning, "chains_of", lambda engine: [Drafts(4)])
+    monkeypatch.setattr(GuessedCosts, "stopping_chain", lambda *_: None)
+    return fake
+
+
+@pytest.fixture(scope="module")
+def model(t5_folder, trained):
+    return SpecDec.from_pretrained(t5_folder, trained)
+
+
+@pytest.mark.parametrize(
+    ("free_positions", "best"), [(1000, Drafts(24, True)), (5, Drafts(4)), (1, NONE)]
+)
+def test_a_short_job_follows_the_costs_that_tuning_stored(model, device, free_positions, best):
+    device.free_positions = free_positions
+    untuned = model.generate(TEXTS[:3], batch_size=1)
+    assert "first guess" in str(model.last_choice)
+    relaxed = model.generate(TEXTS[:3], batch_size=1, beta=5)
+    costs = model.tune(TEXTS, batch_size=1)
+    assert costs.rows[0].drafts == NONE and "expected speed-up" in repr(costs)
+    tuned = model.generate(TEXTS[:3], batch_size=1)
+    assert model.last_choice.first == best and "measured" in repr(model)
+    assert [result.ids for result in tuned] == [result.ids for result in untuned]
+    assert model.generate(TEXTS[:3], batch_size=1, beta=5) == relaxed
+
+
+def test_only_a_long_job_tunes_by_itself_and_for_a_tenth_of_its_time(model, device):
+    model.generate(TEXTS * 2, batch_size=1)
+    assert device.tuned == 0
+    began = device.now
+    model.generate(TEXTS * 40, batch_size=1)
+    assert 0 < device.tuned <= chooser._TUNING_SHARE * (device.now - began)
+    assert model.last_choice.later == Drafts(24, True) != model.last_choice.first
+
+
+def test_a_resumed_job_keeps_its_recorded_drafts_whatever_was_tuned_since(
+    cli, t5_folder, trained, device, tmp_path
+):
+    (tmp_path / "in").write_text("\n".join(TEXTS[:12]))
+    flags = ["--model", t5_folder, "--drafter", trained, "--input", tmp_path / "in"]
+    flags += ["--batch-size", 1]
+    decode = ["decode", *flags, "--output", tmp_path / "out.jsonl"]
+    assert "first guess" in cli(*decode)[2]
+    whole = (tmp_path / "out.jsonl").read_bytes()
+    status, table, _ = cli("tune", *flags, "--json", tmp_path / "costs.json")
+    assert status == 0 and "a tree of 24" in table
+    assert len(json.loads((tmp_path / "costs.json").read_text())["rows"]) >= 3
+    for kept in (2, 9):
+        (tmp_path / "out.jsonl").write_bytes(b"".join(whole.splitlines(keepends=True)[:kept]))
+        assert cli(*decode, "--resume")[0] == 0
+        assert (tmp_path / "out.jsonl").read_bytes() == whole
+    assert "a tree of 24: the best by costs measured" in cli(*decode)[2]
+    assert (tmp_path / "out.jsonl").read_bytes() != whole
+
+
+def test_damaged_costs_are_ignored_and_nothing_to_tune_is_refused(model, device, tmp_path):
+    model.tune(TEXTS, batch_size=1)
+    (stored,) = (tmp_path / "costs").iterdir()
+    stored.write_text(stored.read_text()[:50])
+    model.generate(TEXTS[:1], batch_size=1)
+    assert "first guess" in str(model.last_choice)
+    for texts, options in (([""], {}), (TEXTS, {"num_beams": 2})):
+        with pytest.raises(SpecDecError, match="to tune"):
+            model.tune(texts, **options)
