@@ -1,6 +1,7 @@
 """Times other ways to write the cache and to attend against XlaKernels', on this device."""
 
 import contextlib
+import dataclasses
 import sys
 from typing import Any
 from unittest import mock
@@ -10,7 +11,7 @@ from jax import Array
 
 from specdec_jax.errors import first_line
 from specdec_jax.evaluation.bench.step_cost import step_costs
-from specdec_jax.kernels import XlaKernels, xla_attention
+from specdec_jax.kernels import xla_attention, xla_kernels
 from specdec_jax.options.decoding import LoadOptions
 
 
@@ -24,20 +25,21 @@ def by_cudnn(queries: Array, keys: Array, values: Array, offsets: Array) -> Arra
     return mixed.astype("float32")
 
 
-# Each variant replaces some names in kernels/xla_attention.py.
-VARIANTS: dict[str, dict[str, Any]] = {
-    "as shipped": {},
-    "write by product": {"_in_place": xla_attention._by_product},
-    "write in place": {"_by_product": xla_attention._in_place},
-    "attend by products": {"_FEW_PRODUCTS": 0},
-    "attend by sums": {"_FEW_PRODUCTS": 2**40},
-    "attend by cuDNN": {"_FEW_PRODUCTS": 0, "_mixed_by_products": by_cudnn},
+# Each variant sets some fields of XlaKernels, and replaces some names in kernels/xla_attention.py.
+VARIANTS: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
+    "as shipped": ({}, {}),
+    "write by product": ({"cache_write": "product"}, {}),
+    "write by scatter": ({"cache_write": "scatter"}, {}),
+    "attend in chunks": ({}, {"_CHUNKED_BYTES": 0, "_CHUNKED_BYTES_ON_GPU": 0}),
+    "attend at once": ({}, {"_CHUNKED_BYTES": 2**60, "_CHUNKED_BYTES_ON_GPU": 2**60}),
+    "attend by products": ({"few_products": 0}, {}),
+    "attend by cuDNN": ({"few_products": 0}, {"_mixed_by_products": by_cudnn}),
 }
 
 
 def main(shape: str = "t5-small") -> None:
     options, sizes = LoadOptions(dtype="bfloat16"), ((1, 64), (7,))
-    for name, changes in VARIANTS.items():
+    for name, (fields, changes) in VARIANTS.items():
         jax.clear_caches()
         try:
             with (
@@ -45,7 +47,7 @@ def main(shape: str = "t5-small") -> None:
                 if changes
                 else contextlib.nullcontext()
             ):
-                kernels = XlaKernels()
+                kernels = dataclasses.replace(xla_kernels("bfloat16", jax.devices()[0]), **fields)
                 rows = step_costs(shape, options, kernels, "attached", sizes, 32, repeats=3).rows
             times = (
                 f"batch {r.batch_size}, k={r.block_size}: {r.milliseconds:.2f} ms" for r in rows

@@ -137,6 +137,7 @@ def _described(compiled: "Compiled", limit: int) -> str:
         ),
         f"launches in one iteration: {compiled.launches}",
         f"copies of a whole cache: {compiled.cache_copies}",
+        f"conversions or copies of a weight matrix: {compiled.weight_copies}",
         f"collectives in one iteration: {sum(c.count for c in compiled.contents.collectives)}",
         *(f"  {c.count:4} {c.kind} {c.result[:70]}" for c in compiled.contents.collectives),
     ]

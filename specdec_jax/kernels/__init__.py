@@ -1,6 +1,9 @@
 """The matrix product, attention and the cache write, for each backend."""
 
+import math
 import os
+import warnings
+from typing import Any
 
 import jax
 
@@ -8,6 +11,7 @@ from specdec_jax.errors import require
 from specdec_jax.kernels.cpu import ROUNDING, CpuKernels, instruction_sets
 from specdec_jax.kernels.protocol import Kernels
 from specdec_jax.kernels.xla import XlaKernels
+from specdec_jax.kernels.xla_attention import FEW_PRODUCTS, VERY_FEW_PRODUCTS
 
 
 def choose_kernels(
@@ -23,4 +27,22 @@ def choose_kernels(
     path = name or os.environ.get("SPECDEC_KERNELS") or best
     asker = "--kernels" if name else "SPECDEC_KERNELS"
     require(path in paths, f"{asker} is {path!r}, but this machine has: {', '.join(paths)}")
-    return XlaKernels(dtype) if split or path == "xla" else CpuKernels(path)
+    return (
+        xla_kernels(dtype, jax.local_devices()[0]) if split or path == "xla" else CpuKernels(path)
+    )
+
+
+def xla_kernels(dtype: str, device: Any) -> XlaKernels:
+    """Returns XLA's kernels for this device. NVIDIA's GPUs have bfloat16 from capability 8.0 on."""
+    stated = str(getattr(device, "compute_capability", ""))  # An AMD card states a name here.
+    capability = float(stated) if stated[:1].isdigit() else math.inf
+    has_bfloat16 = capability >= 8
+    if dtype == "bfloat16" and not has_bfloat16:
+        warnings.warn(
+            f"a {device.device_kind} has no bfloat16 arithmetic, so the weights and the KV cache "
+            "are kept in float32, which is faster there; --quantize int8 saves memory",
+            stacklevel=2,
+        )
+    # From the H100 on, a card has enough multiprocessors to keep the tiles of large sums small.
+    few_products = FEW_PRODUCTS if capability >= 9 else VERY_FEW_PRODUCTS
+    return XlaKernels(dtype, has_bfloat16, few_products)

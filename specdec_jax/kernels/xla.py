@@ -11,7 +11,16 @@ from specdec_jax.kernels import ranking
 from specdec_jax.kernels.limits import Limits
 from specdec_jax.kernels.products import in_integers, linear
 from specdec_jax.kernels.protocol import Dense, Matrix, Normalization, Span
-from specdec_jax.kernels.xla_attention import HIDDEN, mixed, self_offsets, written
+from specdec_jax.kernels.xla_attention import (
+    CHUNK_SLOTS,
+    FEW_PRODUCTS,
+    HIDDEN,
+    VERY_FEW_PRODUCTS,
+    CacheWrite,
+    mixed,
+    self_offsets,
+    written,
+)
 from specdec_jax.sharding import Axes
 
 Kv = tuple[Array, ...]  # keys and values, each [B, H, S, D]; one array would be copied to split it
@@ -24,12 +33,18 @@ def unit_rms(x: Array, epsilon: float = 1e-6) -> Array:
 @dataclasses.dataclass(frozen=True)
 class XlaKernels:
     beside_int8: str = "float32"  # the type of keys and values, where the weights are int8
+    # Without bfloat16 arithmetic, XLA would convert each matrix to float32 again in every step.
+    has_bfloat16: bool = True
+    few_products: int = FEW_PRODUCTS  # xla_attention.py explains this limit.
+    cache_write: CacheWrite = None
 
     @property
     def name(self) -> str:
         return f"XLA on {jax.default_backend().upper()}"
 
     def lay_out(self, weights: Matrix, axes: Axes) -> tuple[Matrix, Axes]:
+        if weights.dtype == jnp.bfloat16 and not self.has_bfloat16:
+            weights = weights.astype(jnp.float32)
         return weights, axes
 
     def rows(self, table: Dense, ids: Array, live: Array) -> Array:
@@ -74,6 +89,8 @@ class XlaKernels:
         return jnp.argmax(scores, axis=-1).astype(jnp.int32)
 
     def kv_dtype(self, weights: DTypeLike) -> DTypeLike:
+        if not self.has_bfloat16:
+            return jnp.float32
         return self.beside_int8 if weights == jnp.int8 else weights
 
     def keep(self, entries: Array, live: Array, slots: int, dtype: DTypeLike) -> Kv:
@@ -92,20 +109,29 @@ class XlaKernels:
     ) -> tuple[Array, Kv]:
         length = qkv.shape[1]
         seen = self.keep(qkv[:, :, :, 1:], span.live, length, kv[0].dtype)
+        filled = None
         if kv[0].size:
-            seen = kv = tuple(
-                written(*pair, span.first_slot) for pair in zip(kv, seen, strict=True)
-            )
+            pairs = zip(kv, seen, strict=True)
+            seen = kv = tuple(written(*pair, span.first_slot, self.cache_write) for pair in pairs)
+            filled = jnp.where(span.live > 0, span.first_slot + span.live, 0).max()
         offsets = self_offsets(span, length, seen[0].shape[2], causal, bias)
-        return mixed(qkv[:, :, :, 0] * scale, seen[0], seen[1], offsets), kv
+        # An encoder runs only once for a source, so saving its launches is worth no compile time.
+        is_encoder = not kv[0].size and span.depths is None
+        few_products = VERY_FEW_PRODUCTS if is_encoder else self.few_products
+        return mixed(qkv[:, :, :, 0] * scale, seen[0], seen[1], offsets, filled, few_products), kv
 
     def attend(self, queries: Array, kv: Kv, filled: Array, live: Array, scale: float) -> Array:
-        visible = jnp.arange(kv[0].shape[2]) < filled[:, None, None, None]
-        return mixed(queries * scale, kv[0], kv[1], jnp.where(visible, 0.0, HIDDEN))
+        slots = kv[0].shape[2]
+        offsets = jnp.where(jnp.arange(slots) < filled[:, None, None, None], 0.0, HIDDEN)
+        # Only sentences share a batch with longer ones. A longer source fills half of its slots.
+        longest = jnp.where(live > 0, filled, 0).max() if slots <= 2 * CHUNK_SLOTS else None
+        return mixed(queries * scale, kv[0], kv[1], offsets, longest, self.few_products)
 
     def follow(self, kv: Kv, start: Array, path: Array) -> Kv:
         slots = (start[:, None] + path)[:, None, :, None]
-        return tuple(written(a, jnp.take_along_axis(a, slots, 2, mode="clip"), start) for a in kv)
+        paths = (jnp.take_along_axis(cached, slots, 2, mode="clip") for cached in kv)
+        pairs = zip(kv, paths, strict=True)
+        return tuple(written(*pair, start, self.cache_write) for pair in pairs)
 
     def take(self, kv: Kv, other: Kv, rows: Array, places: Array, filled: Array) -> Kv:
         if not other[0].size:

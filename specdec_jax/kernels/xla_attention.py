@@ -1,4 +1,12 @@
-"""Attention and the cache write in plain JAX, each in the form that suits the platform."""
+"""Attention and the cache write in plain JAX, each in the form that suits the platform.
+
+A large KV cache is read in chunks, up to the longest filled length in the batch, so a step costs
+what the cache holds and not what it could hold. A chunk in which a sequence sees nothing leaves its
+sums exactly as they were, so its result does not depend on its neighbours' lengths.
+"""
+
+from collections.abc import Callable
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -7,22 +15,55 @@ from jax import Array
 from specdec_jax.kernels.products import multiply
 from specdec_jax.kernels.protocol import Span
 
-HIDDEN = -1e30  # added to the score of a key that a query must not see
-_FEW_PRODUCTS = 2**24  # multiplications that take a GPU about as long as a launch
+# The two ways to write into the cache give the same bits. None means the platform's usual one.
+CacheWrite = Literal["scatter", "product"] | None
+# Over some keys: the best score, the sum of exp(score - best), and the values weighted by those.
+Partial = tuple[Array, Array, Array]
+
+HIDDEN = -1e30  # This is added to the score of a key that a query must not see.
+CHUNK_SLOTS = 64
+# On a GPU, attention with up to this many multiplications is written as sums, which saves launches.
+# The larger number takes about as long as one launch. But XLA may fuse the sums into one Triton
+# kernel, whose tile grows with the work for each multiprocessor until it takes minutes to compile.
+FEW_PRODUCTS, VERY_FEW_PRODUCTS = 2**24, 2**20
+# A layer's keys are read in chunks from this size on. On a GPU, each trip of a loop waits for the
+# host, which takes as long as reading tens of megabytes.
+_CHUNKED_BYTES, _CHUNKED_BYTES_ON_GPU = 2**20, 2**26
 
 
-def written(cached: Array, block: Array, start: Array) -> Array:
-    """`cached[B, H, S, D]` with `block[B, H, T, D]` at `start[B]` onward."""
+def written(cached: Array, block: Array, start: Array, how: CacheWrite = None) -> Array:
+    """Returns `cached[B, H, S, D]` with `block[B, H, T, D]` at `start[B]` onward."""
     places = start[:, None] + jnp.arange(block.shape[2])
-    return jax.lax.platform_dependent(cached, block, places, tpu=_by_product, default=_in_place)
+    if how is not None:
+        return (_by_scatter if how == "scatter" else _by_product)(cached, block, places)
+    return jax.lax.platform_dependent(cached, block, places, tpu=_by_product, default=_by_scatter)
 
 
-def mixed(queries: Array, keys: Array, values: Array, offsets: Array) -> Array:
-    """Attention of `queries[B, T, H, D]`, with `offsets[B, H, T, S]` added to the scores."""
-    small = keys.size * queries.shape[1] <= _FEW_PRODUCTS
-    on_gpu = _mixed_by_sums if small else _mixed_by_products
+def mixed(
+    queries: Array,
+    keys: Array,
+    values: Array,
+    offsets: Array,
+    filled: Array | None = None,
+    few_products: int = VERY_FEW_PRODUCTS,
+) -> Array:
+    """Returns the attention of `queries[B, T, H, D]`, with `offsets[B, H, T, S]` on the scores.
+
+    If the scalar `filled` is given, the offsets hide every slot from there on.
+    """
+
+    def in_chunks(*arrays: Array) -> Array:
+        return _mixed_in_chunks(*arrays, filled)
+
+    small = keys.size * queries.shape[1] <= few_products
+    on_gpu: Callable[..., Array] = _mixed_by_sums if small else _mixed_by_products
+    elsewhere: Callable[..., Array] = _mixed_by_products
+    if filled is not None and _is_large(keys, _CHUNKED_BYTES_ON_GPU):
+        on_gpu = in_chunks
+    if filled is not None and _is_large(keys, _CHUNKED_BYTES):
+        elsewhere = in_chunks
     arguments = queries, keys, values, offsets
-    return jax.lax.platform_dependent(*arguments, cuda=on_gpu, default=_mixed_by_products)
+    return jax.lax.platform_dependent(*arguments, cuda=on_gpu, default=elsewhere)
 
 
 def self_offsets(span: Span, length: int, size: int, causal: bool, bias: Array | None) -> Array:
@@ -64,7 +105,7 @@ def _by_distance(bias: Array, start: Array, length: int, slots: int) -> Array:
     return skewed.reshape(len(start), len(bias), length, count - 1)[..., :slots]
 
 
-def _in_place(cached: Array, block: Array, places: Array) -> Array:
+def _by_scatter(cached: Array, block: Array, places: Array) -> Array:
     if places.size == 1:  # a scatter of one position would take a GPU more kernels
         return jax.lax.dynamic_update_slice_in_dim(
             cached, block, places[0, 0], 2, allow_negative_indices=False
@@ -79,10 +120,63 @@ def _in_place(cached: Array, block: Array, places: Array) -> Array:
 
 
 def _by_product(cached: Array, block: Array, places: Array) -> Array:
-    """Rewrites the whole cache, because a TPU would scatter one row's entries after another's."""
-    hits = places[:, :, None] == jnp.arange(cached.shape[2])
-    spread = multiply("bts,bhtd->bhsd", hits, block)
-    return jnp.where(hits.any(1)[:, None, :, None], spread.astype(cached.dtype), cached)
+    """Rewrites whole chunks, because a TPU would scatter one row's entries after another's."""
+
+    def rewritten(part: Array, first: Array | int) -> Array:
+        hits = places[:, :, None] == first + jnp.arange(part.shape[2])
+        spread = multiply("bts,bhtd->bhsd", hits, block)
+        return jnp.where(hits.any(1)[:, None, :, None], spread.astype(part.dtype), part)
+
+    if not _is_large(cached, _CHUNKED_BYTES):
+        return rewritten(cached, 0)
+
+    def rewrite_chunk(index: Array, cached: Array) -> Array:
+        first = _chunk_start(index, cached.shape[2])
+        part = rewritten(jax.lax.dynamic_slice_in_dim(cached, first, CHUNK_SLOTS, 2), first)
+        return jax.lax.dynamic_update_slice_in_dim(cached, part, first, 2)
+
+    last = jnp.minimum(places.max(), cached.shape[2] - 1)
+    lowest, highest = places.min() // CHUNK_SLOTS, last // CHUNK_SLOTS
+    return jax.lax.fori_loop(lowest, highest + 1, rewrite_chunk, cached)
+
+
+def _is_large(cached: Array, least_bytes: int) -> bool:
+    return cached.shape[2] > CHUNK_SLOTS and cached.size * cached.dtype.itemsize >= least_bytes
+
+
+def _chunk_start(index: Array, slots: int) -> Array:
+    """Returns a chunk's first slot. The last chunk overlaps the one before, if it must to fit."""
+    return jnp.minimum(index * CHUNK_SLOTS, slots - CHUNK_SLOTS)
+
+
+@jax.custom_jvp
+def _mixed_in_chunks(
+    queries: Array, keys: Array, values: Array, offsets: Array, filled: Any
+) -> Array:
+    """Accumulates the softmax chunk by chunk, and rescales the sums when the best score rises."""
+    batch, length, heads, dim = queries.shape
+
+    def add_chunk(index: Array, carry: Partial) -> Partial:
+        best, total, sums = carry
+        first = _chunk_start(index, keys.shape[2])
+
+        def chunk_of(array: Array, axis: int) -> Array:
+            return jax.lax.dynamic_slice_in_dim(array, first, CHUNK_SLOTS, axis)
+
+        scores = multiply("bthd,bhsd->bhts", queries, chunk_of(keys, 2)) + chunk_of(offsets, 3)
+        is_new = first + jnp.arange(CHUNK_SLOTS) >= index * CHUNK_SLOTS
+        scores = jnp.where(is_new, scores, HIDDEN)
+        new_best = jnp.maximum(best, scores.max(axis=3, keepdims=True))
+        weights, rescale = jnp.exp(scores - new_best), jnp.exp(best - new_best)
+        total = total * rescale + weights.sum(axis=3, keepdims=True)
+        sums = sums * rescale + multiply("bhts,bhsd->bhtd", weights, chunk_of(values, 2))
+        return new_best, total, sums
+
+    zeros = jnp.zeros((batch, heads, length, 1), jnp.float32)
+    nothing = zeros + HIDDEN, zeros, jnp.zeros((batch, heads, length, dim), jnp.float32)
+    chunks = -(-filled.clip(1, keys.shape[2]) // CHUNK_SLOTS)
+    _, total, sums = jax.lax.fori_loop(0, chunks, add_chunk, nothing)
+    return (sums / total).swapaxes(1, 2)
 
 
 def _mixed_by_products(queries: Array, keys: Array, values: Array, offsets: Array) -> Array:
@@ -91,10 +185,16 @@ def _mixed_by_products(queries: Array, keys: Array, values: Array, offsets: Arra
 
 
 def _mixed_by_sums(queries: Array, keys: Array, values: Array, offsets: Array) -> Array:
-    """The same. If it is small, a GPU takes two kernels this way, and five with products."""
+    """Computes the same in one or two GPU kernels, where products would take up to five."""
     queries, keys, values = (
         a.astype(keys.dtype).astype("float32") for a in (queries, keys, values)
     )
     scores = (queries.swapaxes(1, 2)[:, :, :, None] * keys[:, :, None]).sum(-1)
     weights = jax.nn.softmax(scores + offsets)
     return (weights[..., None] * values[:, :, None]).sum(3).swapaxes(1, 2)
+
+
+@_mixed_in_chunks.defjvp
+def _gradients_of_chunks(arguments: tuple[Any, ...], tangents: tuple[Any, ...]) -> Any:
+    """`jax.grad` cannot reverse a loop of unknown length, so it goes through the plain form."""
+    return jax.jvp(_mixed_by_products, arguments[:4], tangents[:4])

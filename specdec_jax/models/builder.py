@@ -24,6 +24,8 @@ Shape = tuple[int, ...]
 # Gives an array, from its dotted name, its expected shape and the way to fill a new one.
 Fetch = Callable[[str, Shape, Fill], np.ndarray]
 
+_INT8_ROWS = 16  # Without a multiple of this many rows, a GPU pads an int8 matrix in every step.
+
 
 class Frozen(nnx.Variable):
     """Set once, and not trained."""
@@ -107,7 +109,8 @@ class Builder:
     def matrix(self, name: str, shape: Shape, axes: Axes) -> tuple[nnx.Param, nnx.Param | None]:
         """`[out, in]` weights in the model's type and the kernels' layout, and int8's scales."""
         value, scale = stored_as(self.value(name, shape, "normal"), self.dtype)
-        if axes[0] == "vocab" and (spare := -len(value) % self.vocab_multiple):
+        multiple = self.vocab_multiple * (_INT8_ROWS if scale is not None else 1)
+        if axes[0] == "vocab" and (spare := -len(value) % multiple):
             value = value.__array_namespace__().pad(value, ((0, spare), (0, 0)))
         scales = None if scale is None else self._placed(scale, axes[:1])
         return self._placed(*self.kernels.lay_out(value, axes)), scales

@@ -14,7 +14,7 @@ from flax import nnx
 from jax import Array
 
 from specdec_jax.kernels.limits import Limits
-from specdec_jax.kernels.protocol import Dense, Normalization, Span
+from specdec_jax.kernels.protocol import Dense, Kernels, Normalization, Span
 from specdec_jax.models.builder import Builder
 from specdec_jax.models.config import ModelConfig, RelativePositions, StackConfig
 from specdec_jax.models.layers import (
@@ -227,6 +227,12 @@ class EncoderDecoder(nnx.Module):
         screened = copy.copy(self)
         screened.screen = self.kernels.screen(self._head)
         return screened
+
+    def with_kernels(self, kernels: Kernels) -> "EncoderDecoder":
+        """Returns this model on other kernels, which must lay out weights as its own do."""
+        changed = jax.tree.map(lambda array: array, self)
+        changed.set_attributes(kernels=kernels)
+        return changed
 
     @property
     def _head(self) -> Dense:

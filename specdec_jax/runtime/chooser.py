@@ -10,6 +10,7 @@ import dataclasses
 from typing import Any
 
 from specdec_jax.functional.policies import Drafts
+from specdec_jax.kernels.xla_attention import CacheWrite
 from specdec_jax.runtime import hosts
 from specdec_jax.runtime.costs import Acceptance, GuessedCosts, MeasuredCosts, Observed
 from specdec_jax.runtime.tuning import Tuner
@@ -80,6 +81,11 @@ class DraftChooser:
         return self.choice.later is not None
 
     @property
+    def cache_write(self) -> CacheWrite:
+        """Tuning may have found a faster way. It changes no bits, so no record needs to keep it."""
+        return self._costs.cache_write if isinstance(self._costs, MeasuredCosts) else None
+
+    @property
     def pilot_rows(self) -> int:
         """A job that resumes must first decode this many rows again, from its start."""
         return 0 if self.is_decided else self._pilot.stop
@@ -119,7 +125,7 @@ class DraftChooser:
             trial = compiling + self._tuner.trial_size * seconds_for_a_request
             budget, trial = hosts.highest([_TUNING_SHARE * seconds_left, trial]).tolist()
             if budget >= _FEWEST_TRIALS * trial:
-                costs = self._tuner.measure(first, budget)
+                costs = self._costs = self._tuner.measure(first, budget)
         seen = Acceptance.total(self._seen.values())
         if first.size and seen.steps >= _FEWEST_STEPS:
             speedups = costs.speedups(Observed(first, seen))

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from specdec_jax.drafters.protocol import drafts_trees, within_limit
 from specdec_jax.functional.policies import Drafts
 from specdec_jax.functional.verifiers import verifies_trees
+from specdec_jax.kernels.xla_attention import CacheWrite
 from specdec_jax.runtime.engine import Engine
 
 CHAIN_SIZES, TREE_SIZES = (1, 3, 5, 7, 15), (3, 7, 15, 31, 63)
@@ -56,6 +57,7 @@ class MeasuredCosts:
     setup: dict[str, Any]  # The device, model, drafter, type, batch size and source length.
     rows: tuple[StepCost, ...]
     ragged: bool  # Whether a draft that is not offered costs nothing, as on the CPU kernels.
+    cache_write: CacheWrite = None  # The faster way, on a device that has two worth trying.
     basis = "costs measured on this device"
 
     def speedups(self, observed: Observed | None = None) -> dict[Drafts, float]:
@@ -94,7 +96,7 @@ class MeasuredCosts:
             vars(row) | {"drafts": row.drafts._asdict(), "speedup": speedups[row.drafts]}
             for row in self.rows
         ]
-        return {"setup": self.setup, "ragged": self.ragged, "rows": rows}
+        return vars(self) | {"rows": rows}
 
     @classmethod
     def from_record(cls, record: dict[str, Any]) -> "MeasuredCosts":
@@ -103,7 +105,7 @@ class MeasuredCosts:
             StepCost(Drafts(**row["drafts"]), *(float(row[name]) for name in numbers))
             for row in record["rows"]
         ]
-        return cls(record["setup"], tuple(rows), record["ragged"])
+        return cls(record["setup"], tuple(rows), record["ragged"], record["cache_write"])
 
     def __repr__(self) -> str:
         setup, speedups = self.setup, self.speedups()
@@ -120,6 +122,8 @@ class MeasuredCosts:
                 f"{row.milliseconds / self.rows[0].milliseconds:14.2f}{row.tokens_per_step:15.2f}"
                 f"{speedups[row.drafts]:18.2f}x{'  best' if row.drafts == best else ''}"
             )
+        if self.cache_write:
+            lines.append(f"the KV cache is written fastest by a {self.cache_write}")
         return "\n".join(lines)
 
 

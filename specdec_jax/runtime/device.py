@@ -18,6 +18,7 @@ import jax.numpy as jnp
 
 from specdec_jax.functional.verifiers import kernels_of
 from specdec_jax.kernels.cpu import CpuKernels
+from specdec_jax.kernels.xla_attention import CacheWrite
 from specdec_jax.models.protocol import Verifier
 from specdec_jax.sharding import Layout
 
@@ -38,6 +39,7 @@ class Device:
     tree_cost: float | None = None  # The extra for a tree, where trees are the first guess.
     # Whether a position's scores are the same in arrays of any shape, and padding costs nothing.
     ragged: bool = False
+    cache_writes: tuple[CacheWrite, ...] = ()  # Tuning times these, where only a run can rank them.
 
     def step_cost(
         self, drafts: float, tree: bool, batch_size: int, drafter_costs: tuple[float, float]
@@ -86,9 +88,13 @@ ACCELERATOR_IN_FLOAT32 = dataclasses.replace(ACCELERATOR, free_positions=50)
 
 
 def device_of(verifier: Verifier, layout: Layout) -> Device:
-    if layout.mesh.devices.flat[0].platform != "cpu":
+    kind = layout.mesh.devices.flat[0].platform
+    if kind != "cpu":
         largest = max(jax.tree.leaves(verifier), key=lambda array: array.size)
-        return ACCELERATOR_IN_FLOAT32 if largest.dtype == jnp.float32 else ACCELERATOR
+        device = ACCELERATOR_IN_FLOAT32 if largest.dtype == jnp.float32 else ACCELERATOR
+        if kind == "tpu":
+            return dataclasses.replace(device, cache_writes=("product", "scatter"))
+        return device
     device = CPU_KERNELS if isinstance(kernels_of(verifier), CpuKernels) else XLA_ON_CPU
     # Hosts must make the same calls, so none may decide by what it sees in its own batch.
     return device if jax.process_count() == 1 else dataclasses.replace(device, run_steps=None)

@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.experimental import layout as layouts
 
 from specdec_jax.drafters.protocol import Drafter
 from specdec_jax.functional import loop
@@ -20,7 +21,10 @@ from specdec_jax.functional.policies import Policy
 from specdec_jax.functional.sampling import seeded_keys
 from specdec_jax.functional.scoring import scored_output
 from specdec_jax.functional.state import Output, State
+from specdec_jax.kernels.xla import XlaKernels
+from specdec_jax.kernels.xla_attention import CacheWrite
 from specdec_jax.models.protocol import OptimizedVerifier, Source, Verifier
+from specdec_jax.models.transformer import EncoderDecoder
 from specdec_jax.runtime.device import device_of
 from specdec_jax.runtime.programs import Programs
 from specdec_jax.sharding import Layout, bytes_on_a_chip
@@ -117,9 +121,11 @@ class Engine:
         policy: Policy,
         max_steps: int,
         drain: bool,
+        cache_write: CacheWrite = None,
     ) -> tuple[Batch, Turnover, Outputs]:
         shared = policy, np.int32(max_steps), np.bool_(drain)
-        return self.programs.call(run, ((batch, turnover), waiting), shared, donate=True)
+        batched = (batch, turnover), waiting
+        return self.programs.call(run, batched, shared, donate=True, cache_write=cache_write)
 
     def score(self, inputs: Inputs, policy: Policy) -> Outputs:
         return self.programs.call(score, (inputs,), (policy,))
@@ -178,11 +184,16 @@ def run(
     policy: Policy,
     max_steps: Array,
     drain: Array,
+    cache_write: CacheWrite,
 ) -> tuple[Batch, Turnover, Outputs]:
     """Steps until no source waits or, with `drain`, until all are done, or for `max_steps`.
 
     It also returns the outputs that are still in the batch, finished or not.
     """
+    if cache_write is not None:
+        assert isinstance(verifier, EncoderDecoder) and isinstance(verifier.kernels, XlaKernels)
+        kernels = dataclasses.replace(verifier.kernels, cache_write=cache_write)
+        verifier = verifier.with_kernels(kernels)
     size, last_step = len(running[0].request_ids), running[1].steps[0] + max_steps
     group, admitted = slots_refilled_together(size), (waiting.request_ids > 0).sum(dtype=jnp.int32)
 
@@ -215,13 +226,17 @@ def run(
         stepping = must_step(batch.state, turnover.steps[0], slots_to_free(turnover))
         return can_refill(carry) | stepping
 
+    def step(state: Any) -> State | BeamState:
+        cache = jax.lax.platform_dependent(state.cache, cuda=_row_major, default=lambda same: same)
+        return loop.step(verifier, drafter, dataclasses.replace(state, cache=cache), policy)
+
     def work(carry: tuple[Batch, Turnover]) -> tuple[Batch, Turnover]:
         batch, turnover = jax.lax.while_loop(can_refill, refill, carry)
         wanted = slots_to_free(turnover)
         with jax.named_scope("steps"):  # `specdec compile` finds the step by this name.
             state, steps = jax.lax.while_loop(
                 lambda inner: must_step(*inner, wanted),
-                lambda inner: (loop.step(verifier, drafter, inner[0], policy), inner[1] + 1),
+                lambda inner: (step(inner[0]), inner[1] + 1),
                 (batch.state, turnover.steps[0]),
             )
         return Batch(state, batch.request_ids), dataclasses.replace(turnover, steps=steps[None])
@@ -234,6 +249,17 @@ def score(verifier: Verifier, drafter: Drafter | None, inputs: Inputs, policy: P
     """Scores the given targets. That takes one pass, so they need no slots."""
     output = scored_output(verifier, inputs.source, inputs.target, policy)
     return Outputs(inputs.request_ids, jnp.ones(len(inputs.request_ids), bool), output)
+
+
+def _row_major(cache: Any) -> Any:
+    """Pins the cache's layout. A GPU's loop would pick another, and transpose it in each run."""
+    if not jax.sharding.get_abstract_mesh().empty:  # On a mesh, XLA would gather it to pin it.
+        return cache
+
+    def pinned(array: Array) -> Array:
+        return layouts.with_layout_constraint(array, layouts.Layout(tuple(range(array.ndim))))
+
+    return jax.tree.map(lambda array: pinned(array) if array.ndim >= 4 else array, cache)
 
 
 def _with_rows(

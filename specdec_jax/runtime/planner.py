@@ -47,7 +47,7 @@ class Planner:
         return Scheduler(self._engine, self._policy, fit_memory=not self._asked_size)
 
     def plan_for(self, row: int) -> Plan:
-        return Plan(self._batch_size, self.chooser.drafts_for(row))
+        return Plan(self._batch_size, self.chooser.drafts_for(row), self.chooser.cache_write)
 
     def grow(self, count: int | None, first_row: int) -> None:
         """Enlarges a growing batch for that many requests, and chooses its drafts again."""

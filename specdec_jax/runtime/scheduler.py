@@ -18,6 +18,7 @@ import numpy as np
 from specdec_jax.functional.loop import cache_slots
 from specdec_jax.functional.policies import Drafts, Policy
 from specdec_jax.functional.state import HiddenStates, History, Output
+from specdec_jax.kernels.xla_attention import CacheWrite
 from specdec_jax.runtime.batching import Buckets, Request, bucket, by_bucket, inputs_of
 from specdec_jax.runtime.engine import Engine, Inputs, Outputs, slots_refilled_together
 from specdec_jax.sharding import own_rows
@@ -45,6 +46,7 @@ class Plan(NamedTuple):
 
     batch_size: int  # Of each data shard.
     drafts: Drafts = Drafts()
+    cache_write: CacheWrite = None
 
 
 class BatchShape(NamedTuple):
@@ -54,6 +56,7 @@ class BatchShape(NamedTuple):
     source_slots: int
     output_slots: int
     drafts: Drafts
+    cache_write: CacheWrite
 
 
 Finished = list[tuple[Any, Decoded]]  # Each request's key, with its output.
@@ -136,7 +139,7 @@ class Scheduler:
             inputs = engine.layout.spread_shapes(inputs_of({}, count, buckets))
             waiting, turnover = engine.admit(inputs, policy, shape.source_slots)
             batch = engine.empty_batch(waiting, policy, shape.size, shape.source_slots)
-            kept = engine.run(batch, turnover, waiting, policy, 0, drain=False), waiting
+            kept = engine.run(batch, turnover, waiting, policy, 0, False, plan.cache_write), waiting
         return kept
 
     def shape_for(self, source_bucket: int, plan: Plan) -> BatchShape:
@@ -144,7 +147,7 @@ class Scheduler:
         output_slots = bucket(self._policy.rules.cap(source_slots))
         beams = self._policy.beam.size if self._policy.beam else 1
         size = self._size_that_fits(plan, source_slots + output_slots * beams)
-        return BatchShape(size, source_slots, output_slots, plan.drafts)
+        return BatchShape(size, source_slots, output_slots, plan.drafts, plan.cache_write)
 
     def cache_slots(self, shape: BatchShape) -> int:
         """Returns the length of the KV cache of such a batch, without the source's part."""
@@ -215,6 +218,7 @@ class Scheduler:
             self._policy_for(self._shape),
             max_steps or _UNLIMITED_STEPS,
             drain,
+            self._shape.cache_write,
         )
         if self._timed:
             jax.block_until_ready(in_batch)

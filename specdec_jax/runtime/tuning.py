@@ -20,6 +20,8 @@ from specdec_jax.files.paths import Path, cache_folder
 from specdec_jax.files.stored import read_record, write_record
 from specdec_jax.functional.policies import Drafts, Policy
 from specdec_jax.functional.verifiers import kernels_of, verifies_trees
+from specdec_jax.kernels.xla_attention import CacheWrite
+from specdec_jax.models.transformer import EncoderDecoder
 from specdec_jax.runtime import hosts
 from specdec_jax.runtime.batching import Request, bucket
 from specdec_jax.runtime.costs import Acceptance, GuessedCosts, MeasuredCosts, StepCost, chains_of
@@ -85,19 +87,26 @@ class Tuner:
         """
         rows: dict[Drafts, StepCost] = {}
         began, longest_trial = time.monotonic(), 0.0
+        cache_write = self._fastest_cache_write(first)
         for drafts in self._trials(first, rows):
             elapsed = float(hosts.highest(time.monotonic() - began))
             if len(rows) >= 2 and elapsed + longest_trial > seconds:
-                return self._costs(rows)
-            cost = self._time(drafts)
+                return self._costs(rows, cache_write)
+            cost = self._time(drafts, cache_write)
             if drafts not in rows or cost.milliseconds < rows[drafts].milliseconds:
                 rows[drafts] = cost
             now = float(hosts.highest(time.monotonic() - began))
             longest_trial = max(longest_trial, now - elapsed)
-        costs = self._costs(rows)
+        costs = self._costs(rows, cache_write)
         if hosts.is_first():
             self._store(costs)
         return costs
+
+    def _fastest_cache_write(self, drafts: Drafts) -> CacheWrite:
+        ways = self._engine.device.cache_writes
+        if not (ways and isinstance(self._engine.verifier, EncoderDecoder)):
+            return None
+        return min(ways, key=lambda way: self._time(drafts, way).milliseconds)
 
     def _trials(self, first: Drafts, rows: dict[Drafts, StepCost]) -> Iterator[Drafts]:
         """Yields the drafts to time. The caller adds each result to `rows` before the next."""
@@ -126,12 +135,12 @@ class Tuner:
         fastest = max(map(speed, rows))
         yield from [d for d in rows if not d.size or speed(d) >= _CLOSE * fastest]
 
-    def _time(self, drafts: Drafts) -> StepCost:
+    def _time(self, drafts: Drafts, cache_write: CacheWrite) -> StepCost:
         """Decodes with a full batch, and leaves out the encoder and the final drain."""
         scheduler = Scheduler(self._engine, self._policy, self._fit_memory, timed=True)
         chosen = list(itertools.islice(itertools.cycle(self._requests), self.trial_size))
         requests = [request._replace(key=index) for index, request in enumerate(chosen)]
-        lists = scheduler.decode(requests, Plan(self._batch_size, drafts), drain=False)
+        lists = scheduler.decode(requests, Plan(self._batch_size, drafts, cache_write), drain=False)
         finished = itertools.chain.from_iterable(lists)
         parts = (acceptance_of(output, len(chosen[key].target)) for key, output in finished)
         seen = Acceptance.total(list(hosts.pooled(parts)))
@@ -139,12 +148,12 @@ class Tuner:
         milliseconds = float(hosts.highest(milliseconds))
         return StepCost(drafts, milliseconds, seen.tokens_per_step, seen.offered_per_step)
 
-    def _costs(self, rows: dict[Drafts, StepCost]) -> MeasuredCosts:
+    def _costs(self, rows: dict[Drafts, StepCost], cache_write: CacheWrite) -> MeasuredCosts:
         order = sorted(
             rows, key=lambda d: (d.tree, d.min_probability > 0, d.size, -d.min_probability)
         )
-        ragged = self._engine.device.ragged
-        return MeasuredCosts(self._setup(), tuple(rows[drafts] for drafts in order), ragged)
+        ordered = tuple(rows[drafts] for drafts in order)
+        return MeasuredCosts(self._setup(), ordered, self._engine.device.ragged, cache_write)
 
     def _setup(self) -> dict[str, Any]:
         """Returns all that a step's cost depends on. Other weights of one shape cost the same."""

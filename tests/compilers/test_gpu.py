@@ -23,6 +23,24 @@ def test_a_step_launches_few_kernels_and_copies_no_cache(flags, ceiling):
     step = compiled(f"{T5_SMALL} {flags}")["decoding"]
     assert 6 * 6 < step["launches"] <= ceiling  # each layer has six matrices
     assert (step["cache_copies"], step["contents"]["host_callbacks"]) == (0, 0)
+    assert step["weight_copies"] == 0
+
+
+@pytest.mark.parametrize(
+    ("flags", "ceiling"), [("--drafter none", 999), ("--drafter trained --tree-size 63", 999)]
+)
+def test_the_same_on_colabs_card_in_float32(flags, ceiling):
+    on_a_t4 = T5_SMALL.replace("h100", "t4").replace("bfloat16", "float32")
+    step = compiled(f"{on_a_t4} --batch-size 1 {flags}")["decoding"]
+    assert 6 * 6 < step["launches"] <= ceiling
+    assert (step["cache_copies"], step["weight_copies"]) == (0, 0)
+
+
+@pytest.mark.parametrize(("card", "flags"), [("t4", ""), ("l4", "--quantize int8 --dtype float32")])
+def test_a_step_converts_no_weight_and_keeps_the_caches_layout(card, flags):
+    job = f"--topology {card}:1 --only decoding --drafter copy --batch-size 1 --tree-size 63"
+    step = compiled(f"{job} {SMALL} {flags}")["decoding"]
+    assert (step["cache_copies"], step["weight_copies"]) == (0, 0)
 
 
 def test_every_program_of_a_job_compiles_for_several_cards():
@@ -35,12 +53,13 @@ def test_every_program_of_a_job_compiles_for_several_cards():
 
 
 @pytest.mark.parametrize(
-    ("card", "flags"), [("l4", "--num-beams 4"), ("t4", "--quantize int8 --top-k 40 --top-p 0.9")]
+    ("card", "flags"), [("l4", "--num-beams 12"), ("t4", "--quantize int8 --top-k 40 --top-p 0.9")]
 )
 def test_the_other_cards_and_searches(card, flags):
     report = compiled(f"--topology {card}:2 --only decoding --drafter copy {SMALL} {flags}")
     contents = report["decoding"]["contents"]
     assert (report["status"], contents["collectives"], contents["loops"]) == (0, [], [])
+    assert (report["decoding"]["cache_copies"], report["decoding"]["weight_copies"]) == (0, 0)
 
 
 def test_a_job_that_is_too_large_says_so():

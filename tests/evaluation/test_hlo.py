@@ -62,3 +62,20 @@ def test_it_finds_an_inner_loop_and_a_callback_in_a_real_program():
     found = Program(jax.jit(loop).lower(jnp.ones(5)).compile().as_text()).contents()
     assert [name.endswith("/rows/while") for name in found.loops] == [True]
     assert found.host_callbacks == 1
+
+
+def test_it_sees_a_weight_that_a_step_converts_and_pads():
+    converting = """HloModule m
+
+%widened (p: bf16[500,64]) -> f32[512,64] {
+  %c = f32[500,64]{1,0} convert(%p)
+  ROOT %p = f32[512,64]{1,0} pad(%c, %zero)
+}
+
+ENTRY %main (p: bf16[500,64]) -> f32[512,64] {
+  %f = f32[512,64]{1,0} fusion(%p), kind=kLoop, calls=%widened
+  ROOT %d = f32[512,64]{1,0} dot(%f, %x)
+}
+"""
+    assert Program(converting).weight_copies([(64, 500)]) == 1
+    assert Program(converting).weight_copies([(64, 400)]) == 0

@@ -1,5 +1,6 @@
 """The choice of what to draft: from the first guess, and from costs measured by a fake clock."""
 
+import dataclasses
 import json
 import types
 
@@ -12,7 +13,7 @@ from specdec_jax.functional.policies import Drafts
 from specdec_jax.runtime import chooser, job, scheduler, tuning
 from specdec_jax.runtime.chooser import DraftChooser
 from specdec_jax.runtime.costs import Acceptance, GuessedCosts, MeasuredCosts, StepCost
-from specdec_jax.runtime.device import ACCELERATOR, ACCELERATOR_IN_FLOAT32, CPU_KERNELS
+from specdec_jax.runtime.device import ACCELERATOR, ACCELERATOR_IN_FLOAT32, CPU_KERNELS, XLA_ON_CPU
 from specdec_jax.runtime.engine import Engine
 
 NONE, SHORT, LONG = Drafts(), Drafts(1), Drafts(7)
@@ -55,14 +56,16 @@ def test_the_pilot_alone_decides_between_measured_costs(tokens, later):
 @pytest.fixture
 def device(monkeypatch, tmp_path):
     """By this clock, a step takes a second, and more once its block passes `free_positions`."""
-    fake = types.SimpleNamespace(now=0.0, free_positions=1000, tuned=0.0)
+    fake = types.SimpleNamespace(now=0.0, free_positions=1000, tuned=0.0, cache_writes=[])
     clock = types.SimpleNamespace(perf_counter=lambda: fake.now, monotonic=lambda: fake.now)
     run, measure = Engine.run, tuning.Tuner.measure
 
-    def timed_run(engine, batch, turnover, waiting, policy, max_steps, drain):
+    def timed_run(engine, batch, turnover, waiting, policy, max_steps, drain, cache_write):
         before = int(turnover.steps[0]) if max_steps else 0
-        result = run(engine, batch, turnover, waiting, policy, max_steps, drain)
+        result = run(engine, batch, turnover, waiting, policy, max_steps, drain, cache_write)
         if max_steps:
+            fake.cache_writes.append(cache_write)
+            fake.now += 100 if cache_write == "product" else 0
             positions = (1 + policy.drafts.size) / fake.free_positions
             fake.now += (int(result[1].steps[0]) - before) * max(1, positions)
         return result
@@ -102,6 +105,18 @@ def test_a_short_job_follows_the_costs_that_tuning_stored(model, device, free_po
     assert model.last_choice.first == best and "measured" in repr(model)
     assert [result.ids for result in tuned] == [result.ids for result in untuned]
     assert model.generate(TEXTS[:3], batch_size=1, beta=5) == relaxed
+
+
+def test_tuning_chooses_between_two_cache_writes(t5_folder, device, monkeypatch):
+    with_both = dataclasses.replace(XLA_ON_CPU, cache_writes=("product", "scatter"))
+    monkeypatch.setattr("specdec_jax.runtime.device.XLA_ON_CPU", with_both)
+    monkeypatch.setattr(tuning, "drafts_trees", lambda drafter: False)
+    model = SpecDec.from_pretrained(t5_folder, "copy", kernels="xla")
+    assert "written fastest by a scatter" in repr(model.tune(TEXTS, batch_size=1))
+    assert "product" in device.cache_writes
+    device.cache_writes.clear()
+    model.generate(TEXTS[:2], batch_size=1)
+    assert set(device.cache_writes) == {"scatter"}
 
 
 def test_only_a_long_job_tunes_by_itself_and_for_a_tenth_of_its_time(model, device):

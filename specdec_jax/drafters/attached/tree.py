@@ -31,19 +31,32 @@ def draft_tree(
     """From the `recent[B, 1, RECENT]` tokens, and the block's `hidden[B, 1, k, width]` states."""
     count = _PROPOSALS_FOR_A_DRAFT * (size + 1) - 1
     hidden = jnp.concatenate([hidden, *[hidden[:, :, -1:]] * _PAST_THE_BLOCK], axis=2)
-    paths = _proposals(scorer, verifier, recent, hidden[:, :, :-1], count)
+    paths = _proposals(scorer, verifier, recent, hidden[:, :, :-1], count, _group_size(size))
     paths = jnp.pad(paths, ((0, 0), (1, 0), (0, 1)), constant_values=NO_GUESS)
     return lattice.extended(paths, *_successors(scorer, verifier, recent, hidden, paths), size)
 
 
+def _group_size(tree_size: int) -> int:
+    """Returns the candidates that each group gives a place: 2 for a tree of 7, and 16 from 22 on.
+
+    Scoring what follows each candidate is most of a tree's arithmetic, and a small tree uses few.
+    """
+    return min(max((tree_size + 1) ** 2 // 32, 1), lattice.CANDIDATES)
+
+
 def _proposals(
-    scorer: Scorer, verifier: EncoderDecoder, recent: Array, hidden: Array, size: int
+    scorer: Scorer,
+    verifier: EncoderDecoder,
+    recent: Array,
+    hidden: Array,
+    size: int,
+    group_size: int,
 ) -> Array:
     (network, _, reading), (rows, _, depth, _) = scorer, hidden.shape
     assert network.tree
     places = network.tree.places(hidden, reading.for_tree)
     alone = scorer.scores(places[1][:, 0], guesses(reading, recent, depth))
-    tokens = scorer.tokens(_candidates(alone))
+    tokens = scorer.tokens(_candidates(alone, group_size))
     count = tokens.shape[2]
 
     before = tokens[:, :-1].reshape(rows, -1).clip(0)
@@ -55,12 +68,12 @@ def _proposals(
     return lattice.likeliest_paths(tokens, _log_chances(tokens[:, :, None], *following), size)
 
 
-def _candidates(scores: Array) -> Array:
+def _candidates(scores: Array, group_size: int) -> Array:
     """`[B, T, C]`: for each place, nearly the best of `scores[B, T, n]`."""
     spare = -scores.shape[2] % _GROUPS
     scores = jnp.pad(scores, ((0, 0), (0, 0), (0, spare)), constant_values=-jnp.inf)
     groups = scores.reshape(*scores.shape[:2], -1, _GROUPS).swapaxes(2, 3)
-    within = jax.lax.top_k(groups, min(lattice.CANDIDATES, groups.shape[3]))[1]
+    within = jax.lax.top_k(groups, min(group_size, groups.shape[3]))[1]
     return (within * _GROUPS + jnp.arange(_GROUPS)[:, None]).reshape(*scores.shape[:2], -1)
 
 

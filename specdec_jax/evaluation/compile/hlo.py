@@ -17,8 +17,9 @@ _TO_THE_HOST = re.compile(
 )
 _FREE = ("parameter", "constant", "tuple", "get-tuple-element", "bitcast")  # they launch nothing
 # These write in place, or compute something else that happens to have a cache's shape.
-_NO_COPY = {"scatter", "dynamic-update-slice", "reduce", "dot", "custom-call"}
+_NO_COPY = {"scatter", "dynamic-update-slice", "reduce", "dot", "custom-call", "exponential"}
 _MOVING = {"copy", "transpose", "fusion", *_FREE}
+_MOST_PADDING = 16
 STEPS = "/steps/while"  # the end of the name of the loop whose iterations are decoding's steps
 
 
@@ -98,6 +99,23 @@ class Program:
             results = (result for result in each.results if result.startswith(dtype))
             sizes = (json.loads(result[result.index("[") :]) for result in results)
             count += copying and any(_axes(shape) in wanted for shape in sizes)
+        return count
+
+    def weight_copies(self, shapes: Iterable[Sequence[int]]) -> int:
+        """Counts a step's kernels that convert, pad or transpose a matrix of such a shape."""
+        matrices = {_axes(shape) for shape in shapes}
+
+        def is_a_matrix(array: str) -> bool:
+            axes = _axes(json.loads(array[array.index("[") :]))
+            return len(axes) == 2 and any(
+                all(0 <= own - size < _MOST_PADDING for own, size in zip(axes, m, strict=True))
+                for m in matrices
+            )
+
+        count = 0
+        for each in self.launched():
+            kinds = {inner.kind for inner in self._reached([each])}
+            count += kinds <= {"convert", "pad", *_MOVING} and any(map(is_a_matrix, each.results))
         return count
 
     def _reached(self, instructions: list[Instruction]) -> Iterator[Instruction]:

@@ -14,7 +14,7 @@ from specdec_jax.evaluation.compile import programs
 from specdec_jax.evaluation.compile.topology import Topology
 from specdec_jax.evaluation.untrained import untrained_drafter
 from specdec_jax.functional.policies import Policy, policy_of
-from specdec_jax.kernels.xla import XlaKernels
+from specdec_jax.kernels import xla_kernels
 from specdec_jax.models.builder import Builder, no_weights
 from specdec_jax.models.importers.families import import_model
 from specdec_jax.models.importers.generation_config import GenerationConfig, read_generation_config
@@ -96,7 +96,8 @@ class PodJob:
         )
 
     def _engine(self, loading: LoadOptions, drafter: Any) -> Engine:
-        layout, kernels = self.layout, XlaKernels(loading.dtype)
+        layout = self.layout
+        kernels = xla_kernels(loading.dtype, layout.mesh.devices.flat[0])
         dtype, build = loading.quantize or loading.dtype, Builder(no_weights, kernels, jnp.bfloat16)
         verifier = programs.unloaded(layout, self._model, kernels, dtype, layout.model)
 
@@ -123,7 +124,7 @@ class PodJob:
         return self._part(
             f"batch {batch_size}, {how}, {loading.quantize or loading.dtype}, "
             f"{tokens} source and {policy.rules.cap(tokens)} new tokens",
-            lambda: programs.decoding(engine, scheduler, self._model, longest, plan, loading.dtype),
+            lambda: programs.decoding(engine, scheduler, self._model, longest, plan),
         )
 
     def _part(self, description: str, compile: Callable[[], programs.Programs]) -> Part:

@@ -30,6 +30,7 @@ from specdec_jax.training.verifier import model as verifier_model
 from specdec_jax.training.verifier.config import VerifierConfig
 
 _HLO_TYPES = {"float32": "f32", "bfloat16": "bf16"}
+_SMALLEST_MATRIX = 2**16  # Smaller arrays cost little to copy, and are not counted as weights.
 
 
 class Programs(NamedTuple):
@@ -38,6 +39,7 @@ class Programs(NamedTuple):
     repeated: list[Any]  # those of one step, or of one update
     caches: Iterable[tuple[int, ...]] = ()  # the shapes of the keys and values, on a chip
     cache_type: str = ""  # as HLO writes it
+    matrices: Iterable[tuple[int, ...]] = ()  # the shapes of the weights, on a chip
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,6 +51,7 @@ class Compiled:
     flops: float | None = None  # the GPU's compiler does not count them
     launches: int | None = None
     cache_copies: int | None = None
+    weight_copies: int | None = None
     contents: hlo.Contents | None = None
     refusal: str | None = None  # the compiler's, for want of memory
 
@@ -70,6 +73,7 @@ def measured(compile: Callable[[], Programs], limit: int, on_gpu: bool) -> Compi
         flops=None if on_gpu else sum(each.cost_analysis()["flops"] for each in programs.repeated),
         launches=sum(len(list(text.launched())) for text in texts),
         cache_copies=sum(text.copies(programs.caches, programs.cache_type) for text in texts),
+        weight_copies=sum(text.weight_copies(programs.matrices) for text in texts),
         contents=hlo.Contents(
             [collective for each in parts for collective in each.collectives],
             [name for each in parts for name in each.loops],
@@ -79,7 +83,7 @@ def measured(compile: Callable[[], Programs], limit: int, on_gpu: bool) -> Compi
 
 
 def decoding(
-    engine: Engine, scheduler: Scheduler, model: ModelConfig, longest: int, plan: Plan, dtype: str
+    engine: Engine, scheduler: Scheduler, model: ModelConfig, longest: int, plan: Plan
 ) -> Programs:
     """Memory is that of the `longest` bucket, and a step is one for sentences."""
     usual, layer = min(longest, SENTENCE_SLOTS), model.decoder.layer
@@ -89,9 +93,12 @@ def decoding(
     lengths = shape.source_slots, scheduler.cache_slots(shape)
     caches = [(shape.size, heads, slots, layer.head_dim) for slots in lengths]
     kept = engine.programs.weights, scheduler.compile([Buckets(longest)], plan)
-    return Programs(
-        kept, list(engine.programs.compiled.values()), [loop], caches, _HLO_TYPES[dtype]
-    )
+    verifier: Any = engine.verifier
+    cache_type = _HLO_TYPES[jnp.dtype(verifier.decoder.layers[0].attention.kv_dtype).name]
+    weights = [array for array in engine.programs.weights if array.size >= _SMALLEST_MATRIX]
+    matrices = [array.sharding.shard_shape(array.shape) for array in weights if array.ndim == 2]
+    every_program = list(engine.programs.compiled.values())
+    return Programs(kept, every_program, [loop], caches, cache_type, matrices)
 
 
 def training(
