@@ -33,7 +33,7 @@ VARIANTS: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
     "attend in chunks": ({}, {"_CHUNKED_BYTES": 0, "_CHUNKED_BYTES_ON_GPU": 0}),
     "attend at once": ({}, {"_CHUNKED_BYTES": 2**60, "_CHUNKED_BYTES_ON_GPU": 2**60}),
     "attend by products": ({"few_products": 0}, {}),
-    "attend by cuDNN": ({"few_products": 0}, {"_mixed_by_products": by_cudnn}),
+    "attend by cuDNN": ({"few_products": 0}, {"_mixed_by_products_on_gpu": by_cudnn}),
 }
 
 

@@ -56,7 +56,7 @@ def mixed(
         return _mixed_in_chunks(*arrays, filled)
 
     small = keys.size * queries.shape[1] <= few_products
-    on_gpu: Callable[..., Array] = _mixed_by_sums if small else _mixed_by_products
+    on_gpu: Callable[..., Array] = _mixed_by_sums if small else _mixed_by_products_on_gpu
     elsewhere: Callable[..., Array] = _mixed_by_products
     if filled is not None and _is_large(keys, _CHUNKED_BYTES_ON_GPU):
         on_gpu = in_chunks
@@ -182,6 +182,12 @@ def _mixed_in_chunks(
 def _mixed_by_products(queries: Array, keys: Array, values: Array, offsets: Array) -> Array:
     weights = jax.nn.softmax(multiply("bthd,bhsd->bhts", queries, keys) + offsets)
     return multiply("bhts,bhsd->bthd", weights, values)
+
+
+def _mixed_by_products_on_gpu(queries: Array, keys: Array, values: Array, offsets: Array) -> Array:
+    """Without the barrier, cuBLAS would add the offsets, and each layer would copy them for it."""
+    scores = jax.lax.optimization_barrier(multiply("bthd,bhsd->bhts", queries, keys))
+    return multiply("bhts,bhsd->bthd", jax.nn.softmax(scores + offsets), values)
 
 
 def _mixed_by_sums(queries: Array, keys: Array, values: Array, offsets: Array) -> Array:

@@ -35,6 +35,19 @@ def test_reports_what_was_decoded(cli, command, t5_folder, tmp_path):
     assert ours["compile_seconds"] > 0
 
 
+def test_beam_search_and_scoring_are_timed_alone(cli, command, t5_folder, tmp_path):
+    model, texts = SpecDec.from_pretrained(t5_folder), tiny.sentences(3)
+    for name, flags, results in (
+        ("beam search", ["--num-beams", 2], model.generate(texts, num_beams=2)),
+        ("scoring", ["--target", tmp_path / "source"], model.score(texts, texts)),
+    ):
+        report = tmp_path / f"{name}.json"
+        assert cli(*command, *flags, "--limit", 3, "--repeats", 1, "--json", report)[0] == 0
+        systems = json.loads(report.read_text())["systems"]
+        assert list(systems) == [name]
+        assert systems[name]["tokens"] == sum(len(result.ids) for result in results)
+
+
 def test_ratios_pair_the_passes():
     class Idle:
         peak_bytes, compile_seconds, threads = int, int, None
@@ -61,10 +74,10 @@ def test_a_shape_is_costed_with_no_weights(cli, t5_folder, tmp_path, monkeypatch
     """By this clock, each position of a step takes 1 ms, and a trained drafter 2 ms more."""
     real, clock = Engine.run, types.SimpleNamespace(now=0)
 
-    def run(engine, batch, turnover, waiting, policy, steps, drain):
+    def run(engine, batch, turnover, waiting, policy, steps, *rest):
         milliseconds = policy.drafts.size + 1 + 2 * hasattr(engine.drafter, "network")
         clock.now += steps * milliseconds / 1000
-        return real(engine, batch, turnover, waiting, policy, steps, drain)
+        return real(engine, batch, turnover, waiting, policy, steps, *rest)
 
     def perf_counter():
         clock.now += 1e-12

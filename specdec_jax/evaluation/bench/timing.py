@@ -52,10 +52,13 @@ class Ours:
         self._compile_seconds += compiling
         self.steps += job.scheduler.steps
         traces = filter(None, map(trace_of, results))
+        tokens, steps = job.acceptance.tokens, job.acceptance.steps
+        if self._scoring:  # Scoring has no steps, and counts one for each token as the peers do.
+            tokens = steps = sum(len(result.ids) for result in results)
         return Run(
             ids=[result.ids for result in results],
-            tokens=job.acceptance.tokens,
-            steps=job.acceptance.steps,
+            tokens=tokens,
+            steps=steps,
             seconds=seconds,
             decoder_seconds=job.scheduler.run_seconds or None,
             accepted=[len(step.accepted) for trace in traces for step in trace.steps()],

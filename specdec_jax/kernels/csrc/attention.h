@@ -89,15 +89,49 @@ inline float Offset(const Attention& a, int64_t distance) {
   return a.bias[a.reach + std::clamp(distance, -a.reach, a.reach)];
 }
 
+// Lists the slots that a tree's queries attend over. Most nodes of a beam search's tree are on
+// abandoned paths. Where no query sees half of the keys, it packs the others, and points `a` there.
+inline const std::vector<int32_t>& TreeSlots(Attention& a) {
+  thread_local std::vector<int32_t> slots;
+  thread_local std::vector<float> packed;
+  const int64_t start = a.position - a.first_node;
+  slots.clear();
+  for (int64_t key = 0; key < a.key_count; ++key) {
+    bool seen = key < start;
+    for (int q = 0; key >= start && q < a.query_count; ++q)
+      seen |= a.sees[q * a.nodes + key - start];
+    if (seen) slots.push_back(key);
+  }
+  const int64_t count = slots.size();
+  if (2 * count > a.key_count) {
+    slots.resize(a.key_count);
+    std::iota(slots.begin(), slots.end(), 0);
+    return slots;
+  }
+  packed.resize(std::max<size_t>(packed.size(), 2 * count * a.dim));
+  float *keys = packed.data(), *values = keys + count * a.dim;
+  constexpr int64_t kAhead = 4;
+  for (int64_t i = -kAhead; i < count; ++i) {
+    if (i + kAhead < count)
+      for (const float* kv : {a.keys, a.values})
+        Fetch(a, kv, slots[i + kAhead], slots[i + kAhead] + 1);
+    if (i < 0) continue;
+    std::copy_n(a.keys + slots[i] * a.key_stride, a.dim, keys + i * a.dim);
+    std::copy_n(a.values + slots[i] * a.key_stride, a.dim, values + i * a.dim);
+  }
+  a.keys = keys, a.values = values, a.key_stride = a.dim, a.key_count = count;
+  return slots;
+}
+
 // In a tree a query stands at its depth, and of the tree's keys sees only its ancestors. The
 // others get a weight of exactly zero, so its sums are those of a chain.
-inline void TreeOffsets(const Attention& a, float* offsets) {
+inline void TreeOffsets(const Attention& a, const int32_t* slots, float* offsets) {
   const int64_t start = a.position - a.first_node;
   std::memset(offsets, 0, a.key_count * kPanel * sizeof(float));
   for (int q = 0; q < a.query_count; ++q) {
     const int64_t depth = a.depths[a.first_node + q];
     for (int64_t key = 0; key < a.key_count; ++key) {
-      const int64_t other = key - start;
+      const int64_t other = slots[key] - start;
       const bool seen = other < 0 || a.sees[q * a.nodes + other];
       offsets[key * kPanel + q] =
           seen ? Offset(a, depth - (other < 0 ? other : a.depths[other])) : -INFINITY;
@@ -105,7 +139,9 @@ inline void TreeOffsets(const Attention& a, float* offsets) {
   }
 }
 
-void RunAttention(const Attention& a) {
+void RunAttention(const Attention& given) {
+  Attention a = given;
+  const int32_t* slots = a.depths ? TreeSlots(a).data() : nullptr;
   struct alignas(64) Line {
     float lanes[kPanel];
   };
@@ -123,7 +159,7 @@ void RunAttention(const Attention& a) {
     for (int64_t d = 0; d < a.dim; ++d)
       queries[d * kPanel + q] = a.queries[q * a.query_stride + d] * a.scale;
   if (a.depths) {
-    TreeOffsets(a, offsets);
+    TreeOffsets(a, slots, offsets);
   } else {  // in a chain they depend on the distance alone, so one run of them serves all keys
     for (int64_t i = 0; i < a.key_count + kPanel; ++i)
       offsets[i] = Offset(a, a.position - (a.key_count - 1) + i);

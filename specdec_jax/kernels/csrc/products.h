@@ -39,7 +39,8 @@ struct Tile {
   // Memory that a later tile needs, fetched a few bytes for each k while this one computes.
   const char* ahead;
   int64_t ahead_step;
-  int64_t next_panel = 0;  // from `w` and `ahead` to those of the tile's next panel, in weights
+  // From `w` to the tile's next panel in weights, and from `ahead` to that panel's in bytes.
+  int64_t next_panel = 0, next_ahead = 0;
 };
 
 template <int kVecs, int kRows = kTileRows, typename Weight>
@@ -62,7 +63,7 @@ __attribute__((always_inline)) inline void Multiply(const Tile<Weight>& t, int r
     for (int v = 0; v < kVecs; ++v) {
       const int panel = v / kPanelVecs;
       if (v % kPanelVecs == 0)
-        __builtin_prefetch(t.ahead + panel * t.next_panel * sizeof(Weight) + k * t.ahead_step);
+        __builtin_prefetch(t.ahead + panel * t.next_ahead + k * t.ahead_step);
       w[v] = Load(t.w + panel * t.next_panel + k * t.w_step + v % kPanelVecs * kLanes);
     }
 #pragma GCC unroll 16
@@ -99,6 +100,9 @@ int64_t ProductOf(const Product& p) {
   const int64_t slab = (tiles.count > 2 ? 256 : 128) / kPanels;
   const int64_t share = (kPanel * sizeof(Weight) + tiles.count - 1) / tiles.count;
   alignas(64) float sums[kPanels][kRowBlock * kPanel];
+  // Where many tiles pass over a slab of 16-bit weights, it is widened once for all of them.
+  const bool widen_first = sizeof(Weight) < sizeof(float) && tiles.count > 6;
+  alignas(64) float wide[256 * kPanel];
   const float* x[kRowBlock];
   for (int r = 0; r < p.row_count; ++r) x[r] = p.x + p.rows[r] * p.depth;
 
@@ -106,13 +110,28 @@ int64_t ProductOf(const Product& p) {
     for (int64_t k = 0; k < p.depth; k += slab) {
       const Weight* w = static_cast<const Weight*>(p.weights) + (panel * p.depth + k) * kPanel;
       const int64_t depth = std::min(slab, p.depth - k);
+      const int64_t next_panel = length * p.depth * kPanel;
+      for (int run = 0; widen_first && run < kPanels; ++run)
+        for (int64_t at = 0; at < depth * kPanel; at += kLanes)
+          Store(wide + run * slab * kPanel + at, Load(w + run * next_panel + at));
+
       for (int i = 0; i < tiles.count; ++i) {
         const int start = tiles.Start(i), rows = tiles.Start(i + 1) - start;
-        const char* ahead = reinterpret_cast<const char*>(w + slab * kPanel) + i * share * depth;
-        Tile<Weight> tile{{}, 1, w, kPanel, depth, sums[0] + start * kPanel, k > 0, ahead, share};
-        tile.next_panel = length * p.depth * kPanel;
-        for (int r = 0; r < kTileRows; ++r) tile.x[r] = x[start + std::min(r, rows - 1)] + k;
-        Multiply<kPanels * kPanelVecs>(tile, rows);
+        // The rows of a wide result lie far apart, so the stores would each wait for memory.
+        for (int run = 0; k == 0 && run < kPanels; ++run) {
+          const int64_t last = std::min((panel + run * length + 1) * kPanel, p.columns) - 1;
+          for (int r = start; r < start + rows; ++r)
+            __builtin_prefetch(p.out + p.rows[r] * p.columns + last, 1);
+        }
+        const auto multiply = [&](const auto* weights, int64_t to_next_panel) {
+          const char* ahead = reinterpret_cast<const char*>(w + slab * kPanel) + i * share * depth;
+          Tile<std::decay_t<decltype(*weights)>> tile{
+              {}, 1, weights, kPanel, depth, sums[0] + start * kPanel, k > 0, ahead, share};
+          tile.next_panel = to_next_panel, tile.next_ahead = next_panel * sizeof(Weight);
+          for (int r = 0; r < kTileRows; ++r) tile.x[r] = x[start + std::min(r, rows - 1)] + k;
+          Multiply<kPanels * kPanelVecs>(tile, rows);
+        };
+        widen_first ? multiply(wide, slab * kPanel) : multiply(w, next_panel);
       }
     }
     for (int run = 0; run < kPanels; ++run) {

@@ -43,9 +43,12 @@ float RunLogTotal(const float* scores, int64_t count) {
   const float best = scores[RunArgmax(scores, count)];
   double total = 0;
   for (int64_t start = 0; start < count; start += 16 * kLanes) {
-    float run[16 * kLanes], lanes[kLanes];
-    std::fill(std::copy(scores + start, scores + std::min(count, start + 16 * kLanes), run),
-              std::end(run), -INFINITY);
+    float padded[16 * kLanes], lanes[kLanes];
+    const float* run = scores + start;
+    if (count - start < 16 * kLanes) {
+      std::fill(std::copy(run, scores + count, padded), std::end(padded), -INFINITY);
+      run = padded;
+    }
     Vec sums = Splat(0);
     for (int v = 0; v < 16; ++v) sums += Exp(Load(run + v * kLanes) - Splat(best));
     Store(lanes, sums);
