@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # All that an accelerator is needed for, with no download: scripts/accelerator.sh OUT [PART...]
 # OUT gets the results. The parts are below, most useful first, and each can run alone.
+# `tune` times MODEL, a checkpoint that can translate, or else t5-small's shape with random weights.
 # `recipe` needs MULTI30K, a folder of that corpus.
 set -uo pipefail
 out=$(realpath -m "$1")
@@ -8,8 +9,20 @@ shift
 cd "$(dirname "$0")/.."
 mkdir -p "$out"
 
+tune() {
+  local model=${MODEL:-$(mktemp -d)}
+  [ -n "${MODEL:-}" ] || python scripts/random_t5.py "$model"
+  for dtype in float32 bfloat16; do
+    for batch in 1 64; do
+      python -m specdec_jax tune --model "$model" --prefix "translate English to German: " \
+        --input examples/news.en --max-new-tokens 48 --dtype "$dtype" --batch-size "$batch" \
+        --json "$out/tune-$dtype-$batch.json" --overwrite
+    done
+  done
+}
+
 step() {
-  python -m specdec_jax bench --shape t5-small --repeats 3 --json "$out/$1.json" "${@:2}"
+  python -m specdec_jax bench --shape t5-small --repeats 3 --json "$out/$1.json" --overwrite "${@:2}"
 }
 
 costs() {
@@ -20,7 +33,7 @@ costs() {
 }
 
 exactness() {
-  python -m pytest -n 0 -q tests/decoding tests/runtime tests/test_api.py
+  python -m pytest -n 0 -q tests/functional tests/runtime tests/test_api.py
 }
 
 kernels() {
@@ -47,7 +60,7 @@ recipe() {
     batch_tokens=8192 learning_rate=2e-3 steps=3000
 }
 
-[ $# -gt 0 ] || set -- costs exactness kernels command_buffers paper ${MULTI30K:+recipe}
+[ $# -gt 0 ] || set -- tune costs exactness kernels command_buffers paper ${MULTI30K:+recipe}
 for part in "$@"; do
   "$part" 2>&1 | tee "$out/$part.txt"
 done

@@ -78,7 +78,8 @@ def test_the_run_distils_again_and_keeps_its_drafter_until_it_has_a_better(
 
 @earlier_versions
 def test_the_run_still_refuses_other_input(refused, stored):
-    flags = ["--config", "config.yaml", "--input", "config.yaml", "--output", "run"]
+    (stored / "other.txt").write_text("w3 w4\nw5 w6\n")
+    flags = ["--config", "config.yaml", "--input", "other.txt", "--output", "run"]
     assert "--input was" in refused("train", *flags)
 
 

@@ -37,7 +37,6 @@ class Arguments(ReportOptions, Decoding):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_report(vars(self), self.input, self.target)
         is_plain = not (self.split or self.target_prefix or self.bad_words)
         require(
             (is_plain and self.num_return_sequences == 1) or not self.peers,
@@ -49,6 +48,7 @@ def main(argv: list[str]) -> None:
     if "shape" in flag_names(argv):
         return bench_shape.main(argv)
     args = parse(Arguments, "bench", __doc__, argv)
+    check_report(vars(args), args.input, args.target)
     rows = pairs(args.rows, Rows(args.target)) if args.target else args.rows
     with_text = (example for example in rows if not example.is_blank)
     examples = list(itertools.islice(with_text, args.limit))

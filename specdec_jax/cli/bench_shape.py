@@ -44,11 +44,11 @@ class Arguments(ReportOptions, LoadOptions):
         require(self.batch_size, "--batch-size needs a number")
         require(self.block_size or self.tree_size, "--block-size needs a number")
         object.__setattr__(self, "shape", at_revision(self.shape, self.revision))
-        check_report(vars(self))
 
 
 def main(argv: list[str]) -> None:
     args = parse(Arguments, "bench", __doc__, argv)
+    check_report(vars(args))
     if args.peers:
         require_extra("--peers", "peers", "torch", "transformers")
 

@@ -51,12 +51,12 @@ class Arguments(ReportOptions, DecodeOptions, LoadOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_report(vars(self), self.config)
         require(self.model or self.config, "give --model, or a --config")
 
 
 def main(argv: list[str]) -> None:
     args = parse(Arguments, "compile", __doc__, argv)
+    check_report(vars(args), args.config)
     runs, topology = _runs(args), Topology(args.topology)
     if topology.gpu:
         require_extra("specdec compile", "gpu-compiler", "jax_cuda12_plugin")

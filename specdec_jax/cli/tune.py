@@ -18,13 +18,12 @@ _MOST_EXAMPLES = 10_000  # This many show the batch size that the whole input wo
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Arguments(HostOptions, ReportOptions, Decoding):
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_report(vars(self), self.input)
+    pass
 
 
 def main(argv: list[str]) -> None:
     args = parse(Arguments, "tune", __doc__, argv)
+    check_report(vars(args), args.input)
     examples, reports = list(itertools.islice(args.rows, _MOST_EXAMPLES)), join_hosts(args)
     job = args.load().job(args, examples)
     if reports:

@@ -91,7 +91,7 @@ class XlaKernels:
     def kv_dtype(self, weights: DTypeLike) -> DTypeLike:
         if not self.has_bfloat16:
             return jnp.float32
-        return self.beside_int8 if weights == jnp.int8 else weights
+        return jnp.dtype(self.beside_int8) if weights == jnp.int8 else weights
 
     def keep(self, entries: Array, live: Array, slots: int, dtype: DTypeLike) -> Kv:
         entries, spare = entries.astype(dtype).swapaxes(1, 2), slots - entries.shape[1]

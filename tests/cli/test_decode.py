@@ -59,7 +59,7 @@ def test_json_lines_in_and_out(cli, t5_folder, results, tmp_path):
 
 
 def test_a_newline_in_an_output_does_not_make_two_rows(cli, t5_folder, source, monkeypatch):
-    monkeypatch.setattr(Tokenizer, "decode", lambda *_: "one\r\ntwo\nthree")
+    monkeypatch.setattr(Tokenizer, "decode", lambda *_, **__: "one\r\ntwo\nthree")
     assert cli("decode", "--model", t5_folder, "--input", source)[1] == (
         "one two three\n\none two three\n"
     )

@@ -136,7 +136,9 @@ def test_traces_reports_and_plots_replace_only_their_own_kind(cli, refused, job)
         assert "is not replaced" in refused(*command)
         assert Path(name).read_text() == '{"mine": 1}'
         Path(name).unlink()
-        assert [cli(*command)[0] for _ in range(2)] == [0, 0]
+        for _ in range(2):
+            status, _, err = cli(*command)
+            assert status == 0, err
         first, other = Path(name).read_bytes(), [*command, "--prefix", "w3 "]
         assert "of another run" in (message := refused(*other)) and "--overwrite" in message
         assert Path(name).read_bytes() == first

@@ -52,8 +52,8 @@ def test_ratios_pair_the_passes():
     class Idle:
         peak_bytes, compile_seconds, threads = int, int, None
 
-    slow = [[Run([[1, 2], [3]], 3, seconds, 4.0)] for seconds in (6.0, 12.0, 8.0)]
-    fast = [[Run([[1, 2], [4]], 2, seconds, 1.0)] for seconds in (3.0, 4.0, 8.0)]
+    slow = [[Run([[1, 2], [3]], 3, 3, seconds, 4.0)] for seconds in (6.0, 12.0, 8.0)]
+    fast = [[Run([[1, 2], [4]], 3, 2, seconds, 1.0)] for seconds in (3.0, 4.0, 8.0)]
     systems = {"slow": figures(Idle(), slow, slow[0]), "fast": figures(Idle(), fast, slow[0])}
     assert (systems["fast"].identical, systems["fast"].tokens_per_step) == (0.5, 1.5)
     speed_up = ratio(systems, "fast", "slow")

@@ -134,12 +134,13 @@ def test_a_pipe_with_too_few_rows_is_refused():
         job(True, piped=True)
 
 
-def test_the_choice_of_drafts_is_stored_once_and_outlasts_a_cut():
+def test_the_choice_of_drafts_outlasts_a_cut_until_another_replaces_it():
     assert job(stop_at=9, drafts={"size": 3}).drafts is None
     OUTPUT.write_text("T")
-    for _ in range(2):
-        assert job(True, drafts={"size": 7}).drafts == {"size": 3}
+    assert job(True, stop_at=20, drafts={"size": 3}).drafts == {"size": 3}
     assert RECORD.read_text().count("drafts") == 1
+    assert job(True, stop_at=30, drafts={"size": 7}).drafts == {"size": 3}
+    assert job(True).drafts == {"size": 7}
 
 
 @pytest.mark.parametrize(

@@ -138,5 +138,6 @@ def test_a_quantized_checkpoint_is_refused(tmp_path):
 
 
 def test_a_marian_checkpoint_gives_transformers_text(tmp_path):
-    results = SpecDec.from_pretrained(tiny.write_marian(tmp_path)).generate(tiny.MARIAN_OUTPUTS)
+    model = SpecDec.from_pretrained(tiny.write_marian(tmp_path))
+    results = model.generate(list(tiny.MARIAN_OUTPUTS))
     assert [result.text for result in results] == list(tiny.MARIAN_OUTPUTS.values())

@@ -61,7 +61,7 @@ def test_the_states_are_the_verifiers(cli, distilling, t5_folder, data, tmp_path
         cache = verifier.new_cache(verifier.encode(source), source.lengths, 33)
         tokens = jnp.array([[0, *sentence.output[:-1]]])
         scored, _ = verifier.decode(cache, tokens, Span.leading(jnp.array([tokens.size])))
-        np.testing.assert_allclose(scored.states[0], sentence.states, atol=5e-3)
+        np.testing.assert_allclose(scored.hidden_states[0], sentence.states, atol=5e-3)
 
 
 def test_bfloat16_gives_nearly_the_same_data(cli, refused, distilling, data, tmp_path):

@@ -38,13 +38,13 @@ class Ours:
     threads = None
 
     def __init__(self, make_job: MakeJob, options: DecodeOptions, scoring: bool = False):
-        self._make_job, self._options, self._scoring = make_job, options, scoring
+        self._make_job, self.options, self._scoring = make_job, options, scoring
         self._compile_seconds = 0.0
         self.steps: collections.Counter[Drafts] = collections.Counter()
 
     def run(self, examples: list[Example]) -> Run:
         began = time.perf_counter()
-        job = self._make_job(self._options, examples, scoring=self._scoring)
+        job = self._make_job(self.options, examples, scoring=self._scoring)
         compiled_before = job.engine.programs.compile_seconds
         results = [result for _, result in job.run(examples)]
         compiling = job.engine.programs.compile_seconds - compiled_before
