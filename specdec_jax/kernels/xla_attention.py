@@ -62,8 +62,26 @@ def mixed(
         on_gpu = in_chunks
     if filled is not None and _is_large(keys, _CHUNKED_BYTES):
         elsewhere = in_chunks
-    arguments = queries, keys, values, offsets
-    return jax.lax.platform_dependent(*arguments, cuda=on_gpu, default=elsewhere)
+    return jax.lax.platform_dependent(
+        queries,
+        keys,
+        values,
+        offsets,
+        cuda=lambda *arrays: _safe_to_fuse(on_gpu(*arrays)),
+        default=elsewhere,
+    )
+
+
+def _safe_to_fuse(attended: Array) -> Array:
+    """Keeps the transposition that made `attended[B, T, H, D]` out of the next product, if needed.
+
+    XLA's GPU compiler fuses the two, and then finds no tile for B * T rows unless T is a power of
+    two. Flattening makes it move the data before the barrier.
+    """
+    batch, length = attended.shape[:2]
+    if batch == 1 or length.bit_count() == 1:
+        return attended
+    return jax.lax.optimization_barrier(attended.ravel()).reshape(attended.shape)
 
 
 def self_offsets(span: Span, length: int, size: int, causal: bool, bias: Array | None) -> Array:
