@@ -59,7 +59,7 @@ def test_every_program_of_a_job_compiles_for_several_cards():
 @pytest.mark.parametrize(
     ("card", "flags"),
     [
-        ("l4", "--num-beams 12"),
+        ("l4", "--num-beams 12 --max-new-tokens 32"),  # A larger cache would be read in a loop.
         ("l4", "--block-size 5"),
         ("t4", "--quantize int8 --top-k 40 --top-p 0.9"),
     ],
