@@ -5,7 +5,6 @@ It takes the flags of `specdec decode`. Run it with an empty SPECDEC_CACHE.
 
 import dataclasses
 import itertools
-import statistics
 import sys
 
 from specdec_jax.cli.arguments import Decoding, parse
@@ -41,8 +40,9 @@ def main(argv: list[str]) -> None:
     examples = list(itertools.islice(args.rows, args.limit))
     runs = take_turns(dict(systems), examples, args.batch_size or 1, args.repeats)
 
+    # Each turn counts with its fastest pass, since other work on the machine can only add time.
     seconds = {
-        name: statistics.median(sum(run.seconds for run in one_pass) for one_pass in passes)
+        name: sum(min(run.seconds for run in turn) for turn in zip(*passes, strict=True))
         for name, passes in runs.items()
     }
     best = min((name for name in seconds if name != "default"), key=seconds.__getitem__)

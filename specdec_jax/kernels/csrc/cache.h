@@ -43,6 +43,19 @@ inline void AttendAll(const Isa& isa, const Attention& all) {
   }
 }
 
+// Copies the keys and values side by side, and points `a` at the copy. A long source's are read many
+// times, and at the stride of qkv they would all compete for a few sets of the processor's cache.
+inline void PackKeys(Attention& a) {
+  thread_local std::vector<float> packed;
+  packed.resize(std::max<size_t>(packed.size(), 2 * a.key_count * a.dim));
+  float *keys = packed.data(), *values = keys + a.key_count * a.dim;
+  for (int64_t key = 0; key < a.key_count; ++key) {
+    std::copy_n(a.keys + key * a.key_stride, a.dim, keys + key * a.dim);
+    std::copy_n(a.values + key * a.key_stride, a.dim, values + key * a.dim);
+  }
+  a.keys = keys, a.values = values, a.key_stride = a.dim;
+}
+
 // qkv[batch, length, heads, 3, dim] -> [batch, length, heads, dim], and the kv with the block
 // written at first_slot[batch]. With no slots, the block attends to itself. A tree begins at slot
 // start[batch], and has depths[batch, nodes] and sees[batch, length, nodes].
@@ -77,6 +90,8 @@ inline ffi::Error AttendSelf(ffi::ThreadPool pool, Floats qkv, Floats, Floats bi
       kv.Write(b, h, first, own + dim, stride, count);
       a.keys = kv.At(b, 2 * h, 0), a.values = kv.At(b, 2 * h + 1, 0), a.key_stride = dim;
       a.position = first, a.key_count = std::min(first + count, kv.slots);
+    } else if (count > 2 * kPanel) {
+      PackKeys(a);
     }
     if (OrNull(depths)) {
       a.nodes = depths.dimensions()[1], a.first_node = first - start.typed_data()[b];
