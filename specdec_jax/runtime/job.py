@@ -161,6 +161,8 @@ class Job:
     def _windows(self, examples: Iterable[Example], first: int) -> Iterator[Window]:
         planner, checked = self.planner, map(self._checked, examples)
         batches, breaks = self.engine.device.window_batches, planner.chooser.window_breaks
+        if self._survey.rows is not None and self._survey.rows <= planner.chooser.switch_row:
+            breaks = ()  # The job ends before it could switch, and one window sorts better.
         one_request_each = not self.options.split and self._samples == 1
         for window in windows(checked, planner.full_batch, batches, first, breaks):
             planner.grow(len(window.examples) if one_request_each else None, window.first)
