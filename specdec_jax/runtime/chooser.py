@@ -71,9 +71,7 @@ class DraftChooser:
         tuner: Tuner | None = None,
         first_row: int = 0,
     ) -> "DraftChooser":
-        speedups = costs.speedups()
-        first = max(speedups, key=speedups.__getitem__)
-        choice = Choice(drafter, batch_size, first, None, f"the best by {costs.basis}")
+        choice = Choice(drafter, batch_size, costs.best(), None, f"the best by {costs.basis}")
         return cls(choice, costs, tuner, first_row)
 
     @property
@@ -128,12 +126,11 @@ class DraftChooser:
                 costs = self._costs = self._tuner.measure(first, budget)
         seen = Acceptance.total(self._seen.values())
         if first.size and seen.steps >= _FEWEST_STEPS:
-            speedups = costs.speedups(Observed(first, seen))
+            later = costs.best(Observed(first, seen))
             evidence = (
                 f" and {seen.tokens_per_step:.2f} tokens per step at {first} on the first rows"
             )
         else:
-            speedups, evidence = costs.speedups(), ""
-        later = max(speedups, key=speedups.__getitem__)
+            later, evidence = costs.best(), ""
         reason = f"the best by {costs.basis}{evidence}"
         self.choice = dataclasses.replace(self.choice, later=later, reason=reason)

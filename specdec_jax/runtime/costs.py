@@ -13,6 +13,8 @@ from specdec_jax.runtime.engine import Engine
 CHAIN_SIZES, TREE_SIZES = (1, 3, 5, 7, 15), (3, 7, 15, 31, 63)
 _ASSUMED_ACCEPTANCE = 0.75  # The first guess supposes that each draft of a chain passes this often.
 _TREE_DEPTH = 8  # A tree's acceptance is compared with that of a chain of at most this length.
+# Tuning leaves out the drafter's work on each source, so drafts must promise this much to be used.
+_LEAST_SPEEDUP = 1.05
 
 
 class Acceptance(NamedTuple):
@@ -84,6 +86,11 @@ class MeasuredCosts:
             speedups[row.drafts] = tokens / max(milliseconds / greedy.milliseconds, 1.0)
         return speedups
 
+    def best(self, observed: Observed | None = None) -> Drafts:
+        speedups = self.speedups(observed)
+        fastest = max(speedups, key=speedups.__getitem__)
+        return fastest if speedups[fastest] >= _LEAST_SPEEDUP else Drafts()
+
     def _milliseconds_for_a_draft(self) -> float:
         chains = [row for row in self.rows if not row.drafts.tree]
         longest = max(chains, key=lambda row: row.offered_per_step)
@@ -108,8 +115,7 @@ class MeasuredCosts:
         return cls(record["setup"], tuple(rows), record["ragged"], record["cache_write"])
 
     def __repr__(self) -> str:
-        setup, speedups = self.setup, self.speedups()
-        best = max(speedups, key=speedups.__getitem__)
+        setup, speedups, best = self.setup, self.speedups(), self.best()
         lines = [
             f"{setup['device']}, {setup['kernels']}, batch {setup['batch_size']}, "
             f"sources of up to {setup['source_slots']} tokens",
@@ -160,14 +166,13 @@ class GuessedCosts:
         ratio = round(0.1 + 0.8 * size / (size + 4) + self._drafter_costs[1], 2)
         return Drafts(within_limit(drafter, drafter.block_size), min_probability=ratio)
 
-    def speedups(self, observed: Observed | None = None) -> dict[Drafts, float]:
+    def best(self, observed: Observed | None = None) -> Drafts:
+        """Returns the guessed drafts, or none if they were observed not to pay."""
         if observed is None:
-            assumed = self._assumed_speedup(self.drafts)
-            # Drafts that stop early were chosen because some fixed chain pays.
-            return {self.drafts: max(assumed, 1.0), Drafts(): 1.0}
+            return self.drafts
         drafts, seen = observed
         cost = self._cost(drafts, seen.offered_per_step if self._device.ragged else drafts.size)
-        return {drafts: seen.tokens_per_step / cost, Drafts(): 1.0}
+        return drafts if seen.tokens_per_step >= cost else Drafts()
 
     def _cost(self, drafts: Drafts, count: float) -> float:
         return self._device.step_cost(count, drafts.tree, self._batch_size, self._drafter_costs)

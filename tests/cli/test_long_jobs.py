@@ -89,7 +89,7 @@ def test_json_lines_resume_to_the_same_steps_whatever_came_before(
     assert "--format was 'jsonl' and is now 'text'" in refused(
         *flags, "--resume", "--format", "text"
     )
-    monkeypatch.setattr(GuessedCosts, "speedups", lambda *_: {Drafts(1): 2.0})
+    monkeypatch.setattr(GuessedCosts, "best", lambda *_: Drafts(1))
     assert cli(*flags, "--resume")[0] == 0
     assert (tmp_path / "out").read_bytes() == b"".join(rows)
 

@@ -53,6 +53,12 @@ def test_the_pilot_alone_decides_between_measured_costs(tokens, later):
     assert f"{tokens / 100:.2f} tokens per step" in str(choosing.choice)
 
 
+@pytest.mark.parametrize(("milliseconds", "best"), [(17.8, NONE), (16, SHORT)])
+def test_drafts_that_barely_pay_are_not_used(milliseconds, best):
+    rows = StepCost(NONE, 10, 1, 0), StepCost(SHORT, milliseconds, 1.8, 1)
+    assert MeasuredCosts({}, rows, ragged=False).best() == best
+
+
 @pytest.fixture
 def device(monkeypatch, tmp_path):
     """By this clock, a step takes a second, and more once its block passes `free_positions`."""
