@@ -90,7 +90,8 @@ inline float Offset(const Attention& a, int64_t distance) {
 }
 
 // Lists the slots that a tree's queries attend over. Most nodes of a beam search's tree are on
-// abandoned paths. Where no query sees half of the keys, it packs the others, and points `a` there.
+// abandoned paths. If at most half of the keys are seen by any query, it copies those keys and their
+// values side by side, and points `a` at the copy.
 inline const std::vector<int32_t>& TreeSlots(Attention& a) {
   thread_local std::vector<int32_t> slots;
   thread_local std::vector<float> packed;
