@@ -1,39 +1,56 @@
 """The Python interface: a loaded model with its drafter, training, and evaluation."""
 
-import copy
+import contextlib
 import dataclasses
+import itertools
 import os
-import warnings
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, Literal
+from collections.abc import Generator, Iterable, Iterator, Mapping
+from typing import Any, Literal, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
 from specdec_jax.drafters.protocol import Drafter, Tree
-from specdec_jax.errors import require
+from specdec_jax.errors import require, warn
 from specdec_jax.evaluation.study.options import StudyOptions
 from specdec_jax.files.examples import Example
-from specdec_jax.files.python_inputs import examples_of, with_targets
+from specdec_jax.files.python_inputs import (
+    examples_of,
+    is_lazy,
+    lazy_examples,
+    with_options_for_each,
+    with_targets,
+)
 from specdec_jax.functional.acceptance import AcceptanceRule
 from specdec_jax.functional.policies import Drafts, Policy, for_caller
+from specdec_jax.models.importers.implied_options import with_implied_options
 from specdec_jax.models.protocol import Source, Verifier
 from specdec_jax.options.checks import option_types, require_known, takes_options
-from specdec_jax.options.decoding import DecodeOptions, LoadOptions, ScoreOptions
+from specdec_jax.options.decoding import (
+    DecodeOptions,
+    GenerateOptions,
+    HubOptions,
+    LoadOptions,
+    ScoreOptions,
+    TaskOptions,
+)
 from specdec_jax.result import Result
+from specdec_jax.runtime.advice import doubts_about
 from specdec_jax.runtime.batching import pad_sources
 from specdec_jax.runtime.chooser import Choice
 from specdec_jax.runtime.costs import MeasuredCosts
+from specdec_jax.runtime.device import device_name
 from specdec_jax.runtime.job import Job, warn_of_capped
+from specdec_jax.runtime.loading import DrafterChoice, Loading
 from specdec_jax.runtime.pairing import (
     Drafters,
-    Pairing,
     find_drafter,
     require_pytree,
     within_drafters_limit,
 )
 from specdec_jax.runtime.pretrained import Pretrained, require_no_fork
+from specdec_jax.runtime.progress import optional_progress_bar
 from specdec_jax.runtime.sources import SourceEncoder, whole_target
 from specdec_jax.runtime.survey import Survey
 from specdec_jax.text.tokenizer import Tokenizer
@@ -41,19 +58,24 @@ from specdec_jax.training.keywords import TRAIN_OPTIONS, train_from_keywords
 
 __all__ = ["Result", "SpecDec", "Tree", "evaluate", "train"]
 
-_DECODE_OPTIONS, _SCORE_OPTIONS = option_types(DecodeOptions), option_types(ScoreOptions)
+_DECODE_OPTIONS, _SCORE_OPTIONS = option_types(GenerateOptions), option_types(ScoreOptions)
 _STUDY_OPTIONS = option_types(StudyOptions)
 _UNCHANGED: Any = object()
 
-DrafterChoice = str | os.PathLike[str] | Drafter | None
+Options = TypeVar("Options", bound=TaskOptions)
 
 
 class SpecDec:
     """An encoder-decoder with a drafter. Make one with `from_pretrained`. Threads may share it."""
 
     def __init__(
-        self, pretrained: Pretrained, drafters: Drafters, acceptance: AcceptanceRule | None
+        self,
+        pretrained: Pretrained,
+        drafters: Drafters,
+        acceptance: AcceptanceRule | None,
+        loading: Loading,
     ):
+        self._loading = loading
         self._pretrained, self._drafters, self._acceptance = pretrained, drafters, acceptance
         self._last_choice: Choice | None = None
 
@@ -64,6 +86,10 @@ class SpecDec:
         drafter: DrafterChoice = "auto",
         *,
         revision: str | None = None,
+        subfolder: str | None = None,
+        token: bool | str | None = None,
+        cache_dir: str | os.PathLike[str] | None = None,
+        local_files_only: bool = False,
         dtype: str = "float32",
         quantize: Literal["int8"] | None = None,
         kernels: str | None = None,
@@ -78,6 +104,10 @@ class SpecDec:
             drafter: "auto", "none", "copy", the folder or hub id of a trained drafter or of a
                 smaller model, or your own.
             revision: A branch, tag or commit on the hub.
+            subfolder: Where the checkpoint is, within the repository or the folder.
+            token: Your token for the hub. By default the one that you logged in with.
+            cache_dir: Where to keep downloads, in the place of the hub's usual cache.
+            local_files_only: Use the cached files alone, and never the network.
             dtype: "float32" or "bfloat16".
             quantize: "int8" multiplies in 8 bits.
             kernels: "xla" gives plain arrays and plain JAX on any device, which `jax.grad` needs.
@@ -106,13 +136,25 @@ class SpecDec:
             mesh=mesh,
             threads=threads,
         )
-        load_drafters = find_drafter(drafter)  # This refuses a wrong name before the model loads.
-        pretrained = Pretrained.load(os.fspath(model), options, own_mesh)
-        return cls(pretrained, load_drafters(pretrained), acceptance)
+        hub = HubOptions(token=token, cache_dir=cache_dir, local_files_only=local_files_only)
+        loading = Loading(os.fspath(model), os.fspath(subfolder or ""), options, hub, drafter)
+        return cls(*loading.load(own_mesh), acceptance, loading)
 
     def __repr__(self) -> str:
-        described = self._last_choice or f"drafter {self._drafters.name}"
-        return f"<SpecDec {self._pretrained.name}, {self._pretrained.kernels_name}; {described}>"
+        model, options = self._pretrained, self._loading.options
+        weights = model.name if self._loading.verifier is None else f"{model.name} (replaced)"
+        device = device_name(model.layout)
+        if model.layout.mesh.size > 1:
+            device += f", mesh data={model.layout.data},model={model.layout.model}"
+        return (
+            f"<SpecDec {weights} in {options.quantize or options.dtype}, on {device}, "
+            f"{model.kernels_name}; {self._last_choice or f'drafter {self._drafters}'}>"
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickles how to load it, and not its weights. So `datasets` can hash it quickly."""
+        loading = self._loading.pinned(self._pretrained, self._drafters)
+        return _unpickled, (loading, self._acceptance)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if not name.startswith("_") and not callable(getattr(type(self), name, None)):
@@ -146,16 +188,18 @@ class SpecDec:
         self, *, verifier: Verifier | None = None, drafter: DrafterChoice = _UNCHANGED
     ) -> "SpecDec":
         """Returns a model with other weights. Those of the same shapes compile nothing again."""
-        pretrained = self._pretrained
+        pretrained, loading = self._pretrained, self._loading
         if verifier is not None:
             require_pytree(verifier, ["encode", "new_cache", "decode"], "a verifier is")
             pretrained = pretrained.with_verifier(verifier)
+            loading = dataclasses.replace(loading, verifier=verifier)
         if drafter is _UNCHANGED:
             drafters = self._drafters.for_model(pretrained)
         else:
-            drafters = find_drafter(drafter)(pretrained)
+            drafters = find_drafter(drafter, loading.hub)(pretrained)
+            loading = dataclasses.replace(loading, drafter=drafter)
         drafters.reuse_programs(self._drafters)
-        return SpecDec(pretrained, drafters, self._acceptance)
+        return SpecDec(pretrained, drafters, self._acceptance, loading)
 
     @takes_options(_DECODE_OPTIONS)
     def generate(
@@ -164,6 +208,7 @@ class SpecDec:
         *,
         input_ids: Any = None,
         attention_mask: Any = None,
+        progress: bool | None = None,
         **options: Any,
     ) -> list[Result]:
         """Returns one result for each source, in order.
@@ -173,20 +218,29 @@ class SpecDec:
                 file are read as the command reads them, without the spaces at their ends.
             input_ids: Token ids `[B, S]` in the place of texts, as a tokenizer gives them.
             attention_mask: `[B, S]`, with 0 for padding.
-            **options: The flags of `specdec decode`. `target_prefix` may also be a list, with one
-                for each source.
+            progress: Whether to show a bar. By default long work has one, in a terminal or a
+                notebook.
+            **options: The flags of `specdec decode`, and `generation_config`. `prefix` and
+                `target_prefix` may also be lists, with one for each source.
         """
         require((texts is None) != (input_ids is None), "give generate either texts or input_ids")
         require(texts is None or attention_mask is None, "attention_mask goes with input_ids")
         if texts is None:
             texts = {"input_ids": input_ids, "attention_mask": attention_mask}
         examples, chosen = self._examples_and_options(texts, options)
-        job = self.job(chosen, examples)
-        results = [result for _, result in job.run(examples)]
-        self._last_choice = job.choice
-        capped = sum(result.finish_reason == "length" for result in results)
-        warn_of_capped(capped, len(results), chosen)
-        return results
+        return list(self._results(examples, chosen, progress))
+
+    @takes_options(_DECODE_OPTIONS)
+    def iterate(
+        self, texts: Any, *, progress: bool | None = None, **options: Any
+    ) -> Generator[Result, None, None]:
+        """Does what `generate` does, but yields each result as soon as those before it are done.
+
+        `texts` may be a generator or a file of any length. It is read a few batches ahead of the
+        results, and closing the iterator stops the work.
+        """
+        examples, chosen = self._examples_and_options(texts, options, lazy=is_lazy(texts))
+        return self._results(examples, chosen, progress)
 
     @takes_options(_DECODE_OPTIONS)
     def stream(self, text: str, **options: Any) -> Iterator[str]:
@@ -200,15 +254,19 @@ class SpecDec:
         return self.job(chosen, [example]).stream(example)
 
     @takes_options(_SCORE_OPTIONS)
-    def score(self, sources: Any, targets: Any, **options: Any) -> list[Result]:
+    def score(
+        self, sources: Any, targets: Any, *, progress: bool | None = None, **options: Any
+    ) -> list[Result]:
         """Returns a result for each target, with the `logprobs` of its ids and their sum, `score`.
 
         Sources and targets are texts or lists of ints. Given ids are scored exactly as they are.
         """
         require_known(options, _SCORE_OPTIONS)
         examples = with_targets(self._examples(sources, "sources"), targets, "targets")
-        job = self.job(DecodeOptions(**options), examples, scoring=True)
-        return [result for _, result in job.run(examples)]
+        with_prefixes, options = with_options_for_each(examples, options)
+        options = with_implied_options(ScoreOptions, options, self._pretrained.generation)
+        chosen = DecodeOptions(**options)
+        return list(self._results(list(with_prefixes), chosen, progress, scoring=True))
 
     @takes_options(_DECODE_OPTIONS)
     def tune(self, texts: Any, **options: Any) -> MeasuredCosts:
@@ -246,7 +304,7 @@ class SpecDec:
             not options.get("target_prefix"),
             "a policy holds no target prefix; give its ids to functional.generate as target_prefix",
         )
-        policy = self._pretrained.policy(DecodeOptions(**options), self._acceptance)
+        policy = self._pretrained.policy(self._options(GenerateOptions, options), self._acceptance)
         return for_caller(policy, options)
 
     def job(
@@ -256,10 +314,12 @@ class SpecDec:
         first: Example | None = None,
         scoring: bool = False,
         resumable: bool = False,
+        drafts: Drafts | None = None,
     ) -> Job:
         """Checks the options and the examples, and plans a job. It is not public; commands use it.
 
-        For input that can be read only once, pass no `examples`, and its `first` one.
+        For input that can be read only once, pass no `examples`, and its `first` one. `drafts`
+        replace those that the options ask for.
         """
         require_no_fork()
         model = self._pretrained
@@ -274,48 +334,62 @@ class SpecDec:
         else:
             sources = list(map(encoder.text_of, survey.sample)) or [options.prefix]
             pairing = self._drafters.for_sources(sources)
-            policy, engine = self._policy_for(pairing, options, sources[0]), pairing.engine
+            engine, automatic = pairing.engine, self._drafters.automatic
+            allowed = within_drafters_limit(options, engine.drafter, lenient=automatic)
+            policy = model.policy(allowed, self._acceptance)
+            if drafts is not None:
+                policy = dataclasses.replace(policy, drafts=drafts)
+            for doubt in doubts_about(options, model, pairing, not automatic, sources[0]):
+                warn(doubt, stacklevel=4)
         return Job(model, engine, options, policy, encoder, survey, scoring, resumable)
 
-    def _policy_for(self, pairing: Pairing, options: DecodeOptions, first_source: str) -> Policy:
-        """Returns a job's policy, and warns of options that do not suit the model or drafter."""
-        model, drafter, automatic = (
-            self._pretrained,
-            pairing.engine.drafter,
-            self._drafters.automatic,
-        )
-        policy = model.policy(within_drafters_limit(options, drafter, automatic), self._acceptance)
-        doubts = options.unused(drafting=drafter is not None)
-        trained_with = pairing.prefix
-        typed_in = trained_with and not options.prefix and first_source.startswith(trained_with)
-        if options.num_beams > 1 and drafter is not None and not automatic:
-            doubts.append("beam search uses no drafter")
-        elif trained_with not in (None, options.prefix) and not typed_in:
-            doubts.append(
-                f"the drafter was trained with the prefix {trained_with!r}, "
-                f"and may guess badly with {options.prefix!r}"
-            )
-        beams, samples = model.generation.num_beams, model.generation.do_sample
-        if (beams > 1 or samples) and not (options.num_beams > 1 or options.samples):
-            wish = f"--num-beams {beams}" if beams > 1 else "--temperature"
-            doubts.append(f"decoding is greedy, though {model.name} asks for {wish}")
-        for doubt in doubts:
-            warnings.warn(doubt, stacklevel=4)
-        return policy
+    def _results(
+        self,
+        examples: Iterable[Example],
+        options: DecodeOptions,
+        progress: bool | None,
+        scoring: bool = False,
+    ) -> Generator[Result, None, None]:
+        """Runs a job. A list is checked whole before any of it is decoded."""
+        if isinstance(examples, list):
+            job, total = self.job(options, examples, scoring=scoring), len(examples)
+        else:
+            first = list(itertools.islice(examples, 1))
+            examples = itertools.chain(first, examples)
+            job, total = self.job(options, None, first[0] if first else None), None
+        count = capped = 0
+        name = "scoring" if scoring else "decoding"
+        with (
+            optional_progress_bar(name, total, progress, unit="text") as bar,
+            contextlib.closing(job.run(examples)) as results,
+        ):
+            job.on_finish = bar.update
+            for _, result in results:
+                count += 1
+                capped += result.finish_reason == "length"
+                if not scoring:
+                    self._last_choice = job.choice
+                yield result
+        warn_of_capped(capped, count, options)
+
+    def _examples_and_options(
+        self, texts: Any, options: dict[str, Any], lazy: bool = False
+    ) -> tuple[Any, GenerateOptions]:
+        """Returns a list of examples or, if `lazy`, an iterator of them, and the job's options."""
+        require_known(options, _DECODE_OPTIONS)
+        read = lazy_examples(texts, "texts") if lazy else self._examples(texts, "texts")
+        examples, options = with_options_for_each(read, options)
+        return examples if lazy else list(examples), self._options(GenerateOptions, options)
 
     def _examples(self, given: Any, name: str) -> list[Example]:
         return examples_of(given, name, self._pretrained.generation.pad_token_id)
 
-    def _examples_and_options(
-        self, texts: Any, options: dict[str, Any]
-    ) -> tuple[list[Example], DecodeOptions]:
-        """A `target_prefix` for each source moves from the options into the examples."""
-        require_known(options, _DECODE_OPTIONS)
-        examples, options = self._examples(texts, "texts"), dict(options)
-        if isinstance(options.get("target_prefix"), list | tuple):
-            prefixes = ["" if each is None else each for each in options.pop("target_prefix")]
-            examples = with_targets(examples, prefixes, "target_prefix")
-        return examples, DecodeOptions(**options)
+    def _options(self, kind: type[Options], given: dict[str, Any]) -> Options:
+        return kind(**with_implied_options(kind, given, self._pretrained.generation))
+
+
+def _unpickled(loading: Loading, acceptance: AcceptanceRule | None) -> SpecDec:
+    return SpecDec(*loading.load(), acceptance, dataclasses.replace(loading, checksums=None))
 
 
 def _batch_of(sequences: list[list[int]]) -> Source:
@@ -333,29 +407,41 @@ def train(**flags: Any) -> Any:
 
 @takes_options(_STUDY_OPTIONS)
 def evaluate(
-    model: SpecDec, sources: Iterable[str], references: Iterable[str] | None = None, **flags: Any
+    model: SpecDec,
+    sources: Iterable[str],
+    references: Iterable[str] | None = None,
+    *more_references: Iterable[str],
+    drafter: DrafterChoice | list[DrafterChoice] = _UNCHANGED,
+    **flags: Any,
 ) -> list[dict[str, Any]]:
-    """Does what `specdec eval` does, with any drafter, and returns the rows of its table.
+    """Does what `specdec eval` does, and returns the rows of its table.
 
-    Without references it measures speed and acceptance alone.
+    Args:
+        model: The model, with the drafter and any acceptance rule to measure.
+        sources: The texts to decode.
+        references: The right output for each source. Without any, quality is not measured.
+        *more_references: Further lists, each with another right output for each source.
+        drafter: One or several drafters to measure in the place of the model's own.
+        **flags: The flags of `specdec eval`.
     """
-    from specdec_jax.evaluation.study.table import run_study, save_study, subject_of
-    from specdec_jax.files.destinations import check_plots, check_report
-    from specdec_jax.training.config_file import typed
+    from specdec_jax.evaluation.study.keywords import study_from_keywords
+    from specdec_jax.evaluation.study.methods import Contender
 
     require(isinstance(model, SpecDec), "evaluate takes a model from SpecDec.from_pretrained")
     require_known(flags, _STUDY_OPTIONS)
-    given = {name: value for name, value in flags.items() if value is not None}
-    sweep, examples = StudyOptions(**typed(StudyOptions, given)), examples_of(sources, "sources")
-    sweep.require_libraries(scored=references is not None)
-    if references is not None:
-        examples = with_targets(examples, references, "references")
-    rule, pretrained = model._acceptance, model._pretrained
-    described = vars(sweep) | subject_of(pretrained, model._drafters.name, rule, examples)
-    check_report(described)
-    check_plots(described)
-    without_rule = copy.copy(model)
-    without_rule._acceptance = None
-    study = run_study(without_rule.job, examples, sweep, model.job if rule else None)
-    save_study(study, described)
-    return [dataclasses.asdict(row) for row in study.rows]
+    models = [model]
+    if drafter is not _UNCHANGED:
+        choices = drafter if isinstance(drafter, list) else [drafter]
+        require(choices, "--drafter needs at least one drafter")
+        models = [model.replace(drafter=choice) for choice in choices]
+    contenders = []
+    for each in models:
+        exact = SpecDec(each._pretrained, each._drafters, None, each._loading)
+        with_rule = each.job if each._acceptance else None
+        contenders.append(Contender(each._drafters.name, exact.job, with_rule))
+    examples = examples_of(sources, "sources")
+    given = [each for each in (references, *more_references) if each is not None]
+    is_replaced = model._loading.verifier is not None
+    return study_from_keywords(
+        model._pretrained, is_replaced, model._acceptance, contenders, examples, given, flags
+    )

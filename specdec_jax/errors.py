@@ -1,15 +1,52 @@
-"""The one error that users are meant to see."""
+"""The one error that users are meant to see, and the wording of errors and warnings.
+
+A message names each option by its flag. Outside a command, the flags are shown as Python keywords.
+"""
 
 import contextlib
 import difflib
 import importlib.util
 import re
 import reprlib
+import warnings
 from collections.abc import Iterable, Iterator
+
+# A quoted command or value is matched first, so that a flag inside it stays as it is.
+_QUOTE_OR_FLAG = re.compile(r"`[^`]*`|(?<!\w)'[^']*'|(?<![^\s(])--(?P<name>[a-z][a-z0-9-]*)")
+_is_command = False
 
 
 class SpecDecError(ValueError):
     """A mistake in what was asked for. The message names the cause and, where known, the fix."""
+
+    def __init__(self, message: str):
+        super().__init__(for_the_user(message))
+
+
+@contextlib.contextmanager
+def in_a_command() -> Iterator[None]:
+    """Keeps the flags in the messages of every thread, while a command runs."""
+    global _is_command
+    earlier, _is_command = _is_command, True
+    try:
+        yield
+    finally:
+        _is_command = earlier
+
+
+def for_the_user(message: str) -> str:
+    """Returns the message with `top_k` for --top-k, unless a command is running."""
+    if _is_command:
+        return message
+
+    def as_keyword(found: re.Match[str]) -> str:
+        return found[0] if found["name"] is None else f"`{found['name'].replace('-', '_')}`"
+
+    return _QUOTE_OR_FLAG.sub(as_keyword, message)
+
+
+def warn(message: str, stacklevel: int = 1) -> None:
+    warnings.warn(for_the_user(message), stacklevel=stacklevel + 1)
 
 
 def require(condition: object, message: str) -> None:
@@ -19,6 +56,16 @@ def require(condition: object, message: str) -> None:
 
 def flag(name: str) -> str:
     return f"--{name.replace('_', '-')}"
+
+
+def option(name: str, value: object) -> str:
+    """Returns an option with its value, as the user would type it in a command or in Python."""
+    if not _is_command:
+        return f"{name}={value!r}"
+    if value is True:
+        return flag(name)
+    values = value if isinstance(value, list) else [value]
+    return " ".join([flag(name), *map(str, values)])
 
 
 def flag_names(argv: list[str]) -> list[str]:

@@ -70,6 +70,8 @@ def refused(cli):
     def run(*argv):
         status, out, err = cli(*argv)
         assert (status, out) == (2, "")
+        if argv[0] in ("train", "distill", "recipe"):  # These say what they do as they go.
+            err = err[err.index("specdec: ") :]
         assert err.startswith("specdec: error: ")
         assert err.count("\n") == 1
         return err

@@ -124,7 +124,7 @@ def test_rules_that_are_not_applied_are_named(tmp_path):
     rules |= {"a_new_rule": 2, "top_k": 5, "use_cache": True, "pad_token_id": 0}
     with pytest.warns(UserWarning, match=r": a_new_rule=2, max_time=9$"):
         model = SpecDec.from_pretrained(tiny.write_t5(tmp_path, generation=rules))
-    with pytest.warns(UserWarning, match="decoding is greedy, though .* asks for --num-beams 4"):
+    with pytest.warns(UserWarning, match="decoding is greedy, though .* asks for num_beams=4"):
         model.generate([])
 
 
@@ -168,11 +168,11 @@ def test_every_parameter_names_its_axes(family):
         ([b"w3"], {}, r"texts\[0\] is bytes"),
         (["w3 \ud83d"], {}, "half a character"),
         (["w3"], {"block_size": 1.5}, "whole number"),
-        (["w3"], {"beta": None}, "--beta"),
+        (["w3"], {"beta": None}, "`beta`"),
         (["w3"], {"blocksize": 3}, "no option 'blocksize'; the nearest is 'block_size'"),
-        (["w3"], {"num_beams": 2, "top_k": 3}, "--num-beams and sampling do not go together"),
+        (["w3"], {"num_beams": 2, "top_k": 3}, "`num_beams` and sampling do not go together"),
         (["w3"], {"target_lang": "de"}, "no language tokens"),
-        (["w3"], {"tau": float("nan")}, "--tau"),
+        (["w3"], {"tau": float("nan")}, "`tau`"),
         (["w3"], {"min_new_tokens": 21}, "above the cap of 20"),
     ],
 )

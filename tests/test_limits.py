@@ -124,7 +124,7 @@ def test_a_peers_option_leads_to_ours(refused, model, theirs, ours):
     ids=str,
 )
 def test_an_option_with_no_effect_is_named(model, options):
-    with pytest.warns(UserWarning, match=f"{next(iter(options)).replace('_', '-')} has no effect"):
+    with pytest.warns(UserWarning, match=f"{next(iter(options))}` has no effect"):
         model.generate([], **options)
 
 

@@ -94,6 +94,12 @@ def test_so_does_every_other_mode(eight, model, options):
     assert split == generate(model, "copy", None, **options)
 
 
+def test_so_does_t5gemma(eight, tmp_path):
+    folder, options = tiny.write_t5gemma(tmp_path, depth=1), {"tree_size": 3}
+    split = eight(generate, folder, "copy", {"data": 4, "model": 2}, **options)
+    assert split == generate(folder, "copy", None, **options)
+
+
 def on_the_users_mesh(folder, kernels, axis_type, in_context):
     """Returns the ids and scores of sources that the user sharded, and how those are sharded."""
     model = SpecDec.from_pretrained(folder, kernels=kernels)

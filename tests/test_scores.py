@@ -86,7 +86,7 @@ def test_samples_differ_and_the_first_is_the_one_that_a_single_draw_gives(model)
     assert [r.ids for r in several] == [r.ids for r in model.generate(TEXTS, **options)]
     assert all(len({tuple(other.ids) for other in r.alternatives}) > 2 for r in several)
     assert [other.text for other in blank.alternatives] == [""] * 4
-    with pytest.raises(SpecDecError, match="needs as many --num-beams"):
+    with pytest.raises(SpecDecError, match="needs as many `num_beams`"):
         model.generate(TEXTS, num_return_sequences=2)
 
 
@@ -100,7 +100,7 @@ def test_a_target_prefix_takes_one_pass_and_the_output_goes_on_from_it(model, k)
         assert result.ids == plainly(model, oracle.greedy, text, rules, start)
         assert result.text.startswith(prefix or "")
     assert results[0].steps <= len(results[0].ids) - 5
-    with pytest.raises(SpecDecError, match="raise --max-new-tokens"):
+    with pytest.raises(SpecDecError, match="raise `max_new_tokens`"):
         model.generate("w3", target_prefix="w4 w5", max_new_tokens=2)
 
 

@@ -123,7 +123,7 @@ def test_a_run_that_trained_its_tree_head_alone_goes_on_with_all_its_weights(cli
     (run / "drafter.json").write_text(json.dumps(card | {"tokens_per_step": 9.0}))
     flags = ["train", "--input", "source.txt", "--output", run, "--learning-rate", 1e-6]
     status, _, err = cli(*flags, "--steps", 21)
-    assert (status, "began with --trains tree" in err) == (0, True)
+    assert (status, "began with `--trains tree`" in err) == (0, True)
     after = last_checkpoint(run)
     weights = [name.removeprefix("trained.") for name in after if name.startswith("trained.")]
     assert any(f"frozen.{name}" in before for name in weights)

@@ -30,6 +30,7 @@ ADAPTED = "decoder.block.0.layer.1.EncDecAttention.q"
 WORDS = [f"w{index}" for index in range(3, VOCAB)]
 ATTACHED = ["--width", "32", "--heads", "2", "--mlp-dim", "64", "--block-size", "4"]
 ATTACHED += ["--learning-rate", "0.01", "--batch-tokens", "512", "--evaluations", "3"]
+ATTACHED += ["--timing-seconds", "0"]
 ATTACHED += ["--max-new-tokens", "16"]  # one length bucket, since each takes long to compile
 # What transformers gives for `write_marian`'s model. A reference test checks that it still does.
 MARIAN_OUTPUTS = {"w3 w4 w5": "w5 w14 w6 w12 w8 w20 w15", "w22 w9": "w5 w6 w12 w8 w20 w15 w3"}
@@ -89,6 +90,36 @@ def write_t5(folder, seed=0, config=None, generation=None, heads=2):
     rules = {"decoder_start_token_id": 0, "eos_token_id": END, "max_length": 21}
     (folder / "generation_config.json").write_text(json.dumps(rules | (generation or {})))
 
+    return _with_tokenizer(folder)
+
+
+def write_t5gemma(folder, seed=0, depth=2):
+    """Its first layer has a sliding window that outputs and sources outgrow."""
+    folder.mkdir(exist_ok=True)
+    width, mlp, shapes = 16, 24, {"lm_head.out_proj.weight": (VOCAB, 16)}
+    for stack, kinds in {"encoder": ["self_attn"], "decoder": ["self_attn", "cross_attn"]}.items():
+        parts = {"mlp.gate_proj": (mlp, width), "mlp.up_proj": (mlp, width)}
+        parts["mlp.down_proj"] = (width, mlp)
+        for kind in kinds:
+            parts |= {f"{kind}.{x}_proj": (width if x in "qo" else 8, width) for x in "qkvo"}
+        for kind in [*kinds, "feedforward"]:
+            parts |= {f"{place}_{kind}_layernorm": (width,) for place in ("pre", "post")}
+        parts = {f"layers.{n}.{name}": shape for n in range(depth) for name, shape in parts.items()}
+        parts |= {"norm": (width,), "embed_tokens": (VOCAB, width)}
+        shapes |= {f"model.{stack}.{name}.weight": shape for name, shape in parts.items()}
+    safetensors.numpy.save_file(_filled(shapes, seed), folder / "model.safetensors")
+
+    sizes = {"hidden_size": width, "intermediate_size": mlp, "num_hidden_layers": depth}
+    sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 4}
+    sizes |= {"vocab_size": VOCAB, "sliding_window": 3, "query_pre_attn_scalar": 16}
+    config = {"model_type": "t5gemma", "encoder": sizes, "decoder": sizes}
+    (folder / "config.json").write_text(json.dumps(config | {"tie_word_embeddings": False}))
+    rules = {"bos_token_id": 0, "eos_token_id": END, "max_length": 17}
+    (folder / "generation_config.json").write_text(json.dumps(rules))
+    return _with_tokenizer(folder)
+
+
+def _with_tokenizer(folder):
     pieces = ["<pad>", "</s>", "<unk>", *WORDS]
     tokenizer = Tokenizer(models.WordLevel({p: i for i, p in enumerate(pieces)}, "<unk>"))
     tokenizer.add_special_tokens(pieces[:3])

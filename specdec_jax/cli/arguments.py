@@ -2,15 +2,17 @@
 
 import dataclasses
 import re
-from typing import TYPE_CHECKING, Any, TypeVar
+import sys
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import tyro
 
 from specdec_jax.errors import flag, flag_names, require
 from specdec_jax.files.paths import Path, matching, path_of
 from specdec_jax.files.rows import Rows
-from specdec_jax.options.checks import OUR_NAMES, option_types
-from specdec_jax.options.decoding import DecodeOptions, HostOptions, LoadOptions
+from specdec_jax.options.checks import OUR_NAMES, Range, option_types
+from specdec_jax.options.decoding import MAX_COUNT, DecodeOptions, HostOptions, LoadOptions
+from specdec_jax.options.training import JobConfig
 from specdec_jax.training.config_file import typed
 
 if TYPE_CHECKING:
@@ -59,7 +61,18 @@ def parse(
         config=(tyro.conf.FlagCreatePairsOff, tyro.conf.DisallowNone),
         registry=_PATHS,
     )
-    return kind(**values | {name: getattr(parsed, name) for name in known.intersection(given)})
+    values |= {name: getattr(parsed, name) for name in known.intersection(given)}
+    if values.get("task") is not None:
+        from specdec_jax.models.importers.implied_options import with_task_options
+
+        values = with_task_options(kind, values)
+    return kind(**values)
+
+
+def announce(config: JobConfig) -> None:
+    """Says at once that a long job has started. Which host is first may not be known yet."""
+    if not config.process_id:
+        print(config.opening_line, file=sys.stderr, flush=True)
 
 
 def join_hosts(options: HostOptions) -> bool:
@@ -86,6 +99,12 @@ class ModelAndInput(LoadOptions):
     def rows(self) -> Rows:
         return Rows(self.input, self.field)
 
+    def load_with(self, drafter: str) -> "SpecDec":
+        from specdec_jax.api import SpecDec
+
+        loading = {name: getattr(self, name) for name in option_types(LoadOptions)}
+        return SpecDec.from_pretrained(self.model, drafter, **loading)
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RowJob(HostOptions, ModelAndInput):
@@ -93,6 +112,8 @@ class RowJob(HostOptions, ModelAndInput):
 
     output: Path | None = None
     """Where to write one row for each input row. By default standard output."""
+    limit: Annotated[int | None, Range(1, MAX_COUNT)] = None
+    """Use only the first this many rows."""
     resume: bool = False
     """Keep the rows that this job wrote to --output, and go on with the rest."""
     overwrite: bool = False
@@ -120,10 +141,7 @@ class Inputs(ModelAndInput):
         return [path for path in files if _MODEL_FILE.fullmatch(path.name)]
 
     def load(self) -> "SpecDec":
-        from specdec_jax.api import SpecDec
-
-        loading = {name: getattr(self, name) for name in option_types(LoadOptions)}
-        return SpecDec.from_pretrained(self.model, self.drafter, **loading)
+        return self.load_with(self.drafter)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

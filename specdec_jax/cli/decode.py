@@ -64,7 +64,7 @@ def main(argv: list[str]) -> None:
 
 def run(args: Arguments, targets: Rows | None = None) -> None:
     """Decodes the input or, with `targets`, scores those."""
-    source = JobInput(ParallelRows(args.rows, targets) if targets else args.rows)
+    source = JobInput(ParallelRows(args.rows, targets) if targets else args.rows, args.limit)
     writes = join_hosts(args)
 
     from specdec_jax.runtime import hosts
@@ -92,6 +92,7 @@ def run(args: Arguments, targets: Rows | None = None) -> None:
         began, summary = time.perf_counter(), Summary(args, job)
         add_to_trace = _tracer(args, stack)
         bar = stack.enter_context(_progress_bar(args, writes, progress.rows, source.count))
+        job.on_finish = bar.update
         results = stack.enter_context(contextlib.closing(job.run(examples, first=progress.rows)))
         for number, (example, result) in enumerate(results, progress.rows + 1):
             if writes:
@@ -99,7 +100,6 @@ def run(args: Arguments, targets: Rows | None = None) -> None:
                 output.write(example, as_record(result))
                 add_to_trace(number, result)
             summary.add(example, result)
-            bar.update()
         output.finish()
     if writes and not targets:
         print(summary.text(time.perf_counter() - began), file=sys.stderr)

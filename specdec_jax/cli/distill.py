@@ -1,12 +1,11 @@
 """Decode source text once, as data for any number of training runs."""
 
 import sys
-import warnings
 from typing import Any
 
-from specdec_jax.cli.arguments import join_hosts, parse
+from specdec_jax.cli.arguments import announce, join_hosts, parse
 from specdec_jax.drafters.kinds import config_of
-from specdec_jax.errors import flag_names
+from specdec_jax.errors import flag_names, warn
 from specdec_jax.options.training import DistillConfig
 from specdec_jax.training import settings
 
@@ -19,9 +18,11 @@ def main(argv: list[str], **given: Any) -> None:
     description = f"{__doc__} {settings.CONFIG_HELP}"
     config = parse(DistillConfig, "distill", description, flags, **values | given)
     config_of(config.kind)
-    rows, reports = config.rows, join_hosts(config)
+    rows = config.rows
+    announce(config)
+    reports = join_hosts(config)
     for unused in config.unused({*values, *given, *flag_names(flags)}):
-        warnings.warn(unused, stacklevel=1)
+        warn(unused, stacklevel=1)
 
     from specdec_jax.runtime.pretrained import Pretrained
     from specdec_jax.training.data.distill import distill

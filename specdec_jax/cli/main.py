@@ -13,7 +13,7 @@ from typing import NoReturn
 from specdec_jax import __version__
 from specdec_jax.cli.process import collect_garbage_seldom, return_freed_memory
 from specdec_jax.cli.signals import Terminated, stoppable
-from specdec_jax.errors import SpecDecError, first_line, if_out_of_memory
+from specdec_jax.errors import SpecDecError, first_line, if_out_of_memory, in_a_command
 
 _COMMANDS = {
     "decode": "Decode each line of a file.",
@@ -42,7 +42,12 @@ def main(argv: Sequence[str] | None = None) -> None:
     if name not in ("train", "recipe"):  # each update would have to get its memory anew
         return_freed_memory()
     try:
-        with stoppable(), warnings.catch_warnings(), if_out_of_memory("use smaller sizes"):
+        with (
+            in_a_command(),
+            stoppable(),
+            warnings.catch_warnings(),
+            if_out_of_memory("use smaller sizes"),
+        ):
             warnings.showwarning = _show_warning
             importlib.import_module(f"specdec_jax.cli.{name}").main(argv[1:])
     except BrokenPipeError:  # the program that reads our output has closed it

@@ -4,7 +4,7 @@ import sys
 import time
 from typing import Any
 
-from specdec_jax.cli.arguments import join_hosts, parse
+from specdec_jax.cli.arguments import announce, join_hosts, parse
 from specdec_jax.errors import flag_names
 from specdec_jax.options.training import TrainConfig
 from specdec_jax.training import settings
@@ -28,6 +28,7 @@ def _read_settings(argv: list[str], values: dict[str, Any]) -> tuple[TrainConfig
 def main(argv: list[str], **values: Any) -> None:
     started = time.monotonic()
     config, given = _read_settings(argv, values)
+    announce(config)
     reports = join_hosts(config)
 
     from specdec_jax.training.checkpoints import CheckpointWriteError

@@ -10,8 +10,8 @@ from jax import Array
 from specdec_jax.drafters.parts import share_of_a_step
 from specdec_jax.drafters.protocol import NO_GUESS, Progress
 from specdec_jax.kernels.protocol import Span
+from specdec_jax.models.network import Cache, Network
 from specdec_jax.models.protocol import Source
-from specdec_jax.models.transformer import Cache, EncoderDecoder
 
 # When all drafts pass, it has read neither the last of them nor the verifier's own token.
 _READ_AT_ONCE = 2
@@ -33,11 +33,11 @@ class _Chain(NamedTuple):
 
 @flax.struct.dataclass
 class Assistant:
-    model: EncoderDecoder
+    model: Network
     block_size = 7
     max_block_size = None
 
-    def costs(self, verifier: EncoderDecoder) -> tuple[float, float]:
+    def costs(self, verifier: Network) -> tuple[float, float]:
         share = share_of_a_step([self.model.decoder.layers, self.model.output_matrix], verifier)
         return 0, share / 2 if self.model.embedding.scale is not None else share
 

@@ -10,6 +10,7 @@ from specdec_jax.errors import require
 from specdec_jax.files.paths import Path, matching, path_of
 from specdec_jax.files.stored import as_dataclass, check_types, read_record, write_record
 from specdec_jax.options.checks import option_types
+from specdec_jax.options.decoding import HubOptions
 
 FORMAT_VERSION = 3
 _OLDEST_VERSION = 2
@@ -57,7 +58,7 @@ def check_network(network: dict[str, Any], kind: str, path: Path) -> None:
     check_types(network, option_types(config) | config.DERIVED_SIZES, path)
 
 
-def locate(name: str | os.PathLike[str]) -> Path:
+def locate(name: str | os.PathLike[str], hub: HubOptions | None = None) -> Path:
     """Returns a drafter's folder. It tries a path, then a bundled name, then a hub id."""
     folder = path_of(name)
     if folder.exists():
@@ -67,7 +68,7 @@ def locate(name: str | os.PathLike[str]) -> Path:
     if is_hub_id(name):
         from specdec_jax.models.importers.repository import Repository
 
-        if (repository := Repository(os.fspath(name))).find(_FILE):
+        if (repository := Repository(os.fspath(name), hub)).find(_FILE):
             return repository.file(WEIGHTS).parent
     return folder
 

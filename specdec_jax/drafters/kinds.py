@@ -5,8 +5,8 @@ Reading the table imports no JAX. A kind's folder has these four files:
     config.py    a subclass of `DrafterConfig`, whose fields become the flags of `specdec train`
     network.py   `build(builder, shape, model)`, which gives a module with a `config` dataclass
     drafter.py   `as_drafter(network, verifier)`, which gives a `Drafter`
-    training.py  `shape_of(config, model, shortlist)`, `new_network(config, verifier, text)`
-                 and `loss`
+    training.py  `check_model(model)`, `shape_of(config, model, shortlist)`,
+                 `new_network(config, verifier, text)` and `loss`
 """
 
 import importlib

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from specdec_jax.models.transformer import EncoderDecoder
+from specdec_jax.models.network import Network
 
 _LEAST = 4e6  # a step takes as long as reading this many weights, however small the model is
 
@@ -39,7 +39,7 @@ def shortlist_places(shortlist: Array, tokens: Array, vocab_size: int) -> Array:
     return jnp.where(tokens >= 0, places[tokens], -1)
 
 
-def share_of_a_step(modules: Any, verifier: EncoderDecoder) -> float:
+def share_of_a_step(modules: Any, verifier: Network) -> float:
     """How many weights these have, beside those that one of the verifier's steps reads."""
 
     def count(tree: Any) -> int:

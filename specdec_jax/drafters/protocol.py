@@ -1,12 +1,11 @@
 """What the loop needs from a drafter."""
 
-import warnings
 from typing import Any, Protocol
 
 import flax.struct
 from jax import Array
 
-from specdec_jax.errors import require
+from specdec_jax.errors import require, warn
 from specdec_jax.models.protocol import Source
 
 NO_GUESS = -1
@@ -81,5 +80,5 @@ def checked_block_size(k: int, most: int | None, lenient: bool = False) -> int:
         return k
     problem = f"--block-size is {k}, but this drafter drafts at most {most}"
     require(lenient, problem)
-    warnings.warn(problem, stacklevel=5)
+    warn(problem, stacklevel=5)
     return most

@@ -46,7 +46,7 @@ def records(path: Path) -> Iterator[dict[str, Any]]:
     require(
         builder.is_prepared(),
         f"{path} is not prepared in {builder.data_dir_root}; set TFDS_DATA_DIR, or run: "
-        f"tfds build {builder.info.full_name.rpartition('/')[0]} --file_format=array_record",
+        f"`tfds build {builder.info.full_name.rpartition('/')[0]} --file_format=array_record`",
     )
     with explained(f"cannot read {path}"):
         source = builder.as_data_source(split)

@@ -25,7 +25,7 @@ from specdec_jax.files.stored import is_record, read_record
 # Every trace page starts with this text, which is how a later job recognises one.
 PAGE_START = """<!doctype html>
 <html lang="en"><meta charset="utf-8"><title>Speculative decoding, step by step</title>"""
-REPORT_VERSION = 1
+REPORT_VERSION = 2
 _LABEL = re.compile(rb"specdec-settings-[0-9a-f]{16}")
 _LABEL_WITHIN_BYTES = 1024
 # These settings say where and how a run writes, and nothing about what it measures.
@@ -104,7 +104,12 @@ def check_trace(settings: Mapping[str, Any], *others: Path | None) -> None:
 def _comparable(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the settings that matter, as they are after being stored as JSON."""
     kept = {name: value for name, value in settings.items() if name not in _INCIDENTAL}
-    return json.loads(json.dumps(kept, default=str))
+    stored = json.loads(json.dumps(kept, default=str))
+    # An option that takes several values may have taken only one in an earlier release.
+    for name, value in stored.items():
+        if isinstance(value, list) and len(value) <= 1:
+            stored[name] = value[0] if value else None
+    return stored
 
 
 def _reported_settings(path: Path) -> dict[str, Any]:

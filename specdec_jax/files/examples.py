@@ -21,6 +21,8 @@ class Example:
     """The JSON record or the table row that the source is a field of, to be written back."""
     ends_burst: bool = False
     """True if the next example had not been typed or piped yet, so this one is answered at once."""
+    prefix: str | None = None
+    """The text to put before this source, if it is not the job's."""
 
     @property
     def is_blank(self) -> bool:

@@ -1,11 +1,10 @@
 """A result as a row of the output: a line of text, a JSON record, or a row of the input's table."""
 
 import dataclasses
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
-from specdec_jax.errors import SpecDecError, require
+from specdec_jax.errors import SpecDecError, require, warn
 from specdec_jax.files import suffixes
 from specdec_jax.files.json_records import parse_record, to_json
 from specdec_jax.files.paths import Path
@@ -66,9 +65,7 @@ class Formatter:
             name = f"input_{name}"
         if name != key and key not in self._renamed:
             self._renamed.add(key)
-            warnings.warn(
-                f"{key!r} is a key of ours, so the input's is kept as {name!r}", stacklevel=2
-            )
+            warn(f"{key!r} is a key of ours, so the input's is kept as {name!r}", stacklevel=2)
         return name
 
 

@@ -24,9 +24,10 @@ def checksum_of_example(example: Example, start: int = 0) -> int:
 
 
 class JobInput:
-    def __init__(self, rows: Rows | ParallelRows):
-        self._rows = rows
-        self._unread = iter(rows)
+    def __init__(self, rows: Rows | ParallelRows, limit: int | None = None):
+        """With a `limit`, only that many first rows are read."""
+        self._rows, self._limit = rows, limit
+        self._unread = itertools.islice(rows, limit)
         self._peeked: list[Example] = []
         self.count: int | None = None
         """The number of examples, once the check has run to its end."""
@@ -55,7 +56,7 @@ class JobInput:
 
     def _checking_pass(self) -> Iterator[Example]:
         count = checksum = text_checksum = 0
-        for example in self._rows:
+        for example in itertools.islice(self._rows, self._limit):
             texts = [text for text in (example.source, example.target) if text is not None]
             lines = "".join(f"{text}\n" for text in texts)
             count += 1

@@ -3,7 +3,7 @@
 import dataclasses
 import io
 import numbers
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Set, Sized
 from typing import Any
 
 import numpy as np
@@ -19,26 +19,69 @@ def examples_of(given: Any, name: str, pad_token: int | None = None) -> list[Exa
     As in transformers, `pad_token` marks padding among ids that come with no attention mask.
     """
     is_file = isinstance(given, io.TextIOBase)
-    examples = []
-    for index, item in enumerate(_items(given, name, pad_token)):
+    return list(_as_examples(_items(given, name, pad_token), name, is_file))
+
+
+def lazy_examples(given: Iterable[Any], name: str) -> Iterator[Example]:
+    """Reads each text or sequence of ids only when its example is asked for."""
+    return _as_examples(given, name, isinstance(given, io.TextIOBase))
+
+
+def is_lazy(given: Any) -> bool:
+    """Returns whether this is a stream of sources, such as a generator, with no known length."""
+    return isinstance(given, Iterable) and not isinstance(given, Sized)
+
+
+def _as_examples(items: Iterable[Any], name: str, is_file: bool) -> Iterator[Example]:
+    for index, item in enumerate(items):
         place = f"{name}[{index}]"
         if isinstance(item, str):
-            source: str | TokenIds = trimmed(item) if is_file or item.endswith("\n") else str(item)
+            yield Example(trimmed(item) if is_file or item.endswith("\n") else str(item), place)
         else:
-            source = _token_ids(item, place)
-        examples.append(Example(source, place))
-    return examples
+            yield Example(_token_ids(item, place), place)
 
 
 def with_targets(examples: list[Example], targets: Any, name: str) -> list[Example]:
-    own = examples_of(targets, name)
-    require(
-        len(own) == len(examples), f"there are {len(examples)} sources, and {name} has {len(own)}"
-    )
-    return [
-        dataclasses.replace(example, target=target.source)
-        for example, target in zip(examples, own, strict=True)
-    ]
+    values = [target.source for target in examples_of(targets, name)]
+    return list(_with_field(examples, "target", values, name))
+
+
+def with_options_for_each(
+    examples: Iterable[Example], options: Mapping[str, Any]
+) -> tuple[Iterator[Example], dict[str, Any]]:
+    """Moves a `prefix` or a `target_prefix` that has one value for each source into the examples.
+
+    Returns those examples, and the other options.
+    """
+    others = dict(options)
+    if _is_a_list(options.get("prefix")):
+        prefixes = ["" if each is None else each for each in others.pop("prefix")]
+        for index, prefix in enumerate(prefixes):
+            require(isinstance(prefix, str), f"prefix[{index}] must be text, not {shown(prefix)}")
+        examples = _with_field(examples, "prefix", prefixes, "prefix")
+    if _is_a_list(options.get("target_prefix")):
+        given = ["" if each is None else each for each in others.pop("target_prefix")]
+        targets = [target.source for target in examples_of(given, "target_prefix")]
+        examples = _with_field(examples, "target", targets, "target_prefix")
+    return iter(examples), others
+
+
+def _is_a_list(value: Any) -> bool:
+    return isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping | Set)
+
+
+def _with_field(
+    examples: Iterable[Example], field: str, values: list[Any], name: str
+) -> Iterator[Example]:
+    """Yields each example with its own one of the `values`, which the argument `name` gave."""
+    if isinstance(examples, Sized):
+        count = len(examples)
+        require(count == len(values), f"there are {count} sources, and {name} has {len(values)}")
+    count = 0
+    for count, example in enumerate(examples, 1):
+        require(count <= len(values), f"{name} has {len(values)}, and there are more sources")
+        yield dataclasses.replace(example, **{field: values[count - 1]})
+    require(count == len(values), f"there are {count} sources, and {name} has {len(values)}")
 
 
 def _items(given: Any, name: str, pad_token: int | None) -> list[Any]:

@@ -6,11 +6,10 @@ import itertools
 import math
 import pathlib
 import sys
-import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from typing import IO, Any
 
-from specdec_jax.errors import SpecDecError, explained, require, shown
+from specdec_jax.errors import SpecDecError, explained, require, shown, warn
 from specdec_jax.files import datasets, parquet, suffixes, tables
 from specdec_jax.files.encoding import check_text, decode_utf8, json_object
 from specdec_jax.files.examples import Example
@@ -124,9 +123,7 @@ class Rows:
     def _check_first(self, text: str, place: str) -> None:
         """The first line shows whether the file is being read in the wrong way."""
         if "\r" in text:
-            warnings.warn(
-                f"{place} holds carriage returns; only a newline ends a row", stacklevel=2
-            )
+            warn(f"{place} holds carriage returns; only a newline ends a row", stacklevel=2)
         require(
             not (self.field and text.startswith("[")),
             f"{place} is not a JSON object but an array; give one record a line, as JSON Lines has",
@@ -141,7 +138,7 @@ class Rows:
             return
         advice = f"{self} holds JSON records; name the key of the text in --field, one of: {keys}"
         require(not named_json, advice)
-        warnings.warn(advice, stacklevel=2)  # This is no error, since some models do read JSON.
+        warn(advice, stacklevel=2)  # This is no error, since some models do read JSON.
 
 
 def _text_of(record: Mapping[str, Any], field: str, place: str) -> str:

@@ -22,6 +22,7 @@ _TYPE_NAMES = {
     bool: "true or false",
     dict: "a JSON object",
     list: "a list",
+    tuple: "a list",
     type(None): "null",
 }
 

@@ -13,7 +13,7 @@ from specdec_jax.errors import require
 from specdec_jax.functional.policies import Policy
 from specdec_jax.functional.state import HiddenStates, Output, zero_past
 from specdec_jax.functional.transforms import refusing_gradients, sharded_like_the_batch
-from specdec_jax.functional.verifiers import kernels_of, log_probabilities, run_decoder
+from specdec_jax.functional.verifiers import log_probabilities, product_kernels, run_decoder
 from specdec_jax.kernels.cpu import CpuKernels
 from specdec_jax.kernels.protocol import Span
 from specdec_jax.kernels.xla import unit_rms
@@ -33,7 +33,7 @@ def score(verifier: Verifier, source: Source, target: Source, policy: Policy) ->
     `target.ids` leave out the start token and include the end token, as `generate` gives them.
     `jax.grad` works on a model that was loaded with `kernels="xla"`.
     """
-    if not isinstance(kernels_of(verifier), CpuKernels):
+    if not isinstance(product_kernels(verifier), CpuKernels):
         return scored_output(verifier, source, target, policy).logprobs  # type: ignore[return-value]
     output = scored_output(jax.lax.stop_gradient(verifier), source, target, policy)
     return refusing_gradients(output.logprobs, verifier, _NO_GRADIENT)

@@ -14,9 +14,15 @@ from specdec_jax.kernels import ranking
 from specdec_jax.kernels.limits import Limits
 from specdec_jax.kernels.protocol import Kernels, Normalization, Span
 from specdec_jax.kernels.xla import XlaKernels
+from specdec_jax.models.network import Network
 from specdec_jax.models.protocol import DecoderOutput, OptimizedVerifier, Source, Verifier
 
 Apply = Callable[[Any, Source, Array], Array]
+
+
+def product_kernels(verifier: Verifier) -> Kernels:
+    """Returns the kernels with which the verifier multiplies, even if the loop cannot use them."""
+    return verifier.kernels if isinstance(verifier, Network) else kernels_of(verifier)
 
 
 def kernels_of(verifier: Verifier) -> Kernels:

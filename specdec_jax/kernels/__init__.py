@@ -2,12 +2,11 @@
 
 import math
 import os
-import warnings
 from typing import Any
 
 import jax
 
-from specdec_jax.errors import require
+from specdec_jax.errors import option, require, warn
 from specdec_jax.kernels.cpu import ROUNDING, CpuKernels, instruction_sets
 from specdec_jax.kernels.protocol import Kernels
 from specdec_jax.kernels.xla import XlaKernels
@@ -38,9 +37,10 @@ def xla_kernels(dtype: str, device: Any) -> XlaKernels:
     capability = float(stated) if stated[:1].isdigit() else math.inf
     has_bfloat16 = capability >= 8
     if dtype == "bfloat16" and not has_bfloat16:
-        warnings.warn(
+        warn(
             f"a {device.device_kind} has no bfloat16 arithmetic, so the weights and the KV cache "
-            "are kept in float32, which is faster there; --quantize int8 saves memory",
+            "are kept in float32, which is faster there; "
+            f"{option('quantize', 'int8')} saves memory",
             stacklevel=2,
         )
     # From the H100 on, a card has enough multiprocessors to keep the tiles of large sums small.

@@ -6,7 +6,6 @@ import functools
 import importlib.util
 import itertools
 import os
-import warnings
 from typing import Any
 
 import chex
@@ -16,6 +15,7 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
+from specdec_jax.errors import warn
 from specdec_jax.kernels.limits import Limits
 from specdec_jax.kernels.protocol import Dense, Matrix, Normalization, Span
 from specdec_jax.sharding import Axes
@@ -36,7 +36,7 @@ def _library() -> Any:
         library = ctypes.CDLL(spec.origin)
         handlers = {f"specdec_{name}": library[f"specdec_{name}"] for name in _OPERATIONS.split()}
     except (OSError, AttributeError) as error:  # A build from older sources lacks some handlers.
-        warnings.warn(
+        warn(
             f"the CPU kernels do not load, so XLA does the work; install again: {error}",
             stacklevel=2,
         )

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
+from typing import Any, ClassVar
 
 import jax
 import numpy as np
@@ -45,6 +46,12 @@ class RelativePositions:
 
     buckets: int
     reach: int
+    for_each_layer: bool = False  # Whether each layer has a table. They are stored end to end.
+
+
+@dataclasses.dataclass(frozen=True)
+class RotaryPositions:
+    """Attention rotates its queries and keys, so there is no table."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,10 +74,13 @@ def standard_positions(count: int, width: int) -> np.ndarray:
 
 @dataclasses.dataclass(frozen=True)
 class ModelConfig:
+    # A config for another architecture than `EncoderDecoder` names that `Network` class here.
+    network: ClassVar[Any] = None
+
     vocab_size: int
     encoder: StackConfig
     decoder: StackConfig
-    positions: RelativePositions | PositionTable
+    positions: RelativePositions | PositionTable | RotaryPositions
     tied_head: bool = True
     tied_embeddings: bool = True  # the encoder's and the decoder's
     source_vocab_size: int | None = None  # where the encoder has another vocabulary

@@ -99,7 +99,7 @@ def _called(layer: Any, *arguments: Any) -> Any:
 def run_decoder(
     layers: Iterable[DecoderLayer],
     x: Array,
-    view: View,
+    views: View | Sequence[View],
     cache: Sequence[Any] | None,
     source: Context,
     drop: Dropout = keep_all,
@@ -108,10 +108,12 @@ def run_decoder(
 
     `x[B * A, T, width]` has A blocks for each of the B sources; only drafters have more than one.
     A block attends to its source, and to its own row of the cache or, with no cache, to itself.
+    `views` is one for all the layers, or one for each.
     """
     outputs, kvs = [x], []
     for index, (layer, cross) in enumerate(zip(layers, source.kvs, strict=True)):
         own = cache[index] if cache else None
+        view = views if isinstance(views, View) else views[index]
         y, kv = layer.run(outputs[-1], view, own, cross, source.lengths, drop=drop)
         outputs.append(y)
         kvs.append(kv)

@@ -152,7 +152,7 @@ class CrossAttention(_Attention):
 
 @flax.struct.dataclass
 class View:
-    """How a block sees itself and the cache. It is the same in every layer."""
+    """How a block sees itself and the cache."""
 
     span: Span
     causal: bool = flax.struct.field(pytree_node=False, default=True)

@@ -1,12 +1,9 @@
 """The encoder-decoder that verifies drafts."""
 
 import copy
-import dataclasses
-from collections.abc import Sequence
 from typing import Any, Generic, TypeVar
 
 import chex
-import flax.struct
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -14,9 +11,9 @@ from flax import nnx
 from jax import Array
 
 from specdec_jax.kernels.limits import Limits
-from specdec_jax.kernels.protocol import Dense, Kernels, Normalization, Span
+from specdec_jax.kernels.protocol import Kernels, Normalization, Span
 from specdec_jax.models.builder import Builder
-from specdec_jax.models.config import ModelConfig, RelativePositions, StackConfig
+from specdec_jax.models.config import ModelConfig, PositionTable, RelativePositions, StackConfig
 from specdec_jax.models.layers import (
     DecoderLayer,
     Dropout,
@@ -25,14 +22,9 @@ from specdec_jax.models.layers import (
     keep_all,
     run_decoder,
 )
+from specdec_jax.models.network import Cache, Network
 from specdec_jax.models.protocol import DecoderOutput, Source
-from specdec_jax.models.sublayers import Context, Linear, Norm, View
-
-
-@flax.struct.dataclass
-class Cache:
-    own: tuple[Any, ...]  # each layer's keys and values for the output so far
-    source: Context
+from specdec_jax.models.sublayers import Context, Norm, View
 
 
 def distance_buckets(positions: RelativePositions, causal: bool) -> np.ndarray:
@@ -70,73 +62,58 @@ class Stack(nnx.Module, Generic[Kind]):
         self.first_norm = Norm(build / "first_norm", config.layer) if norms == 2 else None
         self.positions: nnx.Variable
         if isinstance(model.positions, RelativePositions):
-            shape = model.positions.buckets, config.layer.heads
+            tables = config.depth if model.positions.for_each_layer else 1
+            shape = tables * model.positions.buckets, config.layer.heads
             self.positions = build.param("positions", shape, (None, "heads"), "normal")
         else:
+            assert isinstance(model.positions, PositionTable)
             shape = model.positions.count, model.width
             if model.positions.trained:
                 self.positions = build.param("positions", shape, (None, "embed"), "normal")
             else:
                 self.positions = build.frozen("positions", shape, "zeros")
 
-    def enter(self, embedded: Array, span: Span) -> tuple[Array, View]:
-        """The first layer's input, and what every layer's attention sees."""
-        x, bias = embedded * self.model.embedding_scale, None
-        if isinstance(self.model.positions, RelativePositions):
-            bias = self.positions[distance_buckets(self.model.positions, self.causal)].T
-        else:
+    def enter(self, embedded: Array, span: Span) -> tuple[Array, list[View]]:
+        """Returns the first layer's input, and what each layer's attention sees."""
+        x, positions = embedded * self.model.embedding_scale, self.model.positions
+        views = [View(span, self.causal)] * len(self.layers)
+        if isinstance(positions, RelativePositions):
+            buckets = distance_buckets(positions, self.causal)
+            first_rows = range(0, self.positions.shape[0], positions.buckets)
+            views = [View(span, self.causal, self.positions[row + buckets].T) for row in first_rows]
+            if not positions.for_each_layer:
+                views *= len(self.layers)
+        elif isinstance(positions, PositionTable):
             # A block may run off the table. Those positions are past the cap and never kept.
             table = self.positions[...]
-            if not self.model.positions.trained:
+            if not positions.trained:
                 table = jax.lax.stop_gradient(table)
             x += table.at[span.positions(x.shape[1])].get(mode="clip")
         norm = self.first_norm if self.norm_first else self.norm
-        return norm(x, span.live) if norm else x, View(span, self.causal, bias)
+        return norm(x, span.live) if norm else x, views
 
     def leave(self, x: Array, live: Array) -> Array:
         return self.norm(x, live) if self.norm and self.norm_first else x
 
     def encode(self, embedded: Array, lengths: Array, drop: Dropout = keep_all) -> Array:
-        x, view = self.enter(embedded, Span.leading(lengths))
+        x, views = self.enter(embedded, Span.leading(lengths))
         x = drop(x)
-        for layer in self.layers:
+        for layer, view in zip(self.layers, views, strict=True):
             x = layer.run(x, view, drop=drop)
         return self.leave(x, lengths)
 
 
-class EncoderDecoder(nnx.Module):
+class EncoderDecoder(Network):
     """An `OptimizedVerifier`. models/protocol.py describes its methods."""
 
-    drops_overflow = True
-
     def __init__(self, build: Builder, config: ModelConfig):
-        self.config = config
-        self.kernels = build.kernels
-
-        def table(name: str, size: int | None = None) -> Linear:
-            shape = size or config.vocab_size, config.width
-            return Linear(build / name, shape, ("vocab", "embed"))
-
-        self.embedding = table("embedding")
-        self.source_embedding = (
-            None if config.tied_embeddings else table("source_embedding", config.source_vocab_size)
+        super().__init__(build, config)
+        self.encoder: Stack[EncoderLayer] = Stack(
+            build / "encoder", config, config.encoder, EncoderLayer
         )
-        self.head = None if config.tied_head else table("head")
-        bias = "head_bias", (config.vocab_size,), ("vocab",)
-        self.head_bias = build.param(*bias, "zeros") if config.head_bias else None
-        self.encoder = Stack(build / "encoder", config, config.encoder, EncoderLayer)
-        self.decoder = Stack(build / "decoder", config, config.decoder, DecoderLayer)
-        # `output_ids` is kept as static bytes, because `jax.grad` refuses a pytree with integers.
-        self._output_ids: bytes | None = None
-        self.screen: Any = nnx.data(None)
-
-    @property
-    def vocab_size(self) -> int:
-        return self.config.vocab_size
-
-    @property
-    def output_matrix(self) -> Linear:
-        return self.head or self.embedding
+        self.decoder: Stack[DecoderLayer] = Stack(
+            build / "decoder", config, config.decoder, DecoderLayer
+        )
 
     @property
     def slot_bytes(self) -> int:
@@ -144,18 +121,6 @@ class EncoderDecoder(nnx.Module):
         return (
             stack.depth * stack.layer.heads * 2 * stack.layer.head_dim * jnp.dtype(dtype).itemsize
         )
-
-    def as_output(self, ids: Array) -> Array:
-        """Returns the ids that source tokens have in the output's vocabulary, or -1."""
-        return ids if self.output_ids is None else jnp.asarray(self.output_ids)[ids]
-
-    @property
-    def output_ids(self) -> np.ndarray | None:
-        """With two vocabularies: each source token's id in the output's vocabulary, or -1."""
-        return None if self._output_ids is None else np.frombuffer(self._output_ids, np.int32)
-
-    def set_output_ids(self, ids: Sequence[int]) -> None:
-        self._output_ids = np.array(ids, np.int32).tobytes()
 
     @jax.named_scope("encode")
     def encode(self, source: Source, drop: Dropout = keep_all) -> Array:
@@ -193,19 +158,14 @@ class EncoderDecoder(nnx.Module):
     ) -> tuple[DecoderOutput, Cache]:
         """To score a whole output at once, as training does, pass a cache with no slots."""
         chex.assert_shape([span.start, span.live], tokens.shape[:1])
-        x, view = self.decoder.enter(self.embedding.rows(tokens, span.live), span)
+        x, views = self.decoder.enter(self.embedding.rows(tokens, span.live), span)
         outputs, own = run_decoder(
-            self.decoder.layers, drop(x), view, cache.own, cache.source, drop
+            self.decoder.layers, drop(x), views, cache.own, cache.source, drop
         )
-        x, ones = self.decoder.leave(outputs[-1], span.live), jnp.ones(x.shape[2], jnp.float32)
-        shown = outputs[len(outputs) // 2], x
-        states = [self.kernels.normalize(part, ones, None, 1e-6, span.live) for part in shown]
+        x = self.decoder.leave(outputs[-1], span.live)
+        states = self.states_for_drafters(outputs[len(outputs) // 2], x, span.live)
         x *= self.config.output_scale
-        logits = self.logits(x, span.live)
-        return DecoderOutput(logits, jnp.concatenate(states, axis=-1), x), Cache(own, cache.source)
-
-    def logits(self, head_input: Array, live: Array) -> Array:
-        return self.kernels.linear(head_input, self._head, live)
+        return DecoderOutput(self.logits(x, span.live), states, x), Cache(own, cache.source)
 
     def top_tokens(
         self, head_input: Array, limits: Limits, live: Array, count: int, normalize: Normalization
@@ -234,7 +194,7 @@ class EncoderDecoder(nnx.Module):
         changed.set_attributes(kernels=kernels)
         return changed
 
-    @property
-    def _head(self) -> Dense:
-        bias = None if self.head_bias is None else self.head_bias.get_value()
-        return dataclasses.replace(self.output_matrix.dense, bias=bias)
+
+def network_of(build: Builder, config: ModelConfig) -> Network:
+    """Builds a model of the architecture that the config is for."""
+    return (config.network or EncoderDecoder)(build, config)

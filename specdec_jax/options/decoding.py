@@ -2,10 +2,12 @@
 
 import dataclasses
 import math
+import os
 import re
-from typing import Annotated, Any, Literal
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal
 
-from specdec_jax.errors import flag, require, shown
+from specdec_jax.errors import flag, option, require, shown
 from specdec_jax.options.checks import Options, Range, without_effect
 
 MAX_BLOCK_SIZE = 256
@@ -78,6 +80,20 @@ class LoadOptions(SetupOptions):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
+class HubOptions(Options):
+    """How to reach the hub from Python. They are passed to `hf_hub_download` as they are."""
+
+    token: bool | str | None = dataclasses.field(default=None, repr=False)
+    cache_dir: os.PathLike[str] | str | None = None
+    local_files_only: bool = False
+
+    def __post_init__(self) -> None:
+        """These messages show no value, since it might be a secret."""
+        require(isinstance(self.token, bool | str | None), "--token must be text, True or False")
+        require(isinstance(self.cache_dir, os.PathLike | str | None), "--cache-dir must be a path")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class HostOptions(Options):
     distributed: bool = False
     """Run as one of many hosts, each given the same command. A TPU pod or Slurm needs no more."""
@@ -107,6 +123,11 @@ class HostOptions(Options):
 class TaskOptions(Options):
     """What the model is asked to do with each source."""
 
+    # These options take their values from the task's settings, unless the user gives them.
+    SET_BY_A_TASK: ClassVar[tuple[str, ...]] = ("prefix",)
+
+    task: str | None = None
+    """One of the checkpoint's task_specific_params, such as summarization, with its prefix."""
     prefix: str = ""
     """Text to put before each source, such as "translate English to German: "."""
     source_lang: str | None = None
@@ -120,6 +141,11 @@ class TaskOptions(Options):
     def splits(self) -> bool:
         """Whether sources are split into sentences."""
         return False
+
+    @property
+    def generation_settings(self) -> Mapping[str, Any]:
+        """The user's generation config, which only a Python call can give."""
+        return {}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -181,6 +207,8 @@ class RuleOptions(LengthOptions):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class DecodeOptions(RuleOptions, ScoreOptions):
+    SET_BY_A_TASK: ClassVar = ("prefix", "num_beams", "temperature", "num_return_sequences")
+
     block_size: Annotated[int | None, DRAFT_SIZES] = None
     """k, the length of a chain of drafts. By default, drafts suit the device and the batch."""
     tree_size: Annotated[int | None, DRAFT_SIZES] = None
@@ -214,8 +242,8 @@ class DecodeOptions(RuleOptions, ScoreOptions):
         super().__post_init__()
         require(
             self.samples or self.num_return_sequences <= self.num_beams,
-            f"--num-return-sequences {self.num_return_sequences} needs as many --num-beams, or a "
-            "--temperature to sample at",
+            f"{option('num_return_sequences', self.num_return_sequences)} needs as many "
+            "--num-beams, or a --temperature to sample at",
         )
         modes = {
             "--beta": self.beta > 1,
@@ -256,3 +284,30 @@ class DecodeOptions(RuleOptions, ScoreOptions):
             "seed": (self.samples, "--temperature, --top-k or --top-p"),
         }
         return without_effect(self, needs)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class GenerateOptions(DecodeOptions):
+    """The keywords of `SpecDec.generate`."""
+
+    generation_config: Any = None
+    """Settings in transformers' names: a dictionary, or an object with `to_dict()`."""
+
+    @property
+    def generation_settings(self) -> Mapping[str, Any]:
+        return settings_in(self.generation_config)
+
+
+def settings_in(generation_config: Any) -> dict[str, Any]:
+    """Returns the settings of a user's generation config. One that is None counts as not set."""
+    if generation_config is None:
+        return {}
+    settings = generation_config
+    if hasattr(generation_config, "to_dict"):
+        settings = generation_config.to_dict()
+    require(
+        isinstance(settings, Mapping),
+        "--generation-config takes a dictionary, or an object with to_dict(), "
+        f"not {shown(generation_config)}",
+    )
+    return {str(name): value for name, value in settings.items() if value is not None}

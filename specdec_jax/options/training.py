@@ -5,7 +5,7 @@ import math
 from collections.abc import Collection
 from typing import Annotated, Any, ClassVar, Literal
 
-from specdec_jax.errors import flag, require
+from specdec_jax.errors import flag, option, require
 from specdec_jax.files.paths import Path, at_revision
 from specdec_jax.files.rows import Rows
 from specdec_jax.options.checks import Range
@@ -19,6 +19,7 @@ from specdec_jax.options.decoding import (
     HostOptions,
     LengthOptions,
     LoadOptions,
+    RuleOptions,
     SetupOptions,
     check_dtype,
 )
@@ -33,7 +34,7 @@ MLP_WIDTHS = Range(1, 65_536)
 FRACTIONS = Range(0, 0.9)
 # A run's record leaves out paths and hardware. It knows its model and input by their content.
 _NOT_RECORDED = {"output", "input", "distilled", "start_from", "field", "target", "target_field"}
-_NOT_RECORDED |= {"ignore_settings"}  # It lets a run start, and changes nothing in it.
+_NOT_RECORDED |= {"ignore_settings", "timing_seconds"}  # These change nothing in a run.
 _NOT_RECORDED |= {"revision", "threads", "states", "mesh", "shard_weights", *vars(HostOptions())}
 
 
@@ -53,6 +54,12 @@ class JobConfig(LengthOptions, SetupOptions, HostOptions):
         if model:
             object.__setattr__(self, "model", at_revision(model, self.revision))
 
+    @property
+    def opening_line(self) -> str:
+        """What to show before the slow imports, so that a job is never silent at its start."""
+        model = vars(self).get("model")
+        return f"loading JAX and the model {model}" if model else "loading JAX"
+
     def unused(self, given: Collection[str]) -> list[str]:
         """Returns a warning for each setting in `given` that has no effect."""
         return [
@@ -65,9 +72,10 @@ class JobConfig(LengthOptions, SetupOptions, HostOptions):
         """Maps each setting that this job would ignore to the reason."""
         settings, reasons = vars(self), {}
         if settings.get("num_beams", 1) == 1:
-            reasons["length_penalty"] = "without --num-beams above 1"
+            for name in ("length_penalty", "early_stopping"):
+                reasons[name] = "without --num-beams above 1"
         if settings.get("optimizer") != "adam":
-            reasons["adam_beta2"] = "without --optimizer adam"
+            reasons["adam_beta2"] = f"without {option('optimizer', 'adam')}"
         if settings.get("distilled"):
             reasons["field"] = "without --input"
         if settings.get("batch_size"):
@@ -87,12 +95,12 @@ class JobConfig(LengthOptions, SetupOptions, HostOptions):
 
     @property
     def decoding(self) -> DecodeOptions:
-        names = (*vars(LengthOptions()), "num_beams", "length_penalty")
+        names = (*vars(RuleOptions()), "num_beams")
         return DecodeOptions(**{name: getattr(self, name) for name in names if hasattr(self, name)})
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class DistillConfig(JobConfig):
+class DistillConfig(JobConfig, RuleOptions):
     model: str
     """The verifier: a Hugging Face hub id or a checkpoint folder."""
     kind: str = "attached"
@@ -181,10 +189,19 @@ class TrainConfig(JobConfig):
         if self.seconds is None:
             return min(steps / (self.steps or 1), 1)
         for_updates = self.seconds - setup
-        if setup > 0:  # A little time is reserved for the last measurements.
-            for_updates -= min(0.04 * self.seconds, 30)
+        if setup > 0:
+            for_updates -= self._closing_seconds
         # Updates get at least a fifth of the budget, however long the setup took.
         return min(seconds / max(for_updates, 0.2 * self.seconds), 1)
+
+    def seconds_left(self, spent: float, seconds: float) -> float:
+        """Returns the time to the run's end, if `seconds` of updates have spent that fraction."""
+        return seconds * (1 - spent) / max(spent, 1e-9) + self._closing_seconds
+
+    @property
+    def _closing_seconds(self) -> float:
+        """The part of a time budget that is reserved for the last measurements."""
+        return min(0.1 * (self.seconds or 0), 40)
 
     def rows_for(self, slots: int) -> int:
         """The sentences in a batch whose longer side has this many slots."""
@@ -217,6 +234,8 @@ class DrafterConfig(TrainConfig, DistillConfig):
     """It drafts the most frequent tokens of the distilled text: this many."""
     blocks: Annotated[int | None, Range(1, 1024)] = None
     """Blocks taken from each sentence of a batch. By default in proportion to its length."""
+    timing_seconds: Annotated[float, Range(0, 3600)] = 4
+    """At the end, time the drafter against `copy` for about this long. 0 leaves that out."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -11,11 +11,11 @@ import os
 import pathlib
 import platform
 import re
-import warnings
 
 import jax
 import jax.numpy as jnp
 
+from specdec_jax.errors import warn
 from specdec_jax.functional.verifiers import kernels_of
 from specdec_jax.kernels.cpu import CpuKernels
 from specdec_jax.kernels.xla_attention import CacheWrite
@@ -128,9 +128,7 @@ def warn_of_idle_accelerator() -> None:
         remedy = f"pip install 'jax[{extra}]=={jax.__version__}', and start Python again"
         if jax.config.values["jax_platforms"] == "cpu":
             remedy = "unset JAX_PLATFORMS"
-        warnings.warn(
-            f"this machine has {name}, but JAX runs on the CPU; to use it, {remedy}", stacklevel=2
-        )
+        warn(f"this machine has {name}, but JAX runs on the CPU; to use it, {remedy}", stacklevel=2)
 
 
 def _installed_accelerators(root: pathlib.Path = pathlib.Path("/")) -> list[tuple[str, str]]:

@@ -74,10 +74,15 @@ class Engine:
     """A verifier and a drafter on a mesh. Its compiled programs serve every job that uses it."""
 
     def __init__(
-        self, verifier: Verifier, drafter: Any, layout: Layout, drafter_name: str = "none"
+        self,
+        verifier: Verifier,
+        drafter: Any,
+        layout: Layout,
+        drafter_name: str = "none",
+        drafter_origin: str | None = None,
     ):
         self.verifier, self.drafter, self.layout = verifier, drafter, layout
-        self.drafter_name = drafter_name
+        self.drafter_name, self.drafter_origin = drafter_name, drafter_origin
         self.device = device_of(verifier, layout)
         # Each chip holds the whole drafter. A drafter of mere shapes is only compiled for.
         placed = jax.tree.map(

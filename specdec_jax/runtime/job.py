@@ -7,14 +7,13 @@ The job reads a window of examples while the device decodes the window before it
 import collections
 import dataclasses
 import time
-import warnings
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from typing import Any, Literal
 
 import jax
 import numpy as np
 
-from specdec_jax.errors import if_out_of_memory
+from specdec_jax.errors import if_out_of_memory, warn
 from specdec_jax.files.examples import Example, TokenIds, is_blank
 from specdec_jax.functional.policies import Policy
 from specdec_jax.functional.sampling import row_seed
@@ -26,7 +25,7 @@ from specdec_jax.runtime.chooser import Choice
 from specdec_jax.runtime.costs import Acceptance, MeasuredCosts
 from specdec_jax.runtime.engine import Engine
 from specdec_jax.runtime.planner import Planner
-from specdec_jax.runtime.pretrained import SMALLER_MODEL, Pretrained
+from specdec_jax.runtime.pretrained import Pretrained, smaller_model_advice
 from specdec_jax.runtime.scheduler import Decoded, Finished
 from specdec_jax.runtime.sources import SourceEncoder, target_prefix, whole_target
 from specdec_jax.runtime.survey import Survey
@@ -37,7 +36,10 @@ from specdec_jax.text.sentences import joined
 from specdec_jax.text.tokenizer import Encoded
 from specdec_jax.text.trace import Steps, Trace
 
-_LESS_MEMORY = f"lower --batch-size, --max-new-tokens or --max-source-tokens, or {SMALLER_MODEL}"
+
+def _less_memory() -> str:
+    sizes = "--batch-size, --max-new-tokens or --max-source-tokens"
+    return f"lower {sizes}, or {smaller_model_advice()}"
 
 
 @dataclasses.dataclass
@@ -82,6 +84,8 @@ class Job:
         self.scheduler = self.planner.scheduler()
         self.acceptance = Acceptance()  # These three are totals over the results so far.
         self._decoded = self._cut = 0
+        # This is called as each example finishes, which may be long before its turn to be yielded.
+        self.on_finish: Callable[[], object] = lambda: None
 
     @property
     def choice(self) -> Choice:
@@ -93,7 +97,7 @@ class Job:
         """Yields each example with its result. The examples are numbered from `first`."""
         pending: _PendingByNumber = collections.OrderedDict()
         self.acceptance, self._decoded, self._cut = Acceptance(), 0, 0
-        with if_out_of_memory(_LESS_MEMORY), Worker[tuple[Any, Decoded]]() as device:
+        with if_out_of_memory(_less_memory()), Worker[tuple[Any, Decoded]]() as device:
             began = time.monotonic()
             if not self._scoring:
                 self.scheduler.compile(self._buckets, self.planner.plan_for(first))
@@ -129,7 +133,7 @@ class Job:
 
         def growing_outputs() -> Iterator[list[int]]:
             ids: list[int] = []
-            with if_out_of_memory(_LESS_MEMORY):
+            with if_out_of_memory(_less_memory()):
                 for finished in self.scheduler.decode(
                     entry.requests, self.planner.plan_for(0), every=1
                 ):
@@ -145,7 +149,7 @@ class Job:
         )
 
     def tune(self) -> MeasuredCosts:
-        with if_out_of_memory(_LESS_MEMORY):
+        with if_out_of_memory(_less_memory()):
             return self.planner.tune()
 
     def _decide(self, row: int, seconds: float, compile_seconds: float) -> None:
@@ -257,6 +261,7 @@ class Job:
         self.acceptance = Acceptance.total([self.acceptance, seen])
         self._decoded += result.finish_reason != "empty"
         self._cut += result.truncated
+        self.on_finish()
 
     @staticmethod
     def _ready(pending: _PendingByNumber) -> Iterator[tuple[Example, Result]]:
@@ -334,7 +339,7 @@ class Job:
 
 def warn_of_capped(capped: int, count: int, options: DecodeOptions) -> None:
     if capped and options.max_new_tokens is None:
-        warnings.warn(
-            f"{capped} of {count} outputs were cut at the cap; max_new_tokens raises it",
-            stacklevel=3,
+        warn(
+            f"{capped} of {count} outputs were cut at the cap; --max-new-tokens raises it",
+            stacklevel=4,
         )

@@ -1,8 +1,8 @@
 """Finds the drafter that a name stands for, and checks that it suits the model."""
 
 import dataclasses
+import hashlib
 import os
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -10,21 +10,29 @@ import jax
 import jax.numpy as jnp
 
 from specdec_jax.drafters.assistant import Assistant
-from specdec_jax.drafters.card import Card, bundled_cards, holds_drafter, is_hub_id, locate
+from specdec_jax.drafters.card import (
+    BUNDLED,
+    WEIGHTS,
+    Card,
+    bundled_cards,
+    holds_drafter,
+    is_hub_id,
+    locate,
+)
 from specdec_jax.drafters.copy import CopyDrafter
 from specdec_jax.drafters.protocol import Drafter, checked_block_size
 from specdec_jax.drafters.storage import load_drafter
-from specdec_jax.errors import SpecDecError, require
-from specdec_jax.files.paths import Path
-from specdec_jax.functional.verifiers import kernels_of
+from specdec_jax.errors import SpecDecError, require, warn
+from specdec_jax.files.paths import Path, absolute, open_bytes
+from specdec_jax.functional.verifiers import product_kernels
 from specdec_jax.kernels.cpu import CpuKernels
 from specdec_jax.models.builder import Builder
 from specdec_jax.models.config import ModelConfig
 from specdec_jax.models.importers.checkpoint import Checkpoint
-from specdec_jax.models.importers.families import import_model, load_tokenizer
+from specdec_jax.models.importers.families import build_model, import_model, load_tokenizer
 from specdec_jax.models.importers.shapes import ConfigOnly
 from specdec_jax.models.transformer import EncoderDecoder
-from specdec_jax.options.decoding import DecodeOptions
+from specdec_jax.options.decoding import DecodeOptions, HubOptions
 from specdec_jax.runtime.engine import Engine
 from specdec_jax.runtime.pretrained import Pretrained
 from specdec_jax.text.tokenizer import Tokenizer
@@ -39,12 +47,30 @@ class Drafters:
     """The drafter that the user chose or, for "auto", `copy` and the bundled ones, with engines."""
 
     def __init__(
-        self, model: Pretrained, name: str, drafter: Drafter | None, prefix: str | None = None
+        self,
+        model: Pretrained,
+        name: str,
+        drafter: Drafter | None,
+        origin: str | None = "built in",
+        prefix: str | None = None,
     ):
+        """`origin` says where the drafter's weights come from. It is None for a user's object."""
+        self.origin = origin
         self._model, self.name, self.automatic = model, name, name == "auto"
         own_name = "copy" if self.automatic else name
-        self._chosen = Pairing(Engine(model.verifier, drafter, model.layout, own_name), prefix)
+        engine = Engine(model.verifier, drafter, model.layout, own_name, origin)
+        self._chosen = Pairing(engine, prefix)
         self._bundled: dict[Path, Pairing] = {}  # Each is loaded when a job first needs it.
+
+    def __str__(self) -> str:
+        if not self.automatic:
+            return self.name
+        choices = []
+        for folder, card in self._bundled_cards():
+            if not card.prefix:  # It takes every source.
+                return f"auto ({folder.name})"
+            choices.append(f"{folder.name} for {card.prefix!r}")
+        return f"auto ({', or else '.join([*choices, 'copy'])})"
 
     def for_sources(self, sources: Sequence[str]) -> Pairing:
         """With "auto", a bundled drafter takes over if most of the sources have its prefix."""
@@ -62,7 +88,8 @@ class Drafters:
 
     def for_model(self, model: Pretrained) -> "Drafters":
         """Returns the same drafters beside other weights."""
-        drafters = Drafters(model, self.name, self._chosen.engine.drafter, self._chosen.prefix)
+        chosen = self._chosen
+        drafters = Drafters(model, self.name, chosen.engine.drafter, self.origin, chosen.prefix)
         for folder, _ in drafters._bundled_cards():
             if folder in self._bundled:
                 drafters._add_bundled(folder, self._bundled[folder].engine.drafter)
@@ -88,23 +115,24 @@ class Drafters:
         return self._bundled[folder]
 
     def _add_bundled(self, folder: Path, drafter: Drafter) -> None:
-        model = self._model
-        self._bundled[folder] = Pairing(Engine(model.verifier, drafter, model.layout, folder.name))
+        model, origin = self._model, _origin_of(folder)
+        engine = Engine(model.verifier, drafter, model.layout, folder.name, origin)
+        self._bundled[folder] = Pairing(engine)
 
 
 def find_drafter(
-    choice: str | os.PathLike[str] | Drafter | None,
+    choice: str | os.PathLike[str] | Drafter | None, hub: HubOptions | None = None
 ) -> Callable[[Pretrained], Drafters]:
     """Refuses a wrong name at once, and returns the function that loads it beside the model."""
     if choice is None or choice == "none":
         return lambda model: Drafters(model, "none", None)
     if not isinstance(choice, str | os.PathLike):
         require_pytree(choice, ["draft"], "a drafter is a name, a folder, or")
-        return lambda model: Drafters(model, type(choice).__name__, choice)
+        return lambda model: Drafters(model, type(choice).__name__, choice, origin=None)
     name = os.fspath(choice)
     if choice in ("auto", "copy"):
         return lambda model: Drafters(model, name, CopyDrafter())
-    folder = locate(name)
+    folder = locate(name, hub)
     require(
         folder.exists() or is_hub_id(name),
         f"there is no drafter {name}: --drafter takes auto, none, copy, the output folder of "
@@ -112,9 +140,9 @@ def find_drafter(
     )
     if holds_drafter(folder) or (folder.exists() and not (folder / "config.json").exists()):
         card = Card.read(folder)
-        return lambda model: Drafters(model, name, _trained(name, folder, card, model), card.prefix)
-    checkpoint = Checkpoint(name)
-    return lambda model: Drafters(model, name, _assistant(checkpoint, model))
+        return lambda model: _trained(name, folder, card, model)
+    checkpoint = Checkpoint(name, hub)
+    return lambda model: _assistant(checkpoint, model)
 
 
 def within_drafters_limit(
@@ -135,15 +163,23 @@ def require_pytree(given: Any, methods: Sequence[str], what: str) -> None:
     )
 
 
-def _trained(name: str, folder: Path, card: Card, model: Pretrained) -> Drafter:
+def _trained(name: str, folder: Path, card: Card, model: Pretrained) -> Drafters:
     if not check_model(folder, card, model):
-        warnings.warn(
+        warn(
             f"the drafter {name} was trained for {card.model}, whose weights are not those of "
             f"{model.name}. The output stays exact, but fewer drafts may pass; "
             f"`specdec train --start-from {name} --model {model.name}` adapts it",
             stacklevel=2,
         )
-    return load_drafter(folder, card, model.verifier)
+    drafter = load_drafter(folder, card, model.verifier)
+    return Drafters(model, name, drafter, _origin_of(folder), card.prefix)
+
+
+def _origin_of(folder: Path) -> str:
+    """Says where a trained drafter is. For one from the hub, the folder's name is its commit."""
+    place = "bundled" if folder.parent == BUNDLED else str(absolute(folder))
+    with open_bytes(folder / WEIGHTS, "r") as file:
+        return f"{place}, weights {hashlib.sha256(file.read()).hexdigest()[:16]}"
 
 
 def design_of(config: ModelConfig, tokenizer: Tokenizer) -> str:
@@ -174,12 +210,15 @@ def _design_by_name(name: str) -> str | None:
         return None
 
 
-def _assistant(checkpoint: Checkpoint, model: Pretrained) -> Assistant:
+def _assistant(checkpoint: Checkpoint, model: Pretrained) -> Drafters:
     require(
         load_tokenizer(checkpoint).digest == model.tokenizer.digest,
         f"{checkpoint.name} cannot draft for {model.name}, since their vocabularies differ",
     )
     # A drafter's rounding cannot change the output, so it takes the type that is fastest.
-    kernels, (config, fetch) = kernels_of(model.verifier), import_model(checkpoint)
+    kernels, (config, fetch) = product_kernels(model.verifier), import_model(checkpoint)
     dtype = "int8" if isinstance(kernels, CpuKernels) else "bfloat16"
-    return Assistant(EncoderDecoder(Builder(fetch, kernels, jnp.dtype(dtype)), config))
+    smaller, identity = build_model(Builder(fetch, kernels, jnp.dtype(dtype)), config)
+    place = f"commit {checkpoint.commit}" if checkpoint.commit else absolute(Path(checkpoint.name))
+    origin = f"{place}, weights {identity.digest}"
+    return Drafters(model, checkpoint.name, Assistant(smaller), origin)

@@ -8,12 +8,12 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
-from specdec_jax.errors import if_out_of_memory, require
+from specdec_jax.errors import if_out_of_memory, option, require
 from specdec_jax.files.paths import at_revision
 from specdec_jax.functional.acceptance import AcceptanceRule
 from specdec_jax.functional.policies import Policy, policy_of
 from specdec_jax.functional.rules import Rules
-from specdec_jax.functional.verifiers import kernels_of
+from specdec_jax.functional.verifiers import product_kernels
 from specdec_jax.kernels import choose_kernels
 from specdec_jax.kernels.cpu import limit_threads
 from specdec_jax.models.builder import Builder, Fetch
@@ -28,7 +28,7 @@ from specdec_jax.models.importers.families import (
 from specdec_jax.models.importers.generation_config import GenerationConfig, read_generation_config
 from specdec_jax.models.importers.unsupported_settings import require_supported
 from specdec_jax.models.transformer import EncoderDecoder
-from specdec_jax.options.decoding import DecodeOptions, LoadOptions, TaskOptions
+from specdec_jax.options.decoding import DecodeOptions, HubOptions, LoadOptions, TaskOptions
 from specdec_jax.runtime.compilation_cache import keep_compiled_code
 from specdec_jax.runtime.device import warn_of_idle_accelerator
 from specdec_jax.sharding import Layout, make_mesh, put
@@ -37,9 +37,15 @@ from specdec_jax.text.vocabulary import Frame
 
 # A model with relative positions has no limit, but attention's cost grows with the length squared.
 DEFAULT_MAX_SOURCE_TOKENS = 8192
-SMALLER_MODEL = "use --dtype bfloat16 or --quantize int8, or split the model with --mesh model=N"
 
 _first_process: int | None = None
+
+
+def smaller_model_advice() -> str:
+    return (
+        f"use {option('dtype', 'bfloat16')} or {option('quantize', 'int8')}, "
+        f"or split the model with {option('mesh', 'model=N')}"
+    )
 
 
 def require_no_fork() -> None:
@@ -80,18 +86,20 @@ class Conventions:
         return Conventions(checkpoint.name, config, tokenizer, generation), fetch
 
     def generation_for(self, options: DecodeOptions) -> GenerationConfig:
-        """Returns the generation config, with the target language's token if it belongs there."""
+        """Returns the generation config for the user's task, settings and target language."""
         changes: dict[str, Any] = {}
         if options.target_lang and (languages := self.tokenizer.languages):
             token = self.tokenizer.language(options.target_lang, "target_lang")
             changes[languages.target] = (
                 token if languages.target == "decoder_start_token_id" else (token,)
             )
-        return self.generation.overridden(changes)
+        return self.generation.for_options(options).overridden(changes)
 
     def target_frame(self, rules: Rules) -> Frame:
         """The special tokens that the model writes before a text, and after it."""
-        usual = [] if self.tokenizer.languages else self.tokenizer.frame(TaskOptions())[0]
+        usual = []
+        if self.tokenizer.kind.opens_outputs and not self.tokenizer.languages:
+            usual = self.tokenizer.frame(TaskOptions())[0]
         return list(rules.forced_first[:1]) or usual, list(rules.end_tokens[:1])
 
     def rules(self, options: DecodeOptions) -> Rules:
@@ -99,8 +107,8 @@ class Conventions:
         return policy_of(self.generation_for(options), options, self.config.max_positions).rules
 
     def policy(self, options: DecodeOptions, acceptance: AcceptanceRule | None = None) -> Policy:
-        require_supported(self.name, self.generation.unsupported, options)
         config, positions = self.generation_for(options), self.config.max_positions
+        require_supported(self.name, config.unsupported, options)
         policy = policy_of(config, options, positions, acceptance)
         banned = self.tokenizer.banned(options.bad_words)
         rules = dataclasses.replace(
@@ -114,9 +122,10 @@ class Conventions:
 
 @dataclasses.dataclass(frozen=True)
 class Pretrained(Conventions):
-    verifier: Any  # An `EncoderDecoder`, unless the user has replaced it with another `Verifier`.
+    verifier: Any  # A `Network`, unless the user has replaced it with another `Verifier`.
     identity: Identity  # Of the weights as they were loaded.
     layout: Layout
+    commit: str | None = None  # The hub's commit, unless the checkpoint is a folder.
 
     @classmethod
     def load(
@@ -125,6 +134,8 @@ class Pretrained(Conventions):
         options: LoadOptions | None = None,
         mesh: Mesh | None = None,
         bulk: bool = False,
+        hub: HubOptions | None = None,
+        subfolder: str = "",
     ) -> "Pretrained":
         """`mesh` replaces the options' mesh. `bulk` picks the kernels for large batches."""
         require_no_fork()
@@ -133,23 +144,29 @@ class Pretrained(Conventions):
         layout = Layout(make_mesh(options.mesh) if mesh is None else mesh)
         warn_of_idle_accelerator()
         kernels = choose_kernels(options.dtype, options.kernels, split=layout.model > 1, bulk=bulk)
-        checkpoint = Checkpoint(at_revision(name, options.revision))
+        checkpoint = Checkpoint(at_revision(name, options.revision), hub, subfolder)
         conventions, fetch = Conventions.read(checkpoint)
         config, tokenizer = conventions.config, conventions.tokenizer
         keep_compiled_code()
         dtype = jnp.dtype(options.quantize or options.dtype)
-        with if_out_of_memory(SMALLER_MODEL):
+        with if_out_of_memory(smaller_model_advice()):
             build = Builder(fetch, kernels, dtype, layout, layout.model)
             verifier, identity = build_model(build, config)
             if config.source_vocab_size:
                 verifier.set_output_ids(tokenizer.output_ids(config.source_vocab_size))
             verifier = verifier.with_screen()
         checkpoint.warn_of_unread()
-        return cls(**vars(conventions), verifier=verifier, identity=identity, layout=layout)
+        return cls(
+            **vars(conventions),
+            verifier=verifier,
+            identity=identity,
+            layout=layout,
+            commit=checkpoint.commit,
+        )
 
     @property
     def kernels_name(self) -> str:
-        return kernels_of(self.verifier).name
+        return product_kernels(self.verifier).name
 
     def plain_verifier(self) -> Any:
         """Returns the verifier's pytree without its screen, which new weights would outdate."""

@@ -11,7 +11,7 @@ import numpy as np
 from jax.sharding import PartitionSpec
 
 from specdec_jax.kernels.protocol import KV_AXES
-from specdec_jax.models.transformer import Cache
+from specdec_jax.models.network import Cache
 from specdec_jax.sharding import Layout, shaped
 
 # Programs that span devices must reach them all in the same order, whichever thread calls.

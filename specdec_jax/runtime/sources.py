@@ -1,12 +1,11 @@
 """Turns an example's source and target into token ids, within the model's limits."""
 
 import unicodedata
-import warnings
 from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from specdec_jax.errors import SpecDecError, require
+from specdec_jax.errors import SpecDecError, option, require, warn
 from specdec_jax.files.examples import Example, TokenIds, is_blank
 from specdec_jax.functional.rules import Rules
 from specdec_jax.options.decoding import MAX_NEW_TOKENS, DecodeOptions
@@ -27,7 +26,7 @@ class SourceEncoder:
             tokens = getattr(model.generation_for(options), tokenizer.languages.target)
             if not any(map(tokenizer.is_language, np.atleast_1d(tokens))):
                 advice = f"{model.name} writes many languages; give --target-lang"
-                warnings.warn(advice, stacklevel=3)
+                warn(advice, stacklevel=3)
 
     def split(self, example: Example) -> tuple[list[Example], list[str]]:
         """Returns the parts that are decoded each by itself, and the text around and between them.
@@ -40,12 +39,16 @@ class SourceEncoder:
             isinstance(example.source, str), f"{example.place} is token ids, so it has no split"
         )
         sentences, gaps = self._splitter.split(str(example.source))
-        return [Example(text, f"a sentence of {example.place}") for text in sentences], gaps
+        place = f"a sentence of {example.place}"
+        return [Example(text, place, prefix=example.prefix) for text in sentences], gaps
+
+    def prefix_of(self, example: Example) -> str:
+        return self._options.prefix if example.prefix is None else example.prefix
 
     def text_of(self, example: Example) -> str:
         """Returns the text that the model reads, with the prefix."""
         if isinstance(example.source, str):
-            return self._options.prefix + example.source
+            return self.prefix_of(example) + example.source
         return self._model.tokenizer.decode_source(example.source)
 
     def encode(self, example: Example) -> Encoded:
@@ -54,6 +57,11 @@ class SourceEncoder:
         if isinstance(example.source, str):
             source = model.tokenizer.encode_source(self.text_of(example), self.limit, self._frame)
         else:
+            require(
+                not self.prefix_of(example),
+                f"{example.place} is token ids, to which a prefix cannot be added; "
+                "tokenize the prefix with it",
+            )
             source = self._given_ids(example.source, example.place)
         if source.truncated and not self._options.cuts_sources:
             raise self._too_long(example)
@@ -84,15 +92,11 @@ class SourceEncoder:
 
     def warn_of_cuts(self, cut: int, count: int) -> None:
         if cut:
-            warnings.warn(f"{cut} of {count} sources were cut to {self.limit} tokens", stacklevel=3)
+            warn(f"{cut} of {count} sources were cut to {self.limit} tokens", stacklevel=3)
 
     def _given_ids(self, ids: TokenIds, place: str) -> Encoded:
         """Ids are used as they are. A source that is cut keeps its closing special tokens."""
         require(ids, f"{place} has no token ids")
-        require(
-            not self._options.prefix,
-            f"{place} is token ids, to which a prefix cannot be added; tokenize the prefix with it",
-        )
         if len(ids) <= self.limit:
             return Encoded(list(ids), truncated=False)
         closing = (
@@ -105,8 +109,8 @@ class SourceEncoder:
         raising = "" if model.config.max_positions else ", or raise it with --max-source-tokens"
         return SpecDecError(
             f"{example.place} is over the limit of {self.limit} tokens for a source of "
-            f"{model.name}; split it, as --split sentences does, give --truncate to cut it at the "
-            f"limit{raising}"
+            f"{model.name}; split it, as {option('split', 'sentences')} does, "
+            f"give {option('truncate', True)} to cut it at the limit{raising}"
         )
 
 

@@ -48,4 +48,4 @@ def _parts_of(example: Example, encoder: SourceEncoder) -> list[Example]:
     if example.is_blank:
         return []
     parts = encoder.split(example)[0]
-    return [Example(part.source, part.place, example.target) for part in parts]
+    return [Example(part.source, part.place, example.target, prefix=part.prefix) for part in parts]

@@ -6,7 +6,6 @@ import json
 import math
 import statistics
 import time
-import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -15,11 +14,11 @@ import numpy as np
 
 from specdec_jax import __version__
 from specdec_jax.drafters.protocol import drafts_trees
-from specdec_jax.errors import SpecDecError, first_line
+from specdec_jax.errors import SpecDecError, first_line, warn
 from specdec_jax.files.paths import Path, cache_folder
 from specdec_jax.files.stored import read_record, write_record
 from specdec_jax.functional.policies import Drafts, Policy
-from specdec_jax.functional.verifiers import kernels_of, verifies_trees
+from specdec_jax.functional.verifiers import product_kernels, verifies_trees
 from specdec_jax.kernels.xla_attention import CacheWrite
 from specdec_jax.models.transformer import EncoderDecoder
 from specdec_jax.runtime import hosts
@@ -164,7 +163,7 @@ class Tuner:
             "jax": jax.__version__,
             "device": device_name(engine.layout),
             "mesh": f"data={engine.layout.data},model={engine.layout.model}",
-            "kernels": kernels_of(engine.verifier).name,
+            "kernels": product_kernels(engine.verifier).name,
             "drafter": type(engine.drafter).__name__,
             "weight_shapes": hashlib.sha256(repr(arrays).encode()).hexdigest()[:16],
             "sampling": self._policy.sampling is not None,
@@ -182,4 +181,4 @@ class Tuner:
             path.parent.mkdir(parents=True, exist_ok=True)
             write_record(path, FORMAT_VERSION, costs.as_record())
         except OSError as error:
-            warnings.warn(f"cannot store the costs in {path}: {first_line(error)}", stacklevel=2)
+            warn(f"cannot store the costs in {path}: {first_line(error)}", stacklevel=2)

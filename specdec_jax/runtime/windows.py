@@ -3,7 +3,6 @@
 from collections.abc import Container, Iterable, Iterator
 from typing import NamedTuple
 
-from specdec_jax.errors import SpecDecError
 from specdec_jax.files.examples import Example
 
 _SENTENCE_CHARACTERS = 128
@@ -41,7 +40,7 @@ def windows(
             if is_full or batch_size == 1 or example.ends_burst or first + len(window) in breaks:
                 yield Window(first, window, last=example.ends_burst)
                 first, window, characters = first + len(window), [], 0
-    except SpecDecError:
+    except Exception:
         yield Window(first, window, last=True)
         raise
     yield Window(first, window, last=True)

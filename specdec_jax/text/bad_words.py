@@ -9,10 +9,9 @@ import functools
 import heapq
 import itertools
 import unicodedata
-import warnings
 from collections.abc import Sequence
 
-from specdec_jax.errors import shown
+from specdec_jax.errors import shown, warn
 from specdec_jax.text.vocabulary import Vocabulary
 
 Spelling = tuple[int, ...]
@@ -55,7 +54,7 @@ class Speller:
             anywhere.update(*(self._respelt(ids, count) for ids in free))
             after_boundary.update(*(self._respelt(ids, count) for ids in bound - free))
         if unspelt:
-            warnings.warn(
+            warn(
                 f"--bad-words cannot ban {shown(unspelt)}, because the model's vocabulary has no "
                 "tokens for some of their characters",
                 stacklevel=2,

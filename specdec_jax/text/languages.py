@@ -15,14 +15,6 @@ class Languages:
     target: str = "forced_bos_token_id"
 
 
-BY_KIND = {
-    "Marian": Languages(">>{}<<", target="source"),
-    "MBart": Languages(default="en_XX", last=True, target="decoder_start_token_id"),
-    "MBart50": Languages(default="en_XX"),
-    "M2M100": Languages("__{}__", default="en"),
-    "Nllb": Languages(default="eng_Latn"),
-}
-
 # No file of a checkpoint need hold these codes. In this order, they follow its vocabulary.
 _M2M100 = (
     "af am ar ast az ba be bg bn br bs ca ceb cs cy da de el en es et fa ff fi fr fy ga gd gl "
@@ -39,7 +31,8 @@ _MORE_IN_MBART_50 = (
     "pt_XX sv_SE sw_KE ta_IN te_IN th_TH tl_XX uk_UA ur_PK xh_ZA gl_ES sl_SI"
 )
 M2M100 = {"m2m100": _M2M100.split(), "wmt21": ["en", "ha", "is", "ja", "cs", "ru", "zh", "de"]}
-MBART = {"MBart": _MBART.split(), "MBart50": _MBART.split() + _MORE_IN_MBART_50.split()}
+MBART = tuple(_MBART.split())
+MBART_50 = (*MBART, *_MORE_IN_MBART_50.split())
 
 
 def iso_code(code: str) -> str | None:

@@ -6,15 +6,16 @@ import hashlib
 import json
 import re
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from specdec_jax.errors import flag, nearest, require
+from specdec_jax.errors import flag, nearest, option, require
 from specdec_jax.files.encoding import check_text
 from specdec_jax.options.decoding import TaskOptions
 from specdec_jax.text import languages
 from specdec_jax.text.bad_words import BannedWords, Speller
+from specdec_jax.text.kinds import KINDS
 from specdec_jax.text.tasks import SentenceSplitter
-from specdec_jax.text.tokenizer_files import Find, TokenizerFiles
+from specdec_jax.text.tokenizer_files import Find, TokenizerFiles, TokenizerKind
 from specdec_jax.text.unknown import GAP, fill_gaps
 from specdec_jax.text.vocabulary import Frame, Vocabulary
 
@@ -31,13 +32,19 @@ class Encoded:
 
 
 class Tokenizer:
-    def __init__(self, model: str, kind: str, find: Find):
+    def __init__(
+        self,
+        model: str,
+        kind: str,
+        find: Find,
+        more_kinds: Mapping[str, TokenizerKind] | None = None,
+    ):
         """`kind` is transformers' name for its class, unless its own config has one."""
-        files = TokenizerFiles(model, kind, find)
+        files = TokenizerFiles(model, kind, find, {**KINDS, **(more_kinds or {})})
         self._source, self._target = files.vocabularies()
         self.kind, self.files, self._cleans_spaces = files.kind, files.used, files.cleans_spaces
         self._keeps_end = files.config.get("truncation_side") == "left"
-        self.languages = languages.BY_KIND.get(self.kind)
+        self.languages = self.kind.languages
         if self.languages and self.languages.default:
             self.languages = dataclasses.replace(
                 self.languages,
@@ -94,7 +101,7 @@ class Tokenizer:
             require(
                 task.splits,
                 "this model has no language tokens for --source-lang, so that option only "
-                "goes with --split sentences",
+                f"goes with {option('split', 'sentences')}",
             )
             require(
                 languages.iso_code(task.source_lang),

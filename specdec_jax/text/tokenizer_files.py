@@ -1,128 +1,104 @@
 """Reads a checkpoint's tokenizer files as transformers does, whichever release saved them."""
 
+import dataclasses
 import json
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import tokenizers
-from tokenizers import AddedToken, decoders, pre_tokenizers, processors
+from tokenizers import AddedToken, processors
 
 from specdec_jax.errors import SpecDecError, explained
 from specdec_jax.files.encoding import decode_utf8, read_json
-from specdec_jax.files.paths import Path, local_copy
-from specdec_jax.text import languages
+from specdec_jax.files.paths import Path
+from specdec_jax.text.languages import Languages
 from specdec_jax.text.vocabulary import (
-    ByteVocabulary,
     JsonVocabulary,
-    PieceVocabulary,
     TranslationVocabulary,
     Vocabulary,
     read_sentencepiece,
-    split_as_sentencepiece,
 )
 
 Find = Callable[[str], Path | None]  # a checkpoint's file by its name, if it has one
 
-_SAME_KIND = {"MT5": "T5", "Roberta": "Bart"}
-_USUAL_SPECIAL = ("<pad>", "</s>", "<unk>", "<s>", "<mask>")
-_FAIRSEQ_SPECIAL = ["<s>", "<pad>", "</s>", "<unk>"]
-# For each kind that was converted from SentencePiece: its file, and how it reads spaces.
-_SENTENCEPIECE = {
-    "T5": ("spiece.model", {"strip": False, "by_word": True}),
-    "MBart": ("sentencepiece.bpe.model", {"strip": True, "by_word": True}),
-    "MBart50": ("sentencepiece.bpe.model", {"strip": True, "by_word": False}),
-    "Nllb": ("sentencepiece.bpe.model", {"strip": False, "by_word": False}),
-}
+
+@dataclasses.dataclass(frozen=True)
+class TokenizerKind:
+    """A class of tokenizer in transformers. This one takes `tokenizer.json` just as it is."""
+
+    name: str
+    special: tuple[str, ...] = ("<pad>", "</s>", "<unk>", "<s>", "<mask>")
+    """These tokens are special if the vocabulary has them, even where no config says so."""
+    languages: Languages | None = None
+    translates: bool = False
+    """Whether only translation models have it."""
+    opens_outputs: bool = True
+    """Whether the model's outputs begin with the special tokens that its sources begin with."""
+
+    def vocabularies(self, files: "TokenizerFiles") -> tuple[Vocabulary, Vocabulary]:
+        """Returns the source's vocabulary and the output's, which are mostly one."""
+        shared = files.from_json() or self.without_json(files)
+        if shared is None:
+            raise files.lacks("tokenizer.json")
+        return shared, shared
+
+    def adjust(self, backend: tokenizers.Tokenizer, files: "TokenizerFiles") -> None:
+        """Makes the changes that the class makes to a tokenizer, whatever its file says."""
+
+    def without_json(self, files: "TokenizerFiles") -> Vocabulary | None:
+        """Returns the vocabulary from other files, if the checkpoint has them."""
+        return None
 
 
 class TokenizerFiles:
-    def __init__(self, model: str, kind: str, find: Find):
-        """`kind` is transformers' name for the class, unless the tokenizer's config has one."""
+    def __init__(self, model: str, name: str, find: Find, kinds: Mapping[str, TokenizerKind]):
+        """`name` is transformers' name for the class, unless the tokenizer's config has one."""
         self._model, self._find = model, find
         self.used: dict[str, Path] = {}
         self.config = self._optional("tokenizer_config.json")
-        named = re.sub("Tokenizer(Fast)?$", "", str(self.config.get("tokenizer_class") or kind))
-        self.kind = _SAME_KIND.get(named, named)
-        if "added_tokens_decoder" not in self.config:  # older releases had a file for these
+        name = re.sub("Tokenizer(Fast)?$", "", str(self.config.get("tokenizer_class") or name))
+        self.kind, self._is_known = kinds.get(name, TokenizerKind(name)), name in kinds
+        if "added_tokens_decoder" not in self.config:  # Older releases had a file for these.
             self.config |= self._optional("special_tokens_map.json")
-        self._unknown = self._named("unk_token", "<unk>")
+        self.unknown = self.named("unk_token", "<unk>")
         self.cleans_spaces = bool(self.config.get("clean_up_tokenization_spaces"))
 
     def vocabularies(self) -> tuple[Vocabulary, Vocabulary]:
-        """The source's and the output's, which are mostly one."""
         with explained(f"cannot read the tokenizer of {self._model}"):
-            if self.kind == "Marian":
-                vocab = "target_vocab.json" if self.config.get("separate_vocabs") else "vocab.json"
-                source = self._translation("source.spm", "vocab.json")
-                target = self._translation("target.spm", vocab)
-            else:
-                source = target = self._shared()
+            source, target = self.kind.vocabularies(self)
         if self.config.get("split_special_tokens"):
             source.split_special_tokens()
             target.split_special_tokens()
         return source, target
 
-    def _shared(self) -> Vocabulary:
-        if self.kind == "M2M100":
-            codes = languages.M2M100[self.config.get("language_codes", "m2m100")]
-            marks = [f"__{code}__" for code in codes]
-            return self._translation("sentencepiece.bpe.model", "vocab.json", marks)
-        if self.kind == "ByT5":
-            ids = _numbered([*_USUAL_SPECIAL[:3], *map(chr, range(256))])
-            sentinels = [f"<extra_id_{n}>" for n in range(self.config.get("extra_ids", 125))]
-            return ByteVocabulary(ids, self._added(ids, sentinels, strip=True), self._unknown)
-        if path := self._use("tokenizer.json"):
-            with explained(f"{path} is not a tokenizer"):
-                text = decode_utf8(path.read_bytes(), str(path))
-                return self._json(tokenizers.Tokenizer.from_str(text))
-        if self.kind == "Bart" and self._use("vocab.json"):
-            files = (str(local_copy(self._file(name))) for name in ("vocab.json", "merges.txt"))
-            return self._json(tokenizers.Tokenizer(tokenizers.models.BPE.from_file(*files)))
-        # Releases of transformers number NLLB's languages differently, unless a file numbers them.
-        numbered = self.kind != "Nllb" or "added_tokens_decoder" in self.config
-        name = numbered and self.kind in _SENTENCEPIECE and _SENTENCEPIECE[self.kind][0]
-        if name and (path := self._use(name)):
-            return self._sentencepiece(path)
-        raise self._lacks("tokenizer.json")
+    def from_json(self) -> Vocabulary | None:
+        path = self.use("tokenizer.json")
+        if path is None:
+            return None
+        with explained(f"{path} is not a tokenizer"):
+            text = decode_utf8(path.read_bytes(), str(path))
+            return self.from_backend(tokenizers.Tokenizer.from_str(text))
 
-    def _json(self, backend: tokenizers.Tokenizer) -> Vocabulary:
-        bpe = isinstance(backend.model, tokenizers.models.BPE)
-        unigram = isinstance(backend.model, tokenizers.models.Unigram)
-        self.cleans_spaces &= not bpe  # there a space before a full stop is meant
-        if self.kind in _SENTENCEPIECE and (bpe if self.kind == "Nllb" else unigram):
-            split_as_sentencepiece(backend, **_SENTENCEPIECE[self.kind][1])
-            _frame(backend, [], [self._named("eos_token", "</s>")])
-        elif self.kind == "Bart" and bpe:
-            space = bool(self.config.get("add_prefix_space"))
-            backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=space)
-            backend.decoder = decoders.ByteLevel()
-            _frame(backend, [self._named("cls_token", "<s>")], [self._named("sep_token", "</s>")])
+    def from_backend(self, backend: tokenizers.Tokenizer) -> Vocabulary:
+        if isinstance(backend.model, tokenizers.models.BPE):
+            self.cleans_spaces = False  # With BPE, a space before a full stop is meant.
+        self.kind.adjust(backend, self)
         present = backend.get_added_tokens_decoder()
         ids = {name: i for name in self._special() if (i := backend.token_to_id(name)) is not None}
-        return JsonVocabulary(backend, self._added(ids, present=present), self._unknown)
+        return JsonVocabulary(backend, self.added(ids, present=present), self.unknown)
 
-    def _sentencepiece(self, path: Path) -> Vocabulary:
-        model = read_sentencepiece(path)
-        pieces = [model.id_to_piece(index) for index in range(len(model))]
-        if self.kind == "T5":
-            count = self.config.get("extra_ids", 100)
-            marks = [f"<extra_id_{n}>" for n in reversed(range(count))]
-        else:
-            marks = [*languages.MBART.get(self.kind, ()), "<mask>"]
-            pieces = _FAIRSEQ_SPECIAL + pieces[3:]
-        self.cleans_spaces &= self.kind != "Nllb"
-        ids = _numbered(pieces)
-        return PieceVocabulary(model, ids, self._added(ids, marks), self._unknown)
-
-    def _translation(self, model: str, vocab: str, marks: Iterable[str] = ()) -> Vocabulary:
-        pieces, ids = read_sentencepiece(self._file(model)), read_json(self._file(vocab))
-        added = self._added(ids, marks)
-        if vocab.startswith("target"):  # the config's ids are the source vocabulary's
+    def translation_vocabulary(
+        self, model: str, vocab: str, marks: Iterable[str] = ()
+    ) -> Vocabulary:
+        """Reads a SentencePiece `model`, whose pieces get their ids from the file `vocab`."""
+        pieces, ids = read_sentencepiece(self.file(model)), read_json(self.file(vocab))
+        added = self.added(ids, marks)
+        if vocab.startswith("target"):  # The config's ids are the source vocabulary's.
             added = {ids.get(t.content, index): t for index, t in added.items()}
-        return TranslationVocabulary(pieces, ids, added, self._unknown)
+        return TranslationVocabulary(pieces, ids, added, self.unknown)
 
-    def _added(
+    def added(
         self,
         ids: dict[str, int],
         marks: Iterable[str] = (),
@@ -157,7 +133,7 @@ class TokenizerFiles:
         for key in ("additional_special_tokens", "extra_special_tokens"):
             listed = self.config.get(key) or []
             tokens += listed.values() if isinstance(listed, dict) else listed
-        tokens += _USUAL_SPECIAL[: 3 if self.kind in ("T5", "ByT5", "Marian") else None]
+        tokens += self.kind.special
         special: dict[str, dict[str, Any] | None] = {}
         for token in tokens:
             if isinstance(token, dict):
@@ -166,24 +142,24 @@ class TokenizerFiles:
                 special.setdefault(token, None)
         return special
 
-    def _named(self, key: str, default: str) -> str:
+    def named(self, key: str, default: str) -> str:
         """Returns the text of the special token that the config has under this key."""
         token = self.config.get(key) or default
         return token if isinstance(token, str) else token["content"]
 
-    def _use(self, name: str) -> Path | None:
+    def use(self, name: str) -> Path | None:
         path = self._find(name)
         return path and self.used.setdefault(name, path)
 
-    def _file(self, name: str) -> Path:
-        if path := self._use(name):
+    def file(self, name: str) -> Path:
+        if path := self.use(name):
             return path
-        raise self._lacks(name)
+        raise self.lacks(name)
 
     def _optional(self, name: str) -> dict[str, Any]:
-        return read_json(path) if (path := self._use(name)) else {}
+        return read_json(path) if (path := self.use(name)) else {}
 
-    def _lacks(self, name: str) -> SpecDecError:
+    def lacks(self, name: str) -> SpecDecError:
         problem = f"{self._model} has no {name}"
         if self._find("vocab.txt"):
             return SpecDecError(
@@ -191,8 +167,10 @@ class TokenizerFiles:
                 f"BertTokenizerFast.from_pretrained({json.dumps(self._model)})"
                 ".save_pretrained(FOLDER)"
             )
-        if self.kind and self.kind not in (*_SENTENCEPIECE, "Bart", "Marian", "M2M100"):
-            return SpecDecError(f"{problem}, and its {self.kind}Tokenizer is not supported without")
+        if self.kind.name and not self._is_known:
+            return SpecDecError(
+                f"{problem}, without which a {self.kind.name}Tokenizer is not supported"
+            )
         return SpecDecError(
             f"{problem}, so it was saved without its tokenizer; add that of the model it was "
             "trained from, as AutoTokenizer.from_pretrained(BASE_MODEL)"
@@ -200,7 +178,7 @@ class TokenizerFiles:
         )
 
 
-def _frame(backend: tokenizers.Tokenizer, before: list[str], after: list[str]) -> None:
+def frame_with(backend: tokenizers.Tokenizer, before: list[str], after: list[str]) -> None:
     """Puts these special tokens around each text, if the vocabulary has them."""
     ids = [(name, backend.token_to_id(name)) for name in [*before, *after]]
     if all(index is not None for _, index in ids):
@@ -211,5 +189,5 @@ def _token_from(fields: dict[str, Any]) -> AddedToken:
     return AddedToken(**{key: value for key, value in fields.items() if key != "__type"})
 
 
-def _numbered(pieces: Iterable[str]) -> dict[str, int]:
+def numbered(pieces: Iterable[str]) -> dict[str, int]:
     return {piece: index for index, piece in enumerate(pieces)}

@@ -5,7 +5,6 @@ import dataclasses
 import itertools
 import math
 import time
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,12 +15,12 @@ import optax
 import orbax.checkpoint as ocp
 from flax import nnx
 
-from specdec_jax.errors import SpecDecError, explained, first_line
+from specdec_jax.errors import SpecDecError, explained, first_line, warn
 from specdec_jax.files.paths import Path, absolute, is_remote
 from specdec_jax.runtime import hosts
+from specdec_jax.runtime.progress import say
 from specdec_jax.training.migrations import checkpoint_sources
 from specdec_jax.training.orbax_logging import silence_orbax
-from specdec_jax.training.progress import say
 
 _FOLDER, _SET_ASIDE_FOLDER = "checkpoints", "unreadable-checkpoints"
 _RETRY_PAUSES = (0.5, 2.0)  # These are the seconds to wait before each further attempt to read.
@@ -135,7 +134,7 @@ class Checkpoints:
             del state
             state = self._read_with_retries(steps[-2], shapes)
         moved_to = self._set_aside(steps[-1])
-        warnings.warn(
+        warn(
             f"{problems[0]}; it is kept in {moved_to}, and the run is going on from step "
             f"{steps[-2]}",
             stacklevel=2,

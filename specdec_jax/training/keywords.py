@@ -5,12 +5,13 @@ import os
 import pathlib
 import sys
 import time
+import typing
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from specdec_jax.errors import require
+from specdec_jax.errors import for_the_user, require
 from specdec_jax.files.paths import Path, is_remote
 from specdec_jax.options.checks import option_types, require_known
 from specdec_jax.options.decoding import HostOptions
@@ -33,10 +34,11 @@ def train_from_keywords(keywords: Mapping[str, Any]) -> Path | pathlib.Path:
     require_known(keywords, TRAIN_OPTIONS)
     values = {name: _checked(name, value) for name, value in keywords.items() if value is not None}
     config, given = settings.from_keywords(values)
+    print(config.opening_line, file=sys.stderr, flush=True)
 
     from specdec_jax.training.start import run
 
-    print(run(config, given, started), file=sys.stderr)
+    print(for_the_user(run(config, given, started)), file=sys.stderr)
     return config.output if is_remote(config.output) else pathlib.Path(config.output)
 
 
@@ -48,6 +50,8 @@ def _checked(name: str, value: Any) -> Any:
         return value
     if name in ("input", "target"):
         return TextList(name, value)
+    if typing.get_origin(TRAIN_OPTIONS[name]) is tuple and isinstance(value, list | tuple):
+        return value
     found = type(value).__name__
     require(
         name not in _LOADED_BY_NAME,

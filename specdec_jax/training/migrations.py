@@ -6,16 +6,25 @@ Importing this module imports no JAX.
 import dataclasses
 import hashlib
 import json
-import warnings
 from collections.abc import Collection
 from typing import Any
 
 from specdec_jax.drafters.card import Card, holds_drafter
+from specdec_jax.errors import warn
 from specdec_jax.files.paths import Path
 from specdec_jax.files.stored import read_record
 
 _LAST_OLD_RUN_VERSION = 3
 _VERSION_2_LIMIT = 1024  # That version cut sources here if the model had no position table.
+# Distilled data before version 4 has none of these settings, and was made with their defaults.
+DEFAULT_RULES: dict[str, Any] = {
+    "task": None,
+    "min_new_tokens": None,
+    "no_repeat_ngram_size": None,
+    "repetition_penalty": None,
+    "early_stopping": None,
+    "bad_words": (),
+}
 
 
 def upgraded_run(values: dict[str, Any], version: int) -> dict[str, Any]:
@@ -51,8 +60,8 @@ def upgrade_tree_run(run_record: Path) -> None:
     folder = run_record.parent
     if _old_run(run_record).get("trains") != "tree":
         return
-    warnings.warn(
-        f"the run in {folder} began with --trains tree; from here on it trains all of the drafter",
+    warn(
+        f"the run in {folder} began with `--trains tree`; from now on it trains the whole drafter",
         stacklevel=2,
     )
     if holds_drafter(folder):

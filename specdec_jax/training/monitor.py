@@ -10,9 +10,9 @@ from tqdm.auto import tqdm
 
 from specdec_jax.files.paths import Path, absolute, is_remote, write_whole
 from specdec_jax.runtime import hosts
-from specdec_jax.training.progress import progress_bar, say
+from specdec_jax.runtime.progress import progress_bar, say
 
-_BAR = "{l_bar}{bar}| [{elapsed}<{remaining}{postfix}]"
+_BAR = "{l_bar}{bar}| [{elapsed}{postfix}]"  # tqdm's own estimate would count the compiling.
 
 
 class Measurement(Protocol):
@@ -48,11 +48,14 @@ class Monitor:
             for path in Path(self._board.logdir).iterdir():
                 write_whole(self._folder / path.name, path.read_bytes())
 
-    def updated(self, steps: int, spent: float, loss: float, rate: float) -> None:
+    def updated(
+        self, steps: int, spent: float, loss: float, rate: float, seconds_left: float
+    ) -> None:
         self._board.add_scalar("train/loss", loss, steps)
         self._board.add_scalar("train/learning_rate", rate, steps)
-        self._bar.set_postfix_str(f"step {steps}, loss {loss:.2f}", refresh=False)
-        if steps > 1:  # The first update includes compiling, which would distort the estimate.
+        if steps > 1:  # The first update is not timed, so it gives no estimate.
+            left = tqdm.format_interval(seconds_left)
+            self._bar.set_postfix_str(f"{left} left, step {steps}, loss {loss:.2f}", refresh=False)
             self._bar.update(spent - self._bar.n)
 
     def measured(self, steps: int, name: str, figures: Measurement) -> None:

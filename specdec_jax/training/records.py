@@ -17,7 +17,7 @@ from specdec_jax.files.stored import (
     write_record,
 )
 from specdec_jax.options.checks import option_types
-from specdec_jax.training.migrations import upgraded_run
+from specdec_jax.training.migrations import DEFAULT_RULES, upgraded_run
 from specdec_jax.training.run_kinds import CONFIGS
 
 
@@ -36,7 +36,7 @@ _DISTILLING = "distill_batch_size", "distill_dtype"
 _CUTTING = "truncate", "max_source_tokens"  # the input's digest shows any change that these make
 RUN = Record("run.json", 4, "another run", ("model", *_DISTILLING, *_PACING, *_CUTTING))
 DATA = Record(
-    "distilled.json", 3, "other distilled data", ("model", "lines", "shards", "states", *_CUTTING)
+    "distilled.json", 4, "other distilled data", ("model", "lines", "shards", "states", *_CUTTING)
 )
 OWN_DATA = "distilled"  # where a run keeps the data that it distils itself
 _OLDEST_VERSION = 2
@@ -55,6 +55,7 @@ class Manifest:
         "length_penalty",
         "source_lang",
         "target_lang",
+        *DEFAULT_RULES,
     )
 
     model: str
@@ -73,6 +74,12 @@ class Manifest:
     max_source_tokens: int | None = None  # where sources are cut, if they may be
     states: bool = True  # whether they are stored, if its kind of drafter reads them
     sample: int | None = None  # the lines taken from the input, if not all
+    task: str | None = None
+    min_new_tokens: int | None = None
+    no_repeat_ngram_size: int | None = None
+    repetition_penalty: float | None = None
+    early_stopping: str | None = None
+    bad_words: tuple[str, ...] = ()
 
     @classmethod
     def read(cls, folder: Path) -> "Manifest":
@@ -115,6 +122,9 @@ def recorded(folder: Path, record: Record) -> dict[str, Any]:
         kind in (CONFIGS if record is RUN else KINDS),
         f"{path} is of the unknown kind {shown(kind)}; upgrade specdec_jax",
     )
+    values = DEFAULT_RULES | values  # Earlier releases could not change these rules.
+    if isinstance(values["bad_words"], list):
+        values["bad_words"] = tuple(values["bad_words"])
     if record is DATA:
         as_dataclass(Manifest, values, path)
         return values

@@ -5,7 +5,7 @@ import dataclasses
 from typing import Any
 
 from specdec_jax.drafters.card import Card, locate
-from specdec_jax.errors import flag_names, require
+from specdec_jax.errors import flag_names, option, require
 from specdec_jax.files.paths import path_of
 from specdec_jax.options.text_list import TextList
 from specdec_jax.options.training import FROM_SCRATCH, TrainConfig
@@ -40,14 +40,16 @@ def inherited(stored: dict[str, Any], flags: list[str]) -> tuple[str, dict[str, 
     The drafter that it starts from gives a shape, and its data gives a prefix. Its own record gives
     the settings that it began with, so it resumes unchanged even if a default has changed since.
     """
-    given = stored | _peek(flags, "kind", "output", "model", "distilled", "start_from")[0]
+    given = stored | _peek(flags, "kind", "output", "model", "distilled", "start_from", "task")[0]
     run = recorded(path_of(str(given["output"])), RUN) if "output" in given else {}
     values: dict[str, Any] = {}
     if given.get("kind") == "verifier" and "model" in given:
         values |= _FINE_TUNING
     if given.get("start_from", FROM_SCRATCH) != FROM_SCRATCH and not run:
         card = Card.read(locate(str(given["start_from"])))
-        values |= {"kind": card.kind, "model": card.model, "prefix": card.prefix, **card.network}
+        values |= {"kind": card.kind, "model": card.model, **card.network}
+        if "task" not in given:  # A task has a prefix of its own.
+            values["prefix"] = card.prefix
     # A verifier reads distilled data as plain text, and takes no settings from it.
     if "distilled" in given and given.get("kind", run.get("kind")) != "verifier":
         manifest = Manifest.read(path_of(str(given["distilled"])))
@@ -58,7 +60,7 @@ def inherited(stored: dict[str, Any], flags: list[str]) -> tuple[str, dict[str, 
     require(kind in CONFIGS, f"--kind must be one of {', '.join(CONFIGS)}, not {kind!r}")
     known = names(CONFIGS[kind])
     for name in stored:
-        require(name in known, f"the config sets {name}, which --kind {kind} does not have")
+        require(name in known, f"the config sets {name}, which {option('kind', kind)} lacks")
     return kind, {name: values[name] for name in known if values.get(name) is not None} | stored
 
 
@@ -74,6 +76,10 @@ def from_keywords(keywords: dict[str, Any]) -> tuple[TrainConfig, set[str]]:
     kind, values = inherited(given, [])
     require("output" in values, "give `output`, the folder for the run")
     require(values.keys() & {"input", "distilled"}, "give `input`: a file, or a list of texts")
+    if "task" in values:
+        from specdec_jax.models.importers.implied_options import with_task_options
+
+        values = with_task_options(CONFIGS[kind], values)
     lists: dict[str, Any] = {
         name: value for name, value in values.items() if isinstance(value, TextList)
     }

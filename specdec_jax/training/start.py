@@ -1,12 +1,12 @@
 """Starts or resumes a run of any kind, for the command and for Python."""
 
-import warnings
 from collections.abc import Collection
 
+from specdec_jax.errors import warn
 from specdec_jax.options.training import DrafterConfig, TrainConfig
+from specdec_jax.runtime.progress import say
 from specdec_jax.training.claim import claimed
 from specdec_jax.training.drafter.run import train_drafter
-from specdec_jax.training.progress import say
 from specdec_jax.training.records import RUN
 from specdec_jax.training.verifier.config import VerifierConfig
 from specdec_jax.training.verifier.run import train_verifier
@@ -19,7 +19,7 @@ def run(config: TrainConfig, given: Collection[str], started: float) -> str:
     when the run was asked for, by `time.monotonic`.
     """
     for unused in config.unused(given):
-        warnings.warn(unused, stacklevel=2)
+        warn(unused, stacklevel=2)
     try:
         with claimed(config.output, RUN):
             if isinstance(config, VerifierConfig):

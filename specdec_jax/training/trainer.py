@@ -18,11 +18,11 @@ import optax
 from specdec_jax.errors import SpecDecError, if_out_of_memory
 from specdec_jax.options.training import TrainConfig
 from specdec_jax.runtime import hosts
+from specdec_jax.runtime.progress import say
 from specdec_jax.training.checkpoints import Checkpoints, RunState
 from specdec_jax.training.data.stream import Stream
 from specdec_jax.training.monitor import Measurement, Monitor
 from specdec_jax.training.optimizer import learning_rate
-from specdec_jax.training.progress import say
 from specdec_jax.training.update import Updater
 
 _LESS_MEMORY = (
@@ -64,7 +64,9 @@ def fit(
                     f"the loss is {float(loss)} at step {steps}; the last good checkpoint is kept, "
                     "so run the command again with a lower --learning-rate"
                 )
-            monitor.updated(steps, point, float(loss), rate)
+            monitor.updated(
+                steps, point, float(loss), rate, config.seconds_left(point, state.seconds)
+            )
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(if_out_of_memory(_LESS_MEMORY))
@@ -75,11 +77,14 @@ def fit(
         monitor = stack.enter_context(Monitor.open(config.output, state.steps, spent))
         batches = stack.enter_context(stream.open(state.position))
         if baseline_metric and state.steps == 0:
+            say("measuring the first weights on the held-out lines")
             state.baseline = evaluate().scalars()[baseline_metric]
         began, saved = time.monotonic() - state.seconds, state.seconds
         agreed, evaluations = None, config.evaluations
         if config.seconds:  # measuring must not take a short run's time
             evaluations = min(evaluations, math.ceil(config.seconds / _SECONDS_FOR_AN_EVALUATION))
+        if spent < 1:
+            say("compiling the training step")
         while spent < 1:
             rate = learning_rate(config, spent)
             drawn = list(itertools.islice(batches, config.accumulate))

@@ -123,7 +123,7 @@ def test_bad_usage(cli, argv):
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        ({"model_type": "gpt2"}, "family 'gpt2'; the supported families are t5, mt5, bart"),
+        ({"model_type": "gpt2"}, "family 'gpt2'; the supported families are t5, mt5, umt5"),
         ({"model_type": "bart"}, "has no 'encoder_attention_heads'"),
         ({"d_ff": 25}, "but the config implies (25, 16)"),
         ({"num_layers": 2}, "no weights named encoder.block.1"),

@@ -152,7 +152,7 @@ def test_evaluate_keeps_the_report_of_another_model(t5_folder, tmp_path):
     first, second = (SpecDec.from_pretrained(folder, "none") for folder in folders)
     for _ in range(2):
         evaluate(first, TEXTS[:2], **flags)
-    with pytest.raises(SpecDecError, match=r"--model was .*--overwrite"):
+    with pytest.raises(SpecDecError, match=r"`model` was .*`overwrite`"):
         evaluate(second, TEXTS[:2], **flags)
     evaluate(second, TEXTS[:2], overwrite=True, **flags)
     assert "other" in (tmp_path / "report").read_text()

@@ -52,7 +52,7 @@ def test_each_kind_has_its_own_flags(cli):
         ("mesh: 4x2", "takes the form data=4,model=2"),
         ("dtype: float16", "use bfloat16"),
         ("kind: big", "--kind must be one of attached, independent, verifier"),
-        ("glancing: 0.4", "sets glancing, which --kind attached does not have"),
+        ("glancing: 0.4", "sets glancing, which --kind attached lacks"),
         ("start_from: nowhere", "nowhere has no drafter.json"),
     ],
 )

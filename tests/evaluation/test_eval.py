@@ -1,13 +1,18 @@
 import dataclasses
 import json
 import sys
+from types import SimpleNamespace
 
 import pytest
 import sacrebleu
 import tiny
+from sacrebleu.significance import PairedTest
 
-from specdec_jax import SpecDec
+from specdec_jax import SpecDec, __version__, evaluate
 from specdec_jax.evaluation.bench.timing import Ours
+from specdec_jax.evaluation.study.quality import Rouge
+from specdec_jax.functional.policies import Drafts
+from specdec_jax.runtime.job import Job
 
 TEXTS = tiny.sentences(12)
 
@@ -38,7 +43,7 @@ def test_a_sweep_gives_a_row_for_each_method_and_the_plots(
     status, out, _ = cli(*evaluation, *flags)
     assert status == 0
     assert "| relaxed k=4 β=9 τ=9 | 4 " in out
-    assert "BLEU: nrefs:1|case:mixed|eff:no|tok:13a" in out
+    assert "BLEU: nrefs:1|bs:1000|seed:12345|case:mixed|eff:no|tok:13a" in out
     rows = json.loads((tmp_path / "json").read_text())["rows"]
     names = ["greedy", "beam", *["exact", "relaxed", "relaxed"] * 2] * 2
     assert [row["method"]["name"] for row in rows] == names
@@ -61,6 +66,91 @@ def test_a_sweep_gives_a_row_for_each_method_and_the_plots(
     assert shares == sorted(shares, reverse=True)
     assert exact["tokens_per_step"] - 1 <= sum(shares) < exact["tokens_per_step"]
     assert [path.read_bytes()[1:4] for path in (tmp_path / "plots").iterdir()] == [b"PNG"] * 3
+
+
+def test_intervals_and_p_values_are_sacrebleus(t5_folder, trained):
+    model, others = SpecDec.from_pretrained(t5_folder, trained), tiny.sentences(12, seed=1)
+    flags = {"min_new_tokens": 6, "num_beams": 1, "beta": 9, "tau": 9, "keep_outputs": True}
+    first = [result.text for result in model.generate(TEXTS, min_new_tokens=6)]
+    greedy, exact, relaxed = evaluate(model, TEXTS, first, others, **flags)
+    systems = [("greedy", greedy["outputs"]), ("relaxed", relaxed["outputs"])]
+    _, theirs = PairedTest(systems, {"BLEU": sacrebleu.BLEU()}, [first, others], "bs")()
+    expected = theirs["BLEU"][1]
+    assert relaxed["scores"]["BLEU"] == pytest.approx(expected.score)
+    assert relaxed["margins"]["BLEU"] == pytest.approx(expected.ci, rel=1e-4)
+    assert relaxed["p_values"]["greedy"]["BLEU"] == expected.p_value < 1
+    assert exact["p_values"] == {"greedy": {"BLEU": 1, "chrF": 1}}
+    assert (
+        greedy["mean_length"]
+        == sum(len(r.ids) for r in model.generate(TEXTS, min_new_tokens=6)) / 12
+    )
+
+
+def test_rouge_takes_the_best_reference_and_has_a_paired_t_test():
+    rouge = Rouge([("a b c d", "e f", "x"), ("q", "e g", "h i")])
+    outputs, baseline = ("a b c d", "e g", "h j"), ("a b q r", "e x", "h j")
+    score = rouge.scores(outputs)["ROUGE-1"]  # Its values are 100, 100 and 50.
+    assert (score.value, score.margin) == pytest.approx((250 / 3, 4.30265 * 50 / 3), rel=1e-5)
+    # The differences are 50, 50 and 0, so t is 2 with two degrees of freedom.
+    assert rouge.p_values(outputs, baseline)["ROUGE-1"] == pytest.approx(1 - 2 / 6**0.5)
+
+
+def test_several_drafters_and_references_with_what_produced_them(cli, trained, tmp_path):
+    folder = tiny.write_t5(tmp_path / "model", generation={"num_beams": 2})
+    for name, seed in [("in", 0), ("one", 1), ("two", 2)]:
+        (tmp_path / name).write_text("\n".join(tiny.sentences(4, seed)))
+    flags = ["--input", tmp_path / "in", "--reference", tmp_path / "one", tmp_path / "two"]
+    flags += ["--drafter", "copy", trained, "--beta", 1, "--repeats", 2, "--max-source-tokens", 8]
+    status, out, err = cli("eval", "--model", folder, *flags, "--json", tmp_path / "json")
+    assert status == 0 and "timing at batch 1" in err
+    assert "| beam 2 " in out and "exact k=7, copy" in out and "nrefs:2" in out
+    report = json.loads((tmp_path / "json").read_text())
+    assert [row["method"]["drafter"] for row in report["rows"]] == [
+        None,
+        None,
+        "copy",
+        str(trained),
+    ]
+    assert all(len(row["seconds_by_pass"]) == 2 for row in report["rows"])
+    cut = sum(len(text.split()) > 7 for text in tiny.sentences(4))
+    assert (report["version"], report["truncated_sources"]) == (__version__, cut) and cut
+    assert report["drafters"][str(trained)].startswith(f"{trained}, weights ")
+    assert report["model"]["commit"] is None and "cores" in report["machine"]["device"]
+
+
+@pytest.mark.parametrize("change", [[], ["--repetition-penalty", 2]])
+def test_an_interrupted_study_goes_on_unless_it_has_changed(
+    cli, evaluation, tmp_path, monkeypatch, change
+):
+    real, calls = Ours.run, []
+
+    def run(system, texts):
+        calls.append(texts)
+        if len(calls) == stop:
+            raise KeyboardInterrupt
+        return real(system, texts)
+
+    monkeypatch.setattr(Ours, "run", run)
+    command, stop = [*evaluation, "--num-beams", 1, "--beta", 1, "--json", tmp_path / "json"], 13
+    assert cli(*command)[0] == 130
+    calls, stop = [], None
+    assert cli(*command, *change)[0] == 0
+    # Each of the two methods has a warm-up and twelve turns, and ten turns were kept.
+    assert len(calls) == (26 if change else 16)
+    assert len(list(tmp_path.glob(".specdec-eval-*"))) == (1 if change else 0)
+    rows = json.loads((tmp_path / "json").read_text())["rows"]
+    assert rows[1]["same_as_greedy"] == 1 and (change or rows[1]["scores"]["BLEU"] > 99.9)
+
+
+def test_tuned_drafts_get_a_row(t5_folder, monkeypatch, tmp_path):
+    monkeypatch.setenv("SPECDEC_CACHE", str(tmp_path))
+    monkeypatch.setattr(
+        Job, "tune", lambda job: SimpleNamespace(best=lambda: Drafts(3, False, 0.5))
+    )
+    rows = evaluate(SpecDec.from_pretrained(t5_folder), TEXTS[:2], num_beams=1, beta=1, tune=True)
+    tuned = rows[1]["method"]
+    assert (tuned["tuned"], tuned["block_size"], tuned["min_probability"]) == (True, 3, 0.5)
+    assert len(rows[1]["accepted_by_position"]) == 3 and rows[1]["same_as_greedy"] == 1
 
 
 def test_rouge_and_no_drafter(cli, evaluation):

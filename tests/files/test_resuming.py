@@ -98,7 +98,7 @@ def test_a_changed_output_is_neither_resumed_nor_replaced(old, new, recorded):
     if not recorded:
         RECORD.unlink()
     for resumes in (True, False):
-        with refusal("--overwrite"):
+        with refusal("`overwrite`"):
             job(resumes)
 
 
@@ -123,7 +123,7 @@ def test_a_change_to_another_column_of_the_input_is_refused(row_format, how):
     change(SOURCE, b"\n3,", b"\nx,")
     if how == "no record":
         RECORD.unlink()
-    with refusal("--input was" if how == "file" else "row 4 of out"):
+    with refusal("`input` was" if how == "file" else "row 4 of out"):
         job(True, row_format, piped=how == "pipe")
 
 

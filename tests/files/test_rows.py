@@ -88,7 +88,7 @@ def test_a_dataset_reads_as_its_lines_do(cli, t5_folder, datasets, tmp_path):
 @pytest.mark.parametrize(
     ("name", "field", "message"),
     [
-        ("wmt14_translate/de-en:test", None, "needs --field"),
+        ("wmt14_translate/de-en:test", None, "needs `field`"),
         ("wmt14_translate/de-en:test", "fr", "row 1 has no field 'fr'; it has: de, en"),
         ("wmt14_translate/de-en", "en", "names no split"),
         ("wmt14_translate/de-en:tset", "en", "cannot read"),
@@ -103,7 +103,7 @@ def test_a_dataset_that_cannot_be_read(datasets, name, field, message):
 
 @pytest.mark.parametrize("name", ["set.jsonl", "set.JSON"])
 def test_records_with_no_field_are_refused_with_their_keys(rows, name):
-    with pytest.raises(SpecDecError, match="--field, one of: en, de"):
+    with pytest.raises(SpecDecError, match="`field`, one of: en, de"):
         list(rows(b'\n{"en": "a", "de": "b"}\n', name=name))
     with pytest.raises(SpecDecError, match="one record a line"):
         list(rows(b'[\n{"en": "a"}\n]', name=name))

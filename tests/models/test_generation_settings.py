@@ -28,7 +28,7 @@ METHODS = {"greedy": {}, "sampling": {"temperature": 1}, "beams": {"num_beams": 
 def test_a_setting_is_refused_only_where_it_changes_the_output(config, affected, method):
     settings, options = unsupported_in(config), METHODS[method]
     if method in affected:
-        with pytest.raises(SpecDecError, match=f"--ignore-settings .*{next(iter(config))}"):
+        with pytest.raises(SpecDecError, match=f"ignore_settings=.*{next(iter(config))}"):
             require_supported("m", settings, DecodeOptions(**options))
         options = options | {"ignore_settings": list(settings)}
     require_supported("m", settings, DecodeOptions(**options))

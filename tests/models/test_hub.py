@@ -2,6 +2,7 @@
 
 import hashlib
 import http.server
+import pickle
 import threading
 
 import pytest
@@ -29,6 +30,8 @@ def hub(t5_folder, tmp_path, monkeypatch):
             _, _, name, _, revision, filename = [*self.path.split("/", 5), *[""] * 5][:6]
             commit, data = COMMITS.get(revision, revision), b""
             asked.append((revision, filename))
+            if name == "private" and self.headers["Authorization"] != "Bearer secret":
+                name = "misspelt"
             status, code, message = REFUSALS.get(name, (200, "", ""))
             if status == 200 and commit not in folders:
                 status, code = 404, "RevisionNotFound"
@@ -73,6 +76,29 @@ def test_a_revisions_files_all_come_from_one_commit(hub):
     assert identity("tests/tiny", revision="v2") == identity(folders["v2"])
     assert {revision for revision, name in asked if name != "config.json"} == {COMMITS["v2"]}
     assert identity("tests/tiny") == identity(folders["main"]) != identity(folders["v2"])
+
+
+def test_the_hubs_keywords(hub, tmp_path):
+    folders, asked = hub
+    inner = tiny.write_t5(folders["v2"] / "inner", seed=2)
+    keywords = {"revision": "v2", "subfolder": "inner", "cache_dir": tmp_path / "mine"}
+    with pytest.raises(SpecDecError, match="`local_files_only` is set"):
+        identity("tests/private", local_files_only=True, **keywords)
+    assert not asked
+    with pytest.raises(SpecDecError, match="is private"):
+        identity("tests/private", **keywords)
+
+    model = SpecDec.from_pretrained("tests/private", token="secret", **keywords)
+    assert (
+        model._pretrained.identity == identity(inner) == identity(folders["v2"], subfolder="inner")
+    )
+    assert not list((tmp_path / "cache").glob("*/snapshots"))
+    asked.clear()
+    assert identity("tests/private", local_files_only=True, **keywords) == identity(inner)
+    pickled = pickle.dumps(model)
+    assert b"secret" not in pickled and "secret" not in repr(vars(model))
+    assert pickle.loads(pickled)._pretrained.commit == COMMITS["v2"]
+    assert not asked
 
 
 def test_a_run_remembers_its_revision(cli, hub, source_file, tmp_path):
@@ -132,7 +158,7 @@ def test_a_folder_has_no_revisions(t5_folder):
 def test_an_unreachable_hub_is_not_taken_for_a_missing_file(t5_folder, hub, monkeypatch):
     import huggingface_hub
 
-    def download(repository, filename, revision):
+    def download(repository, filename, revision, **_):
         if filename == "generation_config.json":
             raise huggingface_hub.errors.LocalEntryNotFoundError("no network")
         return real(repository, filename, revision=revision)

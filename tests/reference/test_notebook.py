@@ -1,3 +1,4 @@
+import json
 from pathlib import Path
 
 import pytest
@@ -14,6 +15,11 @@ def test_the_notebook_runs(tmp_path):
     notebook = nbformat.read(EXAMPLES / "quickstart.ipynb", as_version=4)
     (settings,) = [cell for cell in notebook.cells if "settings" in cell.metadata.get("tags", ())]
     settings.source += "\nMINUTES = 0.1"
+    # A user changes the prefix, and runs the first translation and the training again.
+    code = [cell.source for cell in notebook.cells if cell.cell_type == "code"]
+    for source in code:
+        if "MODEL, PREFIX = " in source or "specdec_jax.train(" in source:
+            notebook.cells.append(nbformat.v4.new_code_cell(source.replace("German", "French")))
     nbclient.execute(notebook, cwd=str(tmp_path), timeout=900)
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
     printed = "".join(output.get("text", "") for output in outputs)
@@ -23,4 +29,9 @@ def test_the_notebook_runs(tmp_path):
         output.data["text/html"] for output in outputs if "text/html" in output.get("data", ())
     ]
     assert sum('class="specdec"' in page for page in pages) == 2
-    assert (tmp_path / "my-drafter/drafter.json").exists()
+    assert "⁇" not in printed
+    cards = tmp_path.glob("my-drafter-*/drafter.json")
+    assert {json.loads(card.read_text())["prefix"].split()[-1] for card in cards} == {
+        "German:",
+        "French:",
+    }

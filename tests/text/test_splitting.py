@@ -76,7 +76,7 @@ def test_any_model_takes_a_source_language_for_splitting(t5_folder):
     (whole,) = model.generate(GERMAN, split="sentences", source_lang="deu_Latn")
     parts = model.generate(sentences_of(GERMAN, "de")[0])
     assert whole.ids == parts[0].ids + parts[1].ids
-    with pytest.raises(SpecDecError, match=r"no language tokens.*--split sentences"):
+    with pytest.raises(SpecDecError, match=r"no language tokens.*split='sentences'"):
         model.generate(GERMAN, source_lang="de")
     with pytest.raises(SpecDecError, match="takes a code such as de"):
         model.generate(GERMAN, split="sentences", source_lang="German")

@@ -1,3 +1,4 @@
+import re
 import shutil
 import types
 
@@ -135,3 +136,21 @@ def test_a_full_disk_is_foreseen_and_the_folder_stays_free(
     assert not any(tmp_path.iterdir())
     main([*distilling, "--output", str(tmp_path)])  # by default it then keeps the ids alone
     assert not Manifest.read(Path(tmp_path)).states
+
+
+def test_it_follows_the_rules_that_the_user_will_decode_with(cli, refused, t5_folder, tmp_path):
+    lines, data = list(dict.fromkeys(tiny.sentences(40))), tmp_path / "data"
+    (tmp_path / "in").write_text("\n".join(lines))
+    command = ["distill", "--model", t5_folder, "--input", tmp_path / "in", "--output", data]
+    rules = {"no_repeat_ngram_size": 1, "bad_words": ["w5"], "max_new_tokens": 16}
+    flags = ["--bad-words", "w5", "--max-new-tokens", 16]
+    assert cli(*command, *flags, "--no-repeat-ngram-size", 1)[0] == 0
+    greedy = SpecDec.from_pretrained(t5_folder, "none").generate(lines, **rules)
+    assert outputs(data) == [result.ids for result in greedy]
+    assert "--no-repeat-ngram-size was 1 and is now None" in refused(*command, *flags)
+
+    training = ["train", "--distilled", data, *tiny.ATTACHED, "--output", tmp_path / "run"]
+    for steps in (1, 2):
+        status, _, err = cli(*training, "--steps", steps, "--timing-seconds", 0.01)
+        assert status == 0 and err.startswith(f"loading JAX and the model {t5_folder}\n")
+    assert re.search(r"it decodes at \d\.\d\dx the speed of `copy`", err)

@@ -79,7 +79,7 @@ def test_a_default_value_that_has_no_effect_gets_a_warning(tmp_path, monkeypatch
     keywords = {"kind": "verifier", "model": "m", "input": "a", "target": "b", "output": tmp_path}
     with warnings.catch_warnings(action="error"):
         specdec_jax.train(**keywords)
-    with pytest.warns(UserWarning, match=f"{next(iter(ignored)).replace('_', '-')} has no effect"):
+    with pytest.warns(UserWarning, match=f"{next(iter(ignored))}` has no effect"):
         specdec_jax.train(**keywords, **ignored)
 
 

@@ -61,7 +61,7 @@ def test_a_record_that_is_cut_short_is_named(refused, tmp_path, size):
         ({"input": ["w3", None]}, "input[1] is NoneType, not text"),
         ({"input": ["w3", "\ud800"]}, "input[1] holds half a character"),
         ({"input": {"text": ["w3"]}}, "input must be a file's path or a list of texts, not dict"),
-        ({"field": "text"}, "--field names a key in a file, but input is a list"),
+        ({"field": "text"}, "`field` names a key in a file, but input is a list"),
         ({"kind": "verifier", "target": ["w3"]}, "input has 2 and target has 1"),
         ({"prefix": ["w3 "]}, "prefix must be a number or text, not list"),
     ],

@@ -14,8 +14,8 @@ from specdec_jax.drafters.parts import share_of_a_step
 from specdec_jax.drafters.protocol import NO_GUESS, Progress, Tree
 from specdec_jax.kernels.cpu import CpuKernels
 from specdec_jax.kernels.protocol import Dense, Span
+from specdec_jax.models.network import Network
 from specdec_jax.models.protocol import Source
-from specdec_jax.models.transformer import EncoderDecoder
 
 
 @flax.struct.dataclass
@@ -46,27 +46,23 @@ class AttachedDrafter:
 
     max_block_size = block_size
 
-    def start(
-        self, verifier: EncoderDecoder, source: Source, memory: Array, slots: int
-    ) -> AttachedState:
+    def start(self, verifier: Network, source: Source, memory: Array, slots: int) -> AttachedState:
         states = jnp.zeros((len(memory), 1, 2 * memory.shape[2]), jnp.float32)
         return AttachedState(self.network.read(verifier, source, memory), states)
 
-    def costs(self, verifier: EncoderDecoder) -> tuple[float, float]:
+    def costs(self, verifier: Network) -> tuple[float, float]:
         network = self.network
         block = share_of_a_step(network.layers, verifier) * self.block_size
         return block, share_of_a_step(
             [network.head_layers, network.head_mlp, self.output_layer], verifier
         )
 
-    def draft(
-        self, verifier: EncoderDecoder, state: AttachedState, progress: Progress, k: int
-    ) -> Array:
+    def draft(self, verifier: Network, state: AttachedState, progress: Progress, k: int) -> Array:
         return self.draft_likely(verifier, state, progress, k, least=0)
 
     def draft_likely(
         self,
-        verifier: EncoderDecoder,
+        verifier: Network,
         state: AttachedState,
         progress: Progress,
         k: int,
@@ -111,14 +107,14 @@ class AttachedDrafter:
         return self._draft_tree if self.network.tree and self.block_size > 2 else None
 
     def _draft_tree(
-        self, verifier: EncoderDecoder, state: AttachedState, progress: Progress, size: int
+        self, verifier: Network, state: AttachedState, progress: Progress, size: int
     ) -> Tree:
         recent, _, hidden = self._fill(verifier, state, progress, self.block_size)
         scorer = Scorer(self.network, self.output_layer, state.reading)
         return draft_tree(scorer, verifier, recent, hidden, size)
 
     def _fill(
-        self, verifier: EncoderDecoder, state: AttachedState, progress: Progress, k: int
+        self, verifier: Network, state: AttachedState, progress: Progress, k: int
     ) -> tuple[Array, Array, Array]:
         """The recent tokens, the last but one of them embedded, and the block's hidden states."""
         cursor = progress.cursor[:, None]
@@ -138,12 +134,12 @@ class AttachedDrafter:
         return AttachedState(state.reading, jnp.take_along_axis(states, last, axis=1))
 
 
-def as_drafter(network: AttachedNetwork, verifier: EncoderDecoder) -> AttachedDrafter:
+def as_drafter(network: AttachedNetwork, verifier: Network) -> AttachedDrafter:
     return AttachedDrafter(network, _whole_output_layer(network, verifier))
 
 
 @jax.jit
-def _whole_output_layer(network: AttachedNetwork, verifier: EncoderDecoder) -> Dense:
+def _whole_output_layer(network: AttachedNetwork, verifier: Network) -> Dense:
     """It is most of what a draft reads, so on the CPU kernels it is kept in int8."""
     dtype = (
         jnp.int8 if isinstance(network.kernels, CpuKernels) else network.output.linear.weight.dtype

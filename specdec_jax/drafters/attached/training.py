@@ -14,12 +14,13 @@ from specdec_jax.drafters.attached.network import (
     guesses,
 )
 from specdec_jax.drafters.parts import TextStatistics, shortlist_places
+from specdec_jax.errors import require
 from specdec_jax.kernels.xla import XlaKernels
 from specdec_jax.models.batch import Batch
 from specdec_jax.models.builder import Builder, random_weights
 from specdec_jax.models.config import ModelConfig
+from specdec_jax.models.network import Network
 from specdec_jax.models.sublayers import all_live
-from specdec_jax.models.transformer import EncoderDecoder
 from specdec_jax.sharding import whole
 
 # A draft counts only if all before it passed, so each place weighs this much less than the last.
@@ -30,15 +31,22 @@ _SAMPLES = 256
 _BLOCKS_FOR_A_TREE = 4  # The tree head learns from one block in this many.
 
 
+def check_model(model: ModelConfig) -> None:
+    """Refuses a model that this kind of drafter cannot be built for."""
+    require(
+        model.encoder.layer.width == model.width,
+        "an attached drafter needs an encoder and a decoder of the same width; "
+        "use `copy` or a smaller model",
+    )
+
+
 def shape_of(config: AttachedConfig, model: ModelConfig, shortlist: int) -> AttachedShape:
     sizes = "block_size", "width", "depth", "head_depth", "tree_depth", "heads", "mlp_dim"
     settings = {name: getattr(config, name) for name in (*sizes, "copying")}
     return AttachedShape(verifier_width=model.width, shortlist=shortlist, **settings)
 
 
-def new_network(
-    config: AttachedConfig, verifier: EncoderDecoder, text: TextStatistics
-) -> AttachedNetwork:
+def new_network(config: AttachedConfig, verifier: Network, text: TextStatistics) -> AttachedNetwork:
     """Random weights, with the shortlist and the input statistics of this text."""
     shortlist = text.shortlist(config.shortlist, config.copies)
     shape = shape_of(config, verifier.config, len(shortlist))
@@ -59,7 +67,7 @@ def loss(
     config: AttachedConfig,
     frequencies: np.ndarray,
     network: AttachedNetwork,
-    verifier: EncoderDecoder,
+    verifier: Network,
     batch: Batch,
     key: Array,
     spent: float,

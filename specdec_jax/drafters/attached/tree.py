@@ -14,8 +14,8 @@ from specdec_jax.drafters.attached.network import RECENT, guesses
 from specdec_jax.drafters.attached.scorer import Scorer
 from specdec_jax.drafters.protocol import NO_GUESS, Tree
 from specdec_jax.kernels.protocol import Span
+from specdec_jax.models.network import Network
 from specdec_jax.models.sublayers import all_live
-from specdec_jax.models.transformer import EncoderDecoder
 
 _PROPOSALS_FOR_A_DRAFT, _SUCCESSORS = 4, 8
 # A GPU finds the 16 best scores in one kernel, and sorts for more. So the scores are dealt into
@@ -25,9 +25,7 @@ _GROUPS = 4
 _PAST_THE_BLOCK = 2
 
 
-def draft_tree(
-    scorer: Scorer, verifier: EncoderDecoder, recent: Array, hidden: Array, size: int
-) -> Tree:
+def draft_tree(scorer: Scorer, verifier: Network, recent: Array, hidden: Array, size: int) -> Tree:
     """From the `recent[B, 1, RECENT]` tokens, and the block's `hidden[B, 1, k, width]` states."""
     count = _PROPOSALS_FOR_A_DRAFT * (size + 1) - 1
     hidden = jnp.concatenate([hidden, *[hidden[:, :, -1:]] * _PAST_THE_BLOCK], axis=2)
@@ -46,7 +44,7 @@ def _group_size(tree_size: int) -> int:
 
 def _proposals(
     scorer: Scorer,
-    verifier: EncoderDecoder,
+    verifier: Network,
     recent: Array,
     hidden: Array,
     size: int,
@@ -78,7 +76,7 @@ def _candidates(scores: Array, group_size: int) -> Array:
 
 
 def _successors(
-    scorer: Scorer, verifier: EncoderDecoder, recent: Array, hidden: Array, paths: Array
+    scorer: Scorer, verifier: Network, recent: Array, hidden: Array, paths: Array
 ) -> tuple[Array, Array]:
     """The likeliest tokens after each path, and their log-chances."""
     (network, _, reading), depths = scorer, lattice.depths_of(paths)

@@ -15,17 +15,30 @@ from specdec_jax.drafters.spec_drafter.network import (
     SpecDrafterNetwork,
     SpecDrafterShape,
 )
-from specdec_jax.errors import require
+from specdec_jax.errors import option, require
 from specdec_jax.kernels.protocol import Span
 from specdec_jax.kernels.xla import XlaKernels
 from specdec_jax.models.batch import Batch
 from specdec_jax.models.builder import Builder, Fill, Shape, random_weights
 from specdec_jax.models.config import ModelConfig
 from specdec_jax.models.layers import Dropout, keep_all
+from specdec_jax.models.network import Network
 from specdec_jax.models.regularization import dropout, smoothed_cross_entropy
 from specdec_jax.models.sublayers import Linear
-from specdec_jax.models.transformer import EncoderDecoder
 from specdec_jax.sharding import whole
+
+
+def check_model(model: ModelConfig) -> None:
+    """Refuses a model that this kind of drafter cannot be built for."""
+    advice = f"use {option('kind', 'attached')}"
+    require(
+        model.source_vocab_size is None,
+        f"an independent drafter needs one vocabulary for both languages; {advice}",
+    )
+    require(
+        model.network is None,
+        f"an independent drafter cannot copy the encoder of this architecture; {advice}",
+    )
 
 
 def shape_of(
@@ -36,13 +49,9 @@ def shape_of(
 
 
 def new_network(
-    config: SpecDrafterConfig, verifier: EncoderDecoder, text: TextStatistics
+    config: SpecDrafterConfig, verifier: Network, text: TextStatistics
 ) -> SpecDrafterNetwork:
     """The verifier's embeddings and encoder, under a random decoder."""
-    require(
-        verifier.config.source_vocab_size is None,
-        "an independent drafter needs one vocabulary for both languages; use --kind attached",
-    )
     shortlist = text.shortlist(config.shortlist, copying=False)
     table, width = _plain(verifier.source_embedding or verifier.embedding), verifier.config.width
     # T5's embeddings are so large that this learning rate could not move them, so they are scaled.
@@ -68,7 +77,7 @@ def _plain(linear: Linear) -> np.ndarray:
     return whole(linear.rows(jnp.arange(linear.columns)))
 
 
-def _from_encoder(verifier: EncoderDecoder, name: str, shape: Shape, depth: int) -> np.ndarray:
+def _from_encoder(verifier: Network, name: str, shape: Shape, depth: int) -> np.ndarray:
     """A weight of a `depth`-layer encoder that computes what the verifier's does.
 
     A deeper one repeats each layer, and a repeat starts by adding nothing. A shallower one takes
@@ -97,7 +106,7 @@ def loss(
     config: SpecDrafterConfig,
     frequencies: np.ndarray,
     network: SpecDrafterNetwork,
-    verifier: EncoderDecoder,
+    verifier: Network,
     batch: Batch,
     key: Array,
     spent: float,

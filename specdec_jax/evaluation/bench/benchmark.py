@@ -38,7 +38,7 @@ def benchmark(
     """
     scoring = examples[0].target is not None
     job = make_job(options, examples, scoring=scoring)  # This gives each warning, once.
-    examples = [examples[index] for index in longest_first(job, examples)]
+    examples = [examples[index] for index in longest_first(job.encoder.encode_all(examples))]
     if scoring:
         ours = {"scoring": Ours(make_job, options, scoring=True)}
     elif options.num_beams > 1:

@@ -1,6 +1,7 @@
 """Runs systems side by side, so that a drift in the machine's speed affects all alike."""
 
 import collections
+import itertools
 import os
 import platform
 import time
@@ -9,7 +10,6 @@ from typing import Protocol, TypeVar
 
 import jax
 import numpy as np
-from tqdm.auto import tqdm
 
 from specdec_jax.evaluation.bench.system import Run, System, peak_resident_bytes
 from specdec_jax.files.examples import Example
@@ -18,7 +18,9 @@ from specdec_jax.options.decoding import DecodeOptions
 from specdec_jax.result import trace_of
 from specdec_jax.runtime.device import device_name
 from specdec_jax.runtime.job import Job
+from specdec_jax.runtime.progress import progress_bar
 from specdec_jax.sharding import Layout
+from specdec_jax.text.tokenizer import Encoded
 
 Name = TypeVar("Name", bound=Hashable)
 _TURNS = 10  # in each pass
@@ -30,8 +32,19 @@ class MakeJob(Protocol):
     """This is `SpecDec.job`."""
 
     def __call__(
-        self, options: DecodeOptions, examples: Iterable[Example], *, scoring: bool = False
+        self,
+        options: DecodeOptions,
+        examples: Iterable[Example],
+        *,
+        scoring: bool = False,
+        drafts: Drafts | None = None,
     ) -> Job: ...
+
+
+class KeptRuns(Protocol):
+    def get(self, key: Hashable) -> Run | None: ...
+
+    def add(self, key: Hashable, run: Run) -> None: ...
 
 
 class Ours:
@@ -73,9 +86,9 @@ class Ours:
         return self._compile_seconds
 
 
-def longest_first(job: Job, examples: list[Example]) -> list[int]:
+def longest_first(sources: Iterable[Encoded]) -> list[int]:
     """Returns an order that gives every system the same batches of similar lengths."""
-    lengths = [len(source.ids) for source in job.encoder.encode_all(examples)]
+    lengths = [len(source.ids) for source in sources]
     return np.argsort(np.negative(lengths), kind="stable").tolist()
 
 
@@ -85,20 +98,41 @@ def take_turns(
     batch_size: int,
     repeats: int,
     pause: float = 0,
+    kept: KeptRuns | None = None,
 ) -> dict[Name, list[list[Run]]]:
-    """Each system's runs, by pass. The order of the systems rotates."""
-    for system in tqdm(systems.values(), "warming up", leave=False, disable=None):
-        system.run(examples[:batch_size])
-    turns = _turns(examples, batch_size)
-    runs: dict[Name, list[list[Run]]] = {name: [[] for _ in range(repeats)] for name in systems}
-    names = list(systems)
-    for index in tqdm(range(repeats * len(turns)), "timing", leave=False, disable=None):
-        repeat, turn = divmod(index, len(turns))
+    """Returns each system's runs, by pass. The order of the systems rotates from turn to turn.
+
+    A run that is in `kept` is not made again, and each new one is added to it.
+    """
+    turns, names = _turns(examples, batch_size), list(systems)
+    schedule = []
+    for repeat, turn in itertools.product(range(repeats), range(len(turns))):
         names.append(names.pop(0))
-        for name in names:
+        schedule += [(name, batch_size, repeat, turn) for name in names]
+    done = {key: run for key in schedule if kept is not None and (run := kept.get(key))}
+    waiting = [key for key in schedule if key not in done]
+
+    warmed_up: set[Name] = set()
+    total, initial = repeats * len(systems) * len(examples), sum(len(r.ids) for r in done.values())
+    description = f"timing at batch {batch_size}"
+    with progress_bar(description, total, initial=initial, unit="source", leave=False) as bar:
+        for key in waiting:
+            name, _, _, turn = key
+            if name not in warmed_up:
+                systems[name].run(examples[:batch_size])
+                warmed_up.add(name)
             time.sleep(pause)
-            runs[name][repeat].append(systems[name].run(turns[turn]))
-    return runs
+            done[key] = systems[name].run(turns[turn])
+            if kept is not None:
+                kept.add(key, done[key])
+            bar.update(len(turns[turn]))
+    return {
+        name: [
+            [done[name, batch_size, repeat, turn] for turn in range(len(turns))]
+            for repeat in range(repeats)
+        ]
+        for name in systems
+    }
 
 
 def _turns(examples: list[Example], batch_size: int) -> list[list[Example]]:

@@ -18,7 +18,7 @@ from specdec_jax.kernels.xla import XlaKernels
 from specdec_jax.models.batch import BatchShape
 from specdec_jax.models.builder import Builder, no_weights
 from specdec_jax.models.config import ModelConfig
-from specdec_jax.models.transformer import EncoderDecoder
+from specdec_jax.models.transformer import network_of
 from specdec_jax.runtime.batching import Buckets
 from specdec_jax.runtime.engine import Engine
 from specdec_jax.runtime.scheduler import SENTENCE_SLOTS, Plan, Scheduler
@@ -154,5 +154,5 @@ def unloaded(
     build = Builder(
         no_weights, kernels, jnp.dtype(dtype), vocab_multiple=multiple, recompute=recompute
     )
-    verifier = nnx.eval_shape(lambda: EncoderDecoder(build, model))
+    verifier = nnx.eval_shape(lambda: network_of(build, model))
     return shaped(verifier, layout.shardings(verifier))

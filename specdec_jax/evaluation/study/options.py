@@ -33,8 +33,12 @@ class StudyOptions(ReportOptions, RuleOptions):
     """Each tau of relaxed mode."""
     batch_size: Annotated[tuple[int, ...], BATCH_SIZES] = (1,)
     """Each batch size."""
-    num_beams: Annotated[int, BEAM_SIZES] = 5
-    """The beam of the quality baseline. 1 leaves it out."""
+    num_beams: Annotated[int | None, BEAM_SIZES] = None
+    """The beams of the quality baseline. By default the checkpoint's, or 5. 1 leaves it out."""
+    tune: bool = False
+    """Add exact mode with the drafts that tuning finds fastest, for each drafter and batch size."""
+    repeats: Annotated[int, Range(1, 1000)] = 1
+    """Timed passes over the sources. Each speed is their median."""
     limit: Annotated[int | None, Range(1, MAX_COUNT)] = None
     """Use only the first this many sources."""
     plots: Path | None = None

@@ -1,26 +1,47 @@
 """What a study measures: a row for each method at each batch size."""
 
 import dataclasses
+from typing import Any
+
+from specdec_jax.functional.policies import Drafts
 
 
 @dataclasses.dataclass(frozen=True)
 class Method:
-    name: str  # greedy, beam, exact, relaxed, or own for the user's acceptance rule
+    name: str  # This is greedy, beam, exact, relaxed, or own for the user's acceptance rule.
     block_size: int | None = 0
     beta: int = 1
     tau: float = 0.0
     num_beams: int = 1
     tree_size: int | None = None
+    drafter: str | None = None
+    min_probability: float = 0.0  # A tuned chain may stop once it is less likely than this to pass.
+    tuned: bool = False
+
+    @classmethod
+    def drafting(cls, name: str, drafter: str, drafts: Drafts, **others: Any) -> "Method":
+        if drafts.tree:
+            return cls(name, None, tree_size=drafts.size, drafter=drafter, **others)
+        probability = drafts.min_probability
+        return cls(name, drafts.size, drafter=drafter, min_probability=probability, **others)
+
+    @property
+    def drafts(self) -> Drafts:
+        if self.tree_size:
+            return Drafts(self.tree_size, tree=True)
+        return Drafts(self.block_size or 0, min_probability=self.min_probability)
 
     def __str__(self) -> str:
-        k = f"tree {self.tree_size}" if self.tree_size else f"k={self.block_size}"
-        details = {
-            "beam": self.num_beams,
-            "exact": k,
-            "own": k,
-            "relaxed": f"{k} β={self.beta} τ={self.tau:g}",
-        }
-        return f"{self.name} {details.get(self.name, '')}".strip()
+        if self.name == "greedy":
+            return self.name
+        if self.name == "beam":
+            return f"beam {self.num_beams}"
+        words = [self.name, f"tree {self.tree_size}" if self.tree_size else str(self.drafts)]
+        if self.name == "relaxed":
+            words.append(f"β={self.beta} τ={self.tau:g}")
+        if self.tuned:
+            words.append("(tuned)")
+        return " ".join(words)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,11 +49,19 @@ class Outcome:
     method: Method
     batch_size: int
     scores: dict[str, float]
+    margins: dict[str, float | None]
+    """For each score, half the width of its 95% confidence interval."""
+    p_values: dict[str, dict[str, float | None]]
+    """For "greedy" and "beam": each score's p-value in a paired test against that baseline."""
+    mean_length: float
+    """An output's tokens, with its end token."""
     tokens_per_step: float
     accepted_by_position: list[float]
     """The share of steps in which the first 1, 2, ... drafts were all accepted."""
     same_as_greedy: float
+    seconds_by_pass: list[float]
     seconds: float
+    """This and the figures below are medians over the passes."""
     tokens_per_second: float
     latency: float
     """A source's mean seconds in a full batch."""
@@ -42,9 +71,26 @@ class Outcome:
 
 
 @dataclasses.dataclass(frozen=True)
-class Study:
-    sources: int
-    drafter: str
+class Provenance:
+    """What produced a study, apart from its settings."""
+
+    version: str
+    model: dict[str, str | None]  # It has the name, the hub's commit and a digest of the weights.
+    drafters: dict[str, str | None]  # It has each one's origin, or None for a user's object.
     machine: dict[str, str | int | None]
+    sources: int
+    truncated_sources: int
+    references: int  # This is the number for each source.
+
+
+@dataclasses.dataclass(frozen=True)
+class Study:
+    provenance: Provenance
     signatures: dict[str, str]
     rows: list[Outcome]
+
+    def label(self, method: Method) -> str:
+        """Returns a method's name, with its drafter's if the study has several."""
+        if method.drafter and len(self.provenance.drafters) > 1:
+            return f"{method}, {method.drafter}"
+        return str(method)

@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from specdec_jax.evaluation.study.outcomes import Outcome
+from specdec_jax.evaluation.study.outcomes import Outcome, Study
 from specdec_jax.files.paths import Path, write_whole
 from specdec_jax.files.plot_files import PIXELS, PLOTS
 
@@ -16,14 +16,17 @@ _MARKERS = "osD^vP*Xph<>"
 _DPI = 110
 
 
-def draw(rows: Sequence[Outcome], folder: Path, label: str) -> None:
+def draw(study: Study, folder: Path, label: str) -> None:
     folder.mkdir(parents=True, exist_ok=True)
+    rows = study.rows
     methods = dict.fromkeys(row.method for row in rows)
     for name, plot in zip(PLOTS, (_quality, _latency, _acceptance), strict=True):
         figure = Figure(figsize=(PIXELS[0] / _DPI, PIXELS[1] / _DPI), layout="constrained")
         axes = figure.subplots()
         for index, (method, marker) in enumerate(zip(methods, itertools.cycle(_MARKERS))):
-            style = {"label": str(method), "marker": marker, "color": f"C{index}"}
+            # Matplotlib would read a pair of dollar signs in a drafter's name as mathematics.
+            legend = study.label(method).replace("$", r"\$")
+            style = {"label": legend, "marker": marker, "color": f"C{index}"}
             plot(axes, [row for row in rows if row.method == method], style)
         axes.grid(alpha=0.3)
         if axes.lines:

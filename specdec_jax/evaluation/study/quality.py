@@ -1,45 +1,128 @@
-"""Scores from the standard libraries."""
+"""Scores from the standard libraries, with confidence intervals and paired significance tests."""
 
+import abc
+import functools
 import importlib.metadata
 import re
 import statistics
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+Texts = tuple[str, ...]  # It has one text for each source.
 
 
 class Score(NamedTuple):
     value: float
+    margin: float | None  # Half the width of the 95% confidence interval, given two sources.
     signature: str
 
 
-def score(metric: str, outputs: list[str], references: list[str]) -> dict[str, Score]:
-    """The first is the headline figure."""
-    return (_rouge if metric == "rouge" else _bleu)(outputs, references)
+class Metrics(abc.ABC):
+    """Scores outputs against some references. Equal outputs, as exact mode's, are scored once."""
+
+    def __init__(self, references: Sequence[Texts]):
+        self.references = references
+        self.scores = functools.cache(self._scores)
+        self._tested = functools.cache(self._paired_test)
+
+    def p_values(self, outputs: Texts, baseline: Texts) -> dict[str, float | None]:
+        """Returns, for each metric, how likely so large a difference is to arise by chance."""
+        own, theirs = self.scores(outputs), self.scores(baseline)
+        p_values: dict[str, float | None] = {}
+        for name in own:
+            # For equal scores, sacreBLEU would give its lowest p-value and SciPy would give NaN.
+            if own[name].value == theirs[name].value:
+                p_values[name] = 1.0
+            elif len(outputs) == 1:
+                p_values[name] = None
+            else:
+                p_values[name] = float(self._tested(outputs, baseline)[name])
+        return p_values
+
+    @abc.abstractmethod
+    def _scores(self, outputs: Texts) -> dict[str, Score]:
+        """Returns each metric's score. The first is the headline figure."""
+
+    @abc.abstractmethod
+    def _paired_test(self, outputs: Texts, baseline: Texts) -> dict[str, float]: ...
 
 
-def _bleu(outputs: list[str], references: list[str]) -> dict[str, Score]:
-    from sacrebleu.metrics import BLEU, CHRF
+class Bleu(Metrics):
+    """BLEU and chrF, with sacreBLEU's bootstrap resampling."""
 
-    return {
-        name: Score(metric.corpus_score(outputs, [references]).score, str(metric.get_signature()))
-        for name, metric in {"BLEU": BLEU(), "chrF": CHRF()}.items()
-    }
+    def _scores(self, outputs: Texts) -> dict[str, Score]:
+        signatures, results = self._bootstrap(outputs)
+        return {
+            name: Score(
+                found.score, float(found.ci) if len(outputs) > 1 else None, signatures[name]
+            )
+            for name, found in results.items()
+        }
 
+    def _paired_test(self, outputs: Texts, baseline: Texts) -> dict[str, float]:
+        results = self._bootstrap(baseline, outputs)[1]
+        return {name: found.p_value for name, found in results.items()}
 
-def _rouge(outputs: list[str], references: list[str]) -> dict[str, Score]:
-    from rouge_score.rouge_scorer import RougeScorer
+    def _bootstrap(self, *systems: Texts) -> tuple[dict[str, str], dict[str, Any]]:
+        """Returns each metric's signature, and the last system's result against the first."""
+        from sacrebleu.metrics import BLEU, CHRF
+        from sacrebleu.significance import PairedTest
 
-    def by_sentence(text: str) -> str:  # as rougeLsum wants them
-        return re.sub(r"(?<=[.!?])\s+", "\n", text)
-
-    kinds = {"ROUGE-2": "rouge2", "ROUGE-1": "rouge1", "ROUGE-L": "rougeLsum"}
-    scorer = RougeScorer(list(kinds.values()), use_stemmer=True)
-    pairs = zip(map(by_sentence, references), map(by_sentence, outputs), strict=True)
-    rows = [scorer.score(*pair) for pair in pairs]
-    version = importlib.metadata.version("rouge-score")
-    return {
-        name: Score(
-            100 * statistics.fmean(row[kind].fmeasure for row in rows),
-            f"{kind}|f-measure|stemmer:yes|rouge-score:{version}",
+        metrics = {"BLEU": BLEU(), "chrF": CHRF()}
+        named: list[tuple[str, Sequence[str]]] = [
+            (str(index), outputs) for index, outputs in enumerate(systems)
+        ]
+        signatures, results = PairedTest(named, metrics, self.references, test_type="bs")()
+        names = dict(zip(metrics, signatures, strict=True))  # sacreBLEU calls chrF "chrF2".
+        return (
+            {ours: str(signatures[theirs]) for ours, theirs in names.items()},
+            {ours: results[theirs][-1] for ours, theirs in names.items()},
         )
-        for name, kind in kinds.items()
-    }
+
+
+class Rouge(Metrics):
+    """ROUGE is a mean over the outputs, so its intervals and tests are Student's."""
+
+    _KINDS = (("ROUGE-2", "rouge2"), ("ROUGE-1", "rouge1"), ("ROUGE-L", "rougeLsum"))
+
+    def __init__(self, references: Sequence[Texts]):
+        super().__init__(references)
+        self._each = functools.cache(self._score_each)
+
+    def _scores(self, outputs: Texts) -> dict[str, Score]:
+        from scipy import stats
+
+        count, version, scores = len(outputs), importlib.metadata.version("rouge-score"), {}
+        for name, kind in self._KINDS:
+            values, margin = self._each(outputs)[name], None
+            if count > 1:
+                margin = (
+                    float(stats.t.ppf(0.975, count - 1)) * statistics.stdev(values) / count**0.5
+                )
+            settings = f"nrefs:{len(self.references)}|f-measure|stemmer:yes|test:paired-t"
+            signature = f"{kind}|{settings}|rouge-score:{version}"
+            scores[name] = Score(statistics.fmean(values), margin, signature)
+        return scores
+
+    def _paired_test(self, outputs: Texts, baseline: Texts) -> dict[str, float]:
+        from scipy import stats
+
+        own, theirs = self._each(outputs), self._each(baseline)
+        return {name: stats.ttest_rel(own[name], theirs[name]).pvalue for name in own}
+
+    def _score_each(self, outputs: Texts) -> dict[str, list[float]]:
+        """Scores each output against whichever of its references it matches best."""
+        from rouge_score.rouge_scorer import RougeScorer
+
+        def by_sentence(text: str) -> str:  # rougeLsum expects one sentence on each line.
+            return re.sub(r"(?<=[.!?])\s+", "\n", text)
+
+        scorer = RougeScorer([kind for _, kind in self._KINDS], use_stemmer=True)
+        rows = [
+            scorer.score_multi([by_sentence(text) for text in references], by_sentence(output))
+            for output, *references in zip(outputs, *self.references, strict=True)
+        ]
+        return {name: [100 * row[kind].fmeasure for row in rows] for name, kind in self._KINDS}
+
+
+METRICS: dict[str, type[Bleu | Rouge]] = {"bleu": Bleu, "rouge": Rouge}

@@ -1,107 +1,185 @@
 """The paper's table: each way of decoding, by quality and speed."""
 
 import dataclasses
-import itertools
 import statistics
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
-from specdec_jax.drafters.protocol import Drafter, checked_block_size
+from specdec_jax import __version__
 from specdec_jax.errors import require
-from specdec_jax.evaluation.bench.system import Run, System
-from specdec_jax.evaluation.bench.timing import MakeJob, Ours, longest_first, machine, take_turns
+from specdec_jax.evaluation.bench.system import Run
+from specdec_jax.evaluation.bench.timing import longest_first, machine, take_turns
+from specdec_jax.evaluation.study.journal import Journal
+from specdec_jax.evaluation.study.methods import Contender, Lineup
 from specdec_jax.evaluation.study.options import StudyOptions
-from specdec_jax.evaluation.study.outcomes import Method, Outcome, Study
-from specdec_jax.evaluation.study.quality import score
+from specdec_jax.evaluation.study.outcomes import Method, Outcome, Provenance, Study
+from specdec_jax.evaluation.study.quality import METRICS, Metrics, Texts
 from specdec_jax.files.destinations import REPORT_VERSION, label_of
 from specdec_jax.files.examples import Example
 from specdec_jax.files.job_input import checksum_of_example
+from specdec_jax.files.paths import Path, absolute, cache_folder, is_stream
 from specdec_jax.files.stored import write_record
-from specdec_jax.runtime.pretrained import Pretrained
+from specdec_jax.runtime import hosts
+from specdec_jax.runtime.progress import say
 
-
-def methods(drafter: Drafter | None, sweep: StudyOptions, own_rule: bool) -> Iterator[Method]:
-    """Greedy decoding comes first."""
-    yield Method("greedy")
-    if sweep.num_beams > 1:
-        yield Method("beam", num_beams=sweep.num_beams)
-    if drafter is None:
-        return
-    chains = [checked_block_size(k, drafter.max_block_size) for k in sweep.block_size]
-    if not (chains or sweep.tree_size):
-        chains = [drafter.block_size]
-    shapes: list[Any] = [{"block_size": k} for k in chains]
-    for shape in shapes + [{"block_size": None, "tree_size": size} for size in sweep.tree_size]:
-        yield Method("exact", **shape)
-        if own_rule:
-            yield Method("own", **shape)
-        for beta, tau in itertools.product(sweep.beta, sweep.tau):
-            if beta > 1:
-                yield Method("relaxed", beta=beta, tau=tau, **shape)
+Passes = list[list[Run]]  # For each timed pass over the sources, it has the run of each turn.
 
 
 def run_study(
-    make_job: MakeJob,
+    contenders: Sequence[Contender],
     examples: Sequence[Example],
+    references: Sequence[Sequence[str]],
     sweep: StudyOptions,
-    make_job_with_own_rule: MakeJob | None = None,
+    settings: dict[str, Any],
+    resumable: bool = True,
+    show: Callable[[Study], object] = lambda study: None,
 ) -> Study:
-    """Measures each method. The examples' targets are the references. Blank ones are left out."""
-    kept = [example for example in examples if not example.is_blank][: sweep.limit]
-    require(kept, "the input has no text to decode")
-    sources, options = [dataclasses.replace(each, target=None) for each in kept], sweep.decoding
-    # Making a job gives each warning once. The settings of beams have an effect in a later one.
-    job = make_job(dataclasses.replace(options, length_penalty=None, early_stopping=None), sources)
-    order = longest_first(job, sources)
-    sources = [sources[index] for index in order]
-    references = [str(kept[index].target) for index in order] if kept[0].target is not None else []
-    has_own_rule = make_job_with_own_rule is not None
-    compared = list(dict.fromkeys(methods(job.engine.drafter, sweep, has_own_rule)))
+    """Measures each method, shows the study, and saves the report and plots that were asked for.
 
+    Args:
+        contenders: The model with each drafter.
+        examples: The sources. Blank ones are left out.
+        references: Any number of lists, each with a right output for every example.
+        sweep: What to compare.
+        settings: What the report says that the user asked for.
+        resumable: Whether the provenance identifies all the weights and code that are measured.
+        show: The first host calls this before saving, so a failed write loses no figures.
+    """
+    numbers = [n for n, example in enumerate(examples) if not example.is_blank][: sweep.limit]
+    require(numbers, "the input has no text to decode")
+    sources = [examples[number] for number in numbers]
+    kept_references = [tuple(texts[number] for number in numbers) for texts in references]
+    lineup = Lineup(contenders, sources, sweep)
+    encoded = list(lineup.job.encoder.encode_all(sources))
+    provenance = _provenance(lineup, [source.truncated for source in encoded], len(references))
+    journal = _journal(lineup, provenance, sources, sweep) if resumable else None
+    if journal:
+        say(f"going on from {len(journal)} timed runs of an interrupted study")
+
+    order = longest_first(encoded)
+    timed = [sources[index] for index in order]
+    metrics = METRICS[sweep.metric](kept_references) if references else None
     rows, signatures = [], {}
-    for size in sweep.batch_size:
-        systems: dict[Method, System] = {}
-        for method in compared:
-            changes = {name: value for name, value in vars(method).items() if name != "name"}
-            maker = make_job_with_own_rule if method.name == "own" else make_job
-            assert maker is not None
-            systems[method] = Ours(maker, dataclasses.replace(options, batch_size=size, **changes))
+    for size in dict.fromkeys(sweep.batch_size):
         with warnings.catch_warnings(action="ignore"):
-            turns = {
-                m: runs[0] for m, runs in take_turns(systems, sources, size, repeats=1).items()
-            }
-        ids = {m: [row for run in runs for row in run.ids] for m, runs in turns.items()}
-        seconds = {m: sum(run.seconds for run in runs) for m, runs in turns.items()}
-        greedy = compared[0]
-        beam = next((seconds[method] for method in compared if method.name == "beam"), None)
-        for method, runs in turns.items():
-            texts = map(job.encoder.text_of, sources)
-            outputs = list(map(job.model.tokenizer.decode, ids[method], texts))
-            scores = score(sweep.metric, outputs, references) if references else {}
-            signatures = {name: found.signature for name, found in scores.items()}
-            tokens, steps = sum(map(len, ids[method])), sum(run.steps for run in runs)
-            rows.append(
-                Outcome(
-                    method=method,
-                    batch_size=size,
-                    scores={name: found.value for name, found in scores.items()},
-                    tokens_per_step=tokens / steps,
-                    accepted_by_position=_accepted_by_position(method, runs),
-                    same_as_greedy=statistics.fmean(map(list.__eq__, ids[method], ids[greedy])),
-                    seconds=seconds[method],
-                    tokens_per_second=tokens / seconds[method],
-                    latency=seconds[method] * min(size / len(sources), 1),
-                    over_greedy=seconds[greedy] / seconds[method],
-                    over_beam=beam and beam / seconds[method],
-                    outputs=[outputs[i] for i in np.argsort(order)] if sweep.keep_outputs else None,
-                )
-            )
-    described = machine(job.model.kernels_name, job.model.layout)
-    return Study(len(sources), job.engine.drafter_name, described, signatures, rows)
+            systems = lineup.systems(size)
+            passes = take_turns(systems, timed, size, sweep.repeats, kept=journal)
+        ids = {method: _ids_in_order(runs[0], order) for method, runs in passes.items()}
+        texts = {method: _texts(lineup, sources, outputs) for method, outputs in ids.items()}
+        for method in passes:
+            row = _outcome(method, size, passes, ids, texts, metrics)
+            outputs = list(texts[method]) if sweep.keep_outputs else None
+            rows.append(dataclasses.replace(row, outputs=outputs))
+        if metrics is not None:
+            scores = metrics.scores(texts[Method("greedy")])
+            signatures = {name: score.signature for name, score in scores.items()}
+
+    study = Study(provenance, signatures, rows)
+    if hosts.is_first():
+        show(study)
+        _save(study, settings)
+    if journal is not None:
+        journal.delete()
+    return study
+
+
+def checksum_of(examples: Sequence[Example]) -> str:
+    checksum = 0
+    for example in examples:
+        checksum = checksum_of_example(example, checksum)
+    return f"{checksum:08x}"
+
+
+def _provenance(lineup: Lineup, truncated: list[bool], references: int) -> Provenance:
+    model = lineup.job.model
+    return Provenance(
+        version=__version__,
+        model={"name": model.name, "commit": model.commit, "weights": model.identity.digest},
+        drafters=lineup.origins,
+        machine=machine(model.kernels_name, model.layout),
+        sources=len(truncated),
+        truncated_sources=sum(truncated),
+        references=references,
+    )
+
+
+def _journal(
+    lineup: Lineup, provenance: Provenance, sources: list[Example], sweep: StudyOptions
+) -> Journal | None:
+    """Opens the journal beside the report, or else in the cache folder.
+
+    Times from two machines cannot be compared, so the machine is part of a journal's identity.
+    """
+    if None in provenance.drafters.values():  # A user's drafter may have changed since.
+        return None
+    model, report = lineup.job.model, sweep.json
+    identity = {
+        "provenance": dataclasses.asdict(dataclasses.replace(provenance, references=0)),
+        "weight_types": sorted({str(leaf.dtype) for leaf in jax.tree.leaves(model.verifier)}),
+        "rules": [model.generation, model.tokenizer.digest, sweep.decoding],
+        "mesh": [model.layout.data, model.layout.model],
+        "input": checksum_of(sources),
+    }
+    parent: Path = absolute(report).parent if report and not is_stream(report) else cache_folder()
+    return Journal(parent, identity)
+
+
+def _ids_in_order(runs: list[Run], order: list[int]) -> list[list[int]]:
+    """Returns the outputs of one pass in the input's order."""
+    outputs = [ids for run in runs for ids in run.ids]
+    return [outputs[index] for index in np.argsort(order)]
+
+
+def _texts(lineup: Lineup, sources: list[Example], outputs: list[list[int]]) -> Texts:
+    job = lineup.job
+    return tuple(map(job.model.tokenizer.decode, outputs, map(job.encoder.text_of, sources)))
+
+
+def _outcome(
+    method: Method,
+    batch_size: int,
+    passes: dict[Method, Passes],
+    ids: dict[Method, list[list[int]]],
+    texts: dict[Method, Texts],
+    metrics: Metrics | None,
+) -> Outcome:
+    def seconds_by_pass(method: Method) -> list[float]:
+        return [sum(run.seconds for run in runs) for runs in passes[method]]
+
+    def speed_over(baseline: Method) -> float:
+        pairs = zip(seconds_by_pass(baseline), seconds_by_pass(method), strict=True)
+        return statistics.median(theirs / own for theirs, own in pairs)
+
+    baselines = {other.name: other for other in passes if other.name in ("greedy", "beam")}
+    scores, p_values = {}, {}
+    if metrics is not None:
+        scores = metrics.scores(texts[method])
+        for name, baseline in baselines.items():
+            p_values[name] = metrics.p_values(texts[method], texts[baseline])
+    first_pass, outputs = passes[method][0], ids[method]
+    tokens, seconds = sum(map(len, outputs)), statistics.median(seconds_by_pass(method))
+    same = [own == greedy for own, greedy in zip(outputs, ids[baselines["greedy"]], strict=True)]
+    return Outcome(
+        method=method,
+        batch_size=batch_size,
+        scores={name: score.value for name, score in scores.items()},
+        margins={name: score.margin for name, score in scores.items()},
+        p_values=p_values,
+        mean_length=tokens / len(outputs),
+        tokens_per_step=tokens / sum(run.steps for run in first_pass),
+        accepted_by_position=_accepted_by_position(method, first_pass),
+        same_as_greedy=statistics.fmean(same),
+        seconds_by_pass=seconds_by_pass(method),
+        seconds=seconds,
+        tokens_per_second=tokens / seconds,
+        latency=seconds * min(batch_size / len(outputs), 1),
+        over_greedy=speed_over(baselines["greedy"]),
+        over_beam=speed_over(baselines["beam"]) if "beam" in baselines else None,
+    )
 
 
 def _accepted_by_position(method: Method, runs: list[Run]) -> list[float]:
@@ -111,27 +189,12 @@ def _accepted_by_position(method: Method, runs: list[Run]) -> list[float]:
     return [sum(count > place for count in accepted) / steps for place in range(deepest)]
 
 
-def subject_of(
-    model: Pretrained, drafter: str, rule: object, examples: Sequence[Example]
-) -> dict[str, Any]:
-    """Describes what a Python call measured. For the command, its flags do that."""
-    checksum = 0
-    for example in examples:
-        checksum = checksum_of_example(example, checksum)
-    return {
-        "model": f"{model.name}, weights {model.identity.digest}",
-        "weight_types": sorted({str(leaf.dtype) for leaf in jax.tree.leaves(model.verifier)}),
-        "drafter": drafter,
-        "acceptance": type(rule).__name__ if rule else None,
-        "input": f"{len(examples)} rows with the checksum {checksum:08x}",
-    }
-
-
-def save_study(study: Study, settings: dict[str, Any]) -> None:
+def _save(study: Study, settings: dict[str, Any]) -> None:
     if settings["json"]:
-        record = {"settings": settings} | dataclasses.asdict(study)
+        parts = dataclasses.asdict(study)
+        record = {"settings": settings, **parts.pop("provenance"), **parts}
         write_record(settings["json"], REPORT_VERSION, record)
     if settings["plots"]:
         from specdec_jax.evaluation.study.plots import draw
 
-        draw(study.rows, settings["plots"], label_of(settings))
+        draw(study, settings["plots"], label_of(settings))

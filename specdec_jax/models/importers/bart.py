@@ -1,5 +1,9 @@
 """Imports BART, and the families that name their weights alike: mBART, Marian and M2M100."""
 
+import dataclasses
+import functools
+from typing import Literal
+
 import numpy as np
 
 from specdec_jax.models.builder import Fetch, Fill, Shape
@@ -12,8 +16,9 @@ from specdec_jax.models.config import (
     standard_positions,
 )
 from specdec_jax.models.importers.checkpoint import Checkpoint
+from specdec_jax.models.importers.family import Family
 
-_POSITION_OFFSET = 2  # every family but Marian skips this many rows of the position table
+_POSITION_OFFSET = 2  # Learned and fairseq positions skip this many rows of their table.
 _SUBLAYERS = {
     "attention": "self_attn",
     "attention_norm": "self_attn_layer_norm",
@@ -23,11 +28,19 @@ _SUBLAYERS = {
 }
 
 
-def convert(checkpoint: Checkpoint) -> tuple[ModelConfig, Fetch]:
+@dataclasses.dataclass(frozen=True)
+class Style:
+    """How a family differs from the others in ways that its config does not say."""
+
+    norm_first: bool
+    positions: Literal["learned", "standard", "fairseq"]  # The last two are kinds of sinusoids.
+    activation: str = "gelu"  # This and the next are defaults, which a config may change.
+    scale_embedding: bool = False
+
+
+def convert(style: Style, checkpoint: Checkpoint) -> tuple[ModelConfig, Fetch]:
     hf = checkpoint.config
-    family, width = hf["model_type"], hf["d_model"]
-    norm_first, learned = family in ("mbart", "m2m_100"), family in ("bart", "mbart")
-    is_m2m = family == "m2m_100"
+    width, norm_first, learned = hf["d_model"], style.norm_first, style.positions == "learned"
 
     def stack_config(stack: str) -> StackConfig:
         heads = hf[f"{stack}_attention_heads"]
@@ -36,7 +49,7 @@ def convert(checkpoint: Checkpoint) -> tuple[ModelConfig, Fetch]:
             heads=heads,
             head_dim=width // heads,
             mlp_dim=hf[f"{stack}_ffn_dim"],
-            activation=hf.get("activation_function", "relu" if is_m2m else "gelu"),
+            activation=hf.get("activation_function", style.activation),
             biases=True,
             norm_first=norm_first,
             rms_norm=False,
@@ -60,7 +73,7 @@ def convert(checkpoint: Checkpoint) -> tuple[ModelConfig, Fetch]:
         tied_head=not checkpoint.differ(tables["head"], shared),
         tied_embeddings=not (apart or checkpoint.differ(tables["source_embedding"], shared)),
         head_bias="final_logits_bias" in checkpoint.tensors,
-        embedding_scale=width**0.5 if hf.get("scale_embedding", is_m2m) else 1.0,
+        embedding_scale=width**0.5 if hf.get("scale_embedding", style.scale_embedding) else 1.0,
     )
 
     def in_layer(base: str, path: list[str], heads: int) -> np.ndarray:
@@ -87,10 +100,10 @@ def convert(checkpoint: Checkpoint) -> tuple[ModelConfig, Fetch]:
             case [stack, "positions"] if learned:
                 table = checkpoint.tensor(f"{root}{stack}.embed_positions.weight")
                 return table[_POSITION_OFFSET:]
-            case [_, "positions"] if is_m2m:
+            case [_, "positions"] if style.positions == "fairseq":
                 places = np.arange(shape[0]) + _POSITION_OFFSET
                 return sinusoids(places, np.geomspace(1, 1e-4, width // 2))
-            case [stack, "positions"]:  # Marian's, which transformers reads if they are stored
+            case [stack, "positions"]:  # transformers reads standard ones if they are stored.
                 stored = f"{root}{stack}.embed_positions.weight"
                 present = stored in checkpoint.tensors
                 return checkpoint.tensor(stored) if present else standard_positions(*shape)
@@ -99,3 +112,12 @@ def convert(checkpoint: Checkpoint) -> tuple[ModelConfig, Fetch]:
         return checkpoint.tensor(tables[name.removesuffix(".weight")])
 
     return config, fetch
+
+
+BART = Family(functools.partial(convert, Style(False, "learned")), tokenizer="Bart")
+MBART = Family(functools.partial(convert, Style(True, "learned")), tokenizer="MBart")
+MARIAN = Family(functools.partial(convert, Style(False, "standard")), tokenizer="Marian")
+M2M_100 = Family(
+    functools.partial(convert, Style(True, "fairseq", activation="relu", scale_embedding=True)),
+    tokenizer="M2M100",
+)

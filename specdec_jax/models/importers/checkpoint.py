@@ -2,17 +2,17 @@
 
 import functools
 import re
-import warnings
 from typing import Any
 
 import numpy as np
 
-from specdec_jax.errors import SpecDecError, require
+from specdec_jax.errors import SpecDecError, option, require, warn
 from specdec_jax.files.encoding import read_json
 from specdec_jax.files.paths import Path, absolute
 from specdec_jax.models.importers import lora
 from specdec_jax.models.importers.repository import Repository
 from specdec_jax.models.importers.tensors import Tensors, read_tensors
+from specdec_jax.options.decoding import HubOptions
 
 _FILES = ("model.safetensors", "pytorch_model.bin")
 # Tensors that no model reads: copies of a tied table, and leftovers from converting checkpoints.
@@ -24,13 +24,13 @@ _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json")
 
 
 class Checkpoint:
-    def __init__(self, name: str):
-        self.name, self._read = name, set[str]()
-        self._own = self.base = Repository(name)
+    def __init__(self, name: str, hub: HubOptions | None = None, subfolder: str = ""):
+        self._own = self.base = Repository(name, hub, subfolder)
+        self.name, self._read = self._own.name, set[str]()
         has_config, adapter = self._own.find("config.json"), self._own.find(lora.CONFIG)
         self.adapter = read_json(adapter) if adapter else None
         if self.adapter is not None:
-            lora.check_adapter(name, self.adapter)
+            lora.check_adapter(self.name, self.adapter)
             self.base = self._base_of(self.adapter)
         self.config = read_json(
             (self._own.is_folder and has_config) or self.base.file("config.json")
@@ -39,7 +39,7 @@ class Checkpoint:
         require(
             not method,
             f"{name} has a quantization_config, and quantized checkpoints are not supported; "
-            "give the original, with --quantize int8",
+            f"give the original, with {option('quantize', 'int8')}",
         )
 
     def _base_of(self, adapter: dict[str, Any]) -> Repository:
@@ -52,7 +52,7 @@ class Checkpoint:
         weights = (f"{file}{index}" for file in _FILES for index in ("", ".index.json"))
         if own.is_folder and own.find("config.json") and any(map(own.find, weights)):
             if absolute(Path(str(named))) != absolute(Path(self.name)):
-                warnings.warn(
+                warn(
                     f"{self.name} holds both full weights and a LoRA adapter, which is added to "
                     "them. If they include it already, it is applied twice: in that case, move "
                     f"{lora.CONFIG} out of the folder",
@@ -67,12 +67,18 @@ class Checkpoint:
         revision = adapter.get("revision")
         if named == own.id and not revision:
             return own
-        base = Repository(f"{named}@{revision}" if revision and not Path(named).is_dir() else named)
+        if revision and not Path(named).is_dir():
+            named = f"{named}@{revision}"
+        base = Repository(named, own.hub)
         try:
             base.file("config.json")
         except SpecDecError as error:
             raise SpecDecError(f"the adapter {self.name} needs its base model: {error}") from error
         return base
+
+    @property
+    def commit(self) -> str | None:
+        return self._own.commit
 
     def tokenizer_repository(self) -> Repository:
         """An adapter may bring a tokenizer of its own, with added tokens."""
@@ -102,6 +108,10 @@ class Checkpoint:
         require(sound.all(), f"{self.name} is damaged: {name} holds NaN or infinity")
         return value
 
+    def leave_unread(self, *prefixes: str) -> None:
+        """Says that the tensors whose names start so are not needed, as an image encoder's."""
+        self._read |= {name for name in self.tensors if name.startswith(prefixes)}
+
     def warn_of_unread(self) -> None:
         """Names the tensors that were not used. transformers ignores them too."""
         unread = sorted(
@@ -109,7 +119,7 @@ class Checkpoint:
         )
         if unread:
             names = ", ".join(unread[:5]) + ", ..." * (len(unread) > 5)
-            warnings.warn(
+            warn(
                 f"{len(unread)} tensors of {self.name} are no part of the model that its config "
                 f"describes, and are not used: {names}",
                 stacklevel=2,

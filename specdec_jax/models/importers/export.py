@@ -12,7 +12,7 @@ from specdec_jax.models.importers.checkpoint import Checkpoint
 from specdec_jax.models.importers.families import import_model
 from specdec_jax.models.importers.generation_config import stored_settings
 
-_TABLES = ("shared.weight", "embed_tokens.weight", "lm_head.weight")
+_TABLES = ("shared.weight", "embed_tokens.weight", "lm_head.weight", "lm_head.out_proj.weight")
 
 
 class _Places(Checkpoint):

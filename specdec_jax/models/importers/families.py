@@ -10,21 +10,26 @@ import numpy as np
 from specdec_jax.errors import SpecDecError, require, shown
 from specdec_jax.models.builder import Builder, Fetch, Fill, Shape
 from specdec_jax.models.config import ACTIVATIONS, ModelConfig
-from specdec_jax.models.importers import bart, own, t5
+from specdec_jax.models.importers import bart, own, pegasus, t5, t5gemma
 from specdec_jax.models.importers.checkpoint import Checkpoint
-from specdec_jax.models.transformer import EncoderDecoder
+from specdec_jax.models.network import Network
+from specdec_jax.models.transformer import network_of
 from specdec_jax.sharding import check_divides
 from specdec_jax.text.tokenizer import Tokenizer
 
-# Each `model_type`, with its importer and the kind of tokenizer that it has unless it says so.
+# Each key is a `model_type` of transformers.
 _FAMILIES = {
-    "t5": (t5.convert, "T5"),
-    "mt5": (t5.convert, "T5"),
-    "bart": (bart.convert, "Bart"),
-    "marian": (bart.convert, "Marian"),
-    "mbart": (bart.convert, "MBart"),
-    "m2m_100": (bart.convert, "M2M100"),
-    own.FAMILY: (own.convert, "T5"),
+    "t5": t5.T5,
+    "mt5": t5.MT5,
+    "umt5": t5.UMT5,
+    "t5gemma": t5gemma.T5GEMMA,
+    "t5gemma2": t5gemma.T5GEMMA_2,
+    "bart": bart.BART,
+    "marian": bart.MARIAN,
+    "mbart": bart.MBART,
+    "m2m_100": bart.M2M_100,
+    "pegasus": pegasus.PEGASUS,
+    own.FAMILY: own.OWN,
 }
 _SAMPLED_VALUES = 256  # of each array, for the digest
 
@@ -48,14 +53,17 @@ def family_of(checkpoint: Checkpoint) -> str:
 
 
 def load_tokenizer(checkpoint: Checkpoint) -> Tokenizer:
-    usual = _FAMILIES[family_of(checkpoint)][1]
-    kind = checkpoint.config.get("tokenizer_class") or usual
+    family = _FAMILIES[family_of(checkpoint)]
+    kind = checkpoint.config.get("tokenizer_class") or family.tokenizer
     files = checkpoint.tokenizer_repository()
-    return Tokenizer(files.name, kind, files.find)
+    return Tokenizer(files.name, kind, files.find, family.tokenizer_kinds)
 
 
 def import_model(checkpoint: Checkpoint) -> tuple[ModelConfig, Fetch]:
-    convert, where = _FAMILIES[family_of(checkpoint)][0], f"the config.json of {checkpoint.name}"
+    convert, where = (
+        _FAMILIES[family_of(checkpoint)].convert,
+        f"the config.json of {checkpoint.name}",
+    )
     try:
         config, fetch = convert(checkpoint)
         _check_numbers(config, where)
@@ -83,7 +91,7 @@ def _check_numbers(config: Any, where: str) -> None:
             )
 
 
-def build_model(build: Builder, config: ModelConfig) -> tuple[EncoderDecoder, Identity]:
+def build_model(build: Builder, config: ModelConfig) -> tuple[Network, Identity]:
     if build.layout:
         check_divides(build.layout.mesh, config.split_sizes)
     fingerprint, samples = hashlib.sha256(), {}
@@ -99,6 +107,6 @@ def build_model(build: Builder, config: ModelConfig) -> tuple[EncoderDecoder, Id
             samples[name] = rounded(value.flat[:: value.size // _SAMPLED_VALUES + 1])
         return value
 
-    model = EncoderDecoder(dataclasses.replace(build, fetch=fetch), config)
+    model = network_of(dataclasses.replace(build, fetch=fetch), config)
     digest = hashlib.sha256(b"".join(samples[name] for name in sorted(samples)))
     return model, Identity(fingerprint.hexdigest()[:16], digest.hexdigest()[:16])

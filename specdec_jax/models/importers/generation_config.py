@@ -3,16 +3,15 @@
 import dataclasses
 import math
 import re
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from specdec_jax.errors import explained, require, shown
+from specdec_jax.errors import explained, require, shown, warn
 from specdec_jax.models.importers.checkpoint import Checkpoint
 from specdec_jax.models.importers.unsupported_settings import UNSUPPORTED, unsupported_in
-from specdec_jax.options.decoding import MAX_COUNT, MAX_NEW_TOKENS, MAX_NGRAM_SIZE
+from specdec_jax.options.decoding import MAX_COUNT, MAX_NEW_TOKENS, MAX_NGRAM_SIZE, TaskOptions
 
 # The numbers that we read, each with its type and its bounds.
 _NUMBERS: dict[str, tuple[type, float, float]] = {
@@ -29,6 +28,13 @@ _NUMBERS: dict[str, tuple[type, float, float]] = {
     "top_p": (float, 0, 1),
 }
 _TOKEN = (int, 0, 2**24)
+_TOKEN_LISTS = (
+    "eos_token_id",
+    "forced_bos_token_id",
+    "forced_eos_token_id",
+    "suppress_tokens",
+    "begin_suppress_tokens",
+)
 
 # These change no token that a job writes, so they only get a warning. Each has its neutral value.
 _NOT_APPLIED = {"max_time": None, "num_return_sequences": 1, "remove_invalid_values": False}
@@ -39,6 +45,7 @@ _UNDERSTOOD = re.compile(
     r"|repetition_penalty|_.*|transformers_version|.*cache.*|output_.*|return_.*|.*compile.*"
     r"|.*assistant.*|target_lookbehind|low_memory|renormalize_logits|early_stopping|length_penalty"
     r"|num_beams|do_sample|temperature|top_[kp]"
+    r"|generation_kwargs|prompt_lookup_num_tokens|max_matching_ngram_size"
 )
 
 
@@ -81,6 +88,29 @@ class GenerationConfig:
         given = {name: values[name] for name in vars(self) if values.get(name) is not None}
         return dataclasses.replace(self, **given)
 
+    def task(self, name: str) -> Mapping[str, Any]:
+        """Returns the settings of one of the checkpoint's tasks, with its `prefix`."""
+        require(self.tasks, f"--task is {name!r}, but this checkpoint has no task_specific_params")
+        require(name in self.tasks, f"--task takes {', '.join(self.tasks)} here, not {name!r}")
+        return {key: value for key, value in self.tasks[name].items() if value is not None}
+
+    def for_options(self, options: TaskOptions) -> "GenerationConfig":
+        """Returns this config under the user's task, and then under their generation config."""
+        config = self
+        if options.task is not None:
+            task = {key: value for key, value in self.task(options.task).items() if key != "prefix"}
+            config = config._with_settings(task, f"the task {options.task}")
+        return config._with_settings(options.generation_settings, "generation_config")
+
+    def _with_settings(self, settings: Mapping[str, Any], owner: str) -> "GenerationConfig":
+        # `implied_options` turns num_return_sequences into our option of that name.
+        refused = _not_applied({**settings, "num_return_sequences": 1})
+        require(not refused, f"{owner} has settings that cannot be applied: {', '.join(refused)}")
+        if not settings:
+            return self
+        unsupported = unsupported_in({**self.unsupported, **settings})
+        return self.overridden(_fields_of(settings, owner) | {"unsupported": unsupported})
+
     def changes_from(self, other: "GenerationConfig | None") -> dict[str, Any]:
         """Returns the settings that differ from `other`'s or from the defaults, as JSON values."""
         before = vars(other or GenerationConfig(decoder_start_token_id=-1))
@@ -106,52 +136,68 @@ def stored_settings(checkpoint: Checkpoint) -> dict[str, Any]:
 
 
 def read_generation_config(checkpoint: Checkpoint) -> GenerationConfig:
-    config = {key: value for key, value in stored_settings(checkpoint).items() if value is not None}
+    stored = {key: value for key, value in stored_settings(checkpoint).items() if value is not None}
+    start = stored.get("decoder_start_token_id", stored.get("bos_token_id"))
+    require(start not in (None, []), f"{checkpoint.name} names no decoder_start_token_id")
+    owner = f"the generation config of {checkpoint.name}"
+    fields = _fields_of(stored | {"decoder_start_token_id": start}, owner)
+    if ignored := _not_applied(stored):
+        warn(f"these settings of {checkpoint.name} are not applied: {', '.join(ignored)}", 2)
+    fields |= {"unsupported": unsupported_in(stored), "tasks": _tasks_of(checkpoint)}
+    return GenerationConfig(0).overridden(fields)
+
+
+def _fields_of(settings: Mapping[str, Any], owner: str) -> dict[str, Any]:
+    """Checks transformers' settings, and returns them in the types of `GenerationConfig`."""
 
     def number(key: str, value: Any, kind: type, low: float, high: float) -> Any:
         """Files that were edited by hand have numbers such as "64" and 64.0."""
-        problem = f"the generation config of {checkpoint.name} has {key}={shown(value)}"
+        problem = f"{owner} has {key}={shown(value)}"
         with explained(problem):
             found = kind(float(value))
+        described = "a whole number" if kind is int else "a number"
         require(
             found == float(value) and low <= found <= high,
-            f"{problem}, which must be a {'whole ' * (kind is int)}number from {low} to {high}",
+            f"{problem}, which must be {described} from {low} to {high}",
         )
         return found
 
-    def ids(key: str, value: Any = None) -> tuple[int, ...]:
-        value = config.get(key, []) if value is None else value
+    def ids(key: str, value: Any) -> tuple[int, ...]:
         listed = value if isinstance(value, list | tuple) else [value]
         return tuple(number(key, token, *_TOKEN) for token in listed)
 
-    config |= {key: number(key, config[key], *_NUMBERS[key]) for key in _NUMBERS if key in config}
+    fields = {key: value for key, value in settings.items() if key not in ("tasks", "unsupported")}
+    for key, value in settings.items():
+        if key in _NUMBERS:
+            fields[key] = number(key, value, *_NUMBERS[key])
+        elif key in _TOKEN_LISTS:
+            fields[key] = ids(key, value)
+        elif key == "decoder_start_token_id":
+            fields[key] = next(iter(ids(key, value)), None)
     require(
-        config.get("early_stopping", False) in (True, False, "never"),
-        f"the early_stopping of {checkpoint.name} must be true, false or never",
+        fields.get("early_stopping", False) in (True, False, "never"),
+        f"the early_stopping of {owner} must be true, false or never",
     )
-    with explained(f"the bad_words_ids of {checkpoint.name} are not lists of ids"):
-        words = [ids("bad_words_ids", word) for word in config.pop("bad_words_ids", [])]
-    ignored = [
+    if "bad_words_ids" in settings:
+        with explained(f"the bad_words_ids of {owner} are not lists of ids"):
+            words = [ids("bad_words_ids", word) for word in settings["bad_words_ids"]]
+        fields["bad_words_ids"] = tuple(word for word in words if word)
+    if "max_length" in fields:
+        fields.setdefault("max_new_tokens", fields["max_length"] - 1)
+    if "max_new_tokens" in fields:
+        fields["max_new_tokens"] = min(fields["max_new_tokens"], MAX_NEW_TOKENS)
+    if "min_length" in fields:
+        fields.setdefault("min_new_tokens", max(fields["min_length"] - 1, 0))
+    return fields
+
+
+def _not_applied(settings: Mapping[str, Any]) -> list[str]:
+    """Returns, as `name=value`, each setting that we neither apply nor refuse by its method."""
+    return [
         f"{key}={value}"
-        for key, value in sorted(config.items())
+        for key, value in sorted(settings.items())
         if not (_UNDERSTOOD.fullmatch(key) or key in UNSUPPORTED) and value != _NOT_APPLIED.get(key)
     ]
-    if ignored:
-        warnings.warn(
-            f"these settings of {checkpoint.name} are not applied: {', '.join(ignored)}",
-            stacklevel=2,
-        )
-
-    start = ids("decoder_start_token_id") or ids("bos_token_id")
-    require(start, f"{checkpoint.name} names no decoder_start_token_id")
-    named = config.get("max_new_tokens", config.get("max_length", 1) - 1)
-    lists = [field.name for field in dataclasses.fields(GenerationConfig) if field.default == ()]
-    config |= {name: ids(name) for name in lists}
-    config["bad_words_ids"] = tuple(word for word in words if word)
-    config["unsupported"], config["tasks"] = unsupported_in(config), _tasks_of(checkpoint)
-    config["max_new_tokens"] = min(named, MAX_NEW_TOKENS) or None
-    config.setdefault("min_new_tokens", max(config.get("min_length", 0) - 1, 0))
-    return GenerationConfig(0).overridden(config | {"decoder_start_token_id": start[0]})
 
 
 def _tasks_of(checkpoint: Checkpoint) -> dict[str, Mapping[str, Any]]:

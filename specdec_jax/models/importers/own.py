@@ -19,8 +19,9 @@ from specdec_jax.models.config import (
     StackConfig,
 )
 from specdec_jax.models.importers.checkpoint import Checkpoint
+from specdec_jax.models.importers.family import Family
+from specdec_jax.models.network import Network
 from specdec_jax.models.sublayers import Linear
-from specdec_jax.models.transformer import EncoderDecoder
 from specdec_jax.sharding import whole
 from specdec_jax.text.tokenizer import Tokenizer
 
@@ -46,7 +47,10 @@ def convert(checkpoint: Checkpoint) -> tuple[ModelConfig, Fetch]:
     return config, lambda name, shape, fill: checkpoint.tensor(name)
 
 
-def export_weights(model: EncoderDecoder) -> dict[str, np.ndarray]:
+OWN = Family(convert, tokenizer="T5")
+
+
+def export_weights(model: Network) -> dict[str, np.ndarray]:
     """Of a model in XLA's layout, without the rows that pad its vocabulary."""
     weights = {name: whole(array) for name, array in named_weights(model).items()}
     for name, table in vars(model).items():
@@ -59,7 +63,7 @@ def description(config: ModelConfig, tokenizer: Tokenizer) -> dict[str, Any]:
     """The config.json of a model that belongs to no family of transformers."""
     return {
         "model_type": FAMILY,
-        "tokenizer_class": tokenizer.kind,
+        "tokenizer_class": tokenizer.kind.name,
         "model": dataclasses.asdict(config),
     }
 

@@ -1,12 +1,15 @@
 """The files of a model, from a folder or from the Hugging Face hub."""
 
+import os
 import re
+from pathlib import PurePosixPath
 
 import huggingface_hub
 from huggingface_hub import errors
 
 from specdec_jax.errors import SpecDecError, first_line, require
 from specdec_jax.files.paths import Path, is_remote, matching, path_of
+from specdec_jax.options.decoding import HubOptions
 
 _LOG_IN = "to log in, run `hf auth login` or set HF_TOKEN"
 
@@ -14,9 +17,11 @@ _LOG_IN = "to log in, run `hf auth login` or set HF_TOKEN"
 class Repository:
     """Downloads each file when it is first needed, so a bad config fails before the weights."""
 
-    def __init__(self, name: str):
+    def __init__(self, name: str, hub: HubOptions | None = None, subfolder: str = ""):
         """`name` is a folder, a hub id, or a hub id with a revision, as in `owner/model@v2`."""
-        self.name, self._folder = name, Path(name) if path_of(name).is_dir() else None
+        self.hub, self._subfolder = hub or HubOptions(), PurePosixPath(subfolder)
+        self.name = f"{name}/{subfolder}" if subfolder else name
+        self._folder = Path(name) / subfolder if path_of(name).is_dir() else None
         require(self._folder or not is_remote(Path(name)), f"{name} is not a folder")
         self.id, _, revision = (name, "", "") if self._folder else name.partition("@")
         self.revision = revision or None
@@ -26,17 +31,23 @@ class Repository:
     def is_folder(self) -> bool:
         return self._folder is not None
 
+    @property
+    def commit(self) -> str | None:
+        """The hub's commit that the files come from, once one of them has been found."""
+        return self.revision if re.fullmatch("[0-9a-f]{40}", self.revision or "") else None
+
     def find(self, filename: str) -> Path | None:
         if self._folder:
             path = self._folder / filename
             return path if path.exists() else None
+        filename = str(self._subfolder / filename)
         if filename not in self._found:
             found = None if self._known_absent(filename) else self._download(filename)
             self._found[filename] = found
             # The hub's cache names the folder by its commit. Asking for that commit keeps the files
             # of one model together, and needs no request for those that are cached.
-            if found and "/" not in filename:
-                self.revision = found.parent.name
+            if found:
+                self.revision = found.parents[filename.count("/")].name
         return self._found[filename]
 
     def file(self, filename: str) -> Path:
@@ -50,30 +61,36 @@ class Repository:
             if latest := _latest_trainer_checkpoint(self._folder):
                 problem += f"; it holds a Trainer's checkpoints, so name one, such as {latest}"
             return SpecDecError(problem)
-        if huggingface_hub.is_offline_mode():
-            return SpecDecError(
-                f"the cache has no {what} of {self.name}, and HF_HUB_OFFLINE is set"
-            )
+        if self._is_offline:
+            cause = "--local-files-only" if self.hub.local_files_only else "HF_HUB_OFFLINE"
+            return SpecDecError(f"the cache has no {what} of {self.name}, and {cause} is set")
         return SpecDecError(f"{self.name} is not a folder, and on the hub it has no {what}")
+
+    @property
+    def _is_offline(self) -> bool:
+        return self.hub.local_files_only or huggingface_hub.is_offline_mode()
+
+    def _in_cache(self, filename: str) -> object:
+        """Returns the cached file's path, a mark that the hub lacks it, or None if unknown."""
+        folder = os.fspath(self.hub.cache_dir) if self.hub.cache_dir else None
+        return huggingface_hub.try_to_load_from_cache(self.id, filename, folder, self.revision)
 
     def _known_absent(self, filename: str) -> bool:
         """A branch may gain a file, but a commit never does."""
-        if not re.fullmatch("[0-9a-f]{40}", self.revision or ""):
+        if self.commit is None:
             return False
-        known = huggingface_hub.try_to_load_from_cache(self.id, filename, revision=self.revision)
+        known = self._in_cache(filename)
         return known is not None and not isinstance(known, str)
 
     def _download(self, filename: str) -> Path | None:
         try:
-            return Path(huggingface_hub.hf_hub_download(self.id, filename, revision=self.revision))
+            settings = {"revision": self.revision, **vars(self.hub)}
+            return Path(huggingface_hub.hf_hub_download(self.id, filename, **settings))
         except errors.LocalEntryNotFoundError as error:
             # Unreachable is not absent: going on without a generation config changes the output.
             # A mirror's plain 404 arrives as this error too.
             cause = error.__cause__
-            known = huggingface_hub.try_to_load_from_cache(
-                self.id, filename, revision=self.revision
-            )
-            if _status(cause) == 404 or known is not None or huggingface_hub.is_offline_mode():
+            if _status(cause) == 404 or self._in_cache(filename) is not None or self._is_offline:
                 return None
             raise self._failure(filename, cause or error) from error
         except errors.EntryNotFoundError:

@@ -42,9 +42,13 @@ class ConfigOnly(Checkpoint):
     def __init__(self, name: str):
         self._named = name in SHAPES and not path_of(name).is_dir()
         if self._named:
-            self.name, self.config = name, SHAPES[name]
+            self.name, self.config, self._read = name, SHAPES[name], set()
         else:
             super().__init__(name)
+
+    @property
+    def commit(self) -> str | None:
+        return None if self._named else super().commit
 
     def generation_config(self) -> dict[str, Any] | None:
         return None if self._named else super().generation_config()
@@ -52,4 +56,4 @@ class ConfigOnly(Checkpoint):
     def differ(self, name: str, other: str) -> bool:
         tied = self.config.get("tie_word_embeddings", True)
         tied &= self.config.get("scale_decoder_outputs", True)
-        return name == "lm_head.weight" and not tied
+        return name.startswith("lm_head.") and not tied

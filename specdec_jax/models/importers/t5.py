@@ -1,16 +1,31 @@
-"""Imports T5, T5 v1.1, Flan-T5 and mT5."""
+"""Imports T5, T5 v1.1, Flan-T5, mT5 and umT5."""
+
+import dataclasses
+import functools
 
 import numpy as np
+import tokenizers
 
 from specdec_jax.models.builder import Fetch, Fill, Shape
 from specdec_jax.models.config import LayerConfig, ModelConfig, RelativePositions, StackConfig
 from specdec_jax.models.importers.checkpoint import Checkpoint
+from specdec_jax.models.importers.family import Family
+from specdec_jax.text.kinds import T5_SPECIAL, T5Kind
+from specdec_jax.text.tokenizer_files import TokenizerFiles
 
 
-def convert(checkpoint: Checkpoint) -> tuple[ModelConfig, Fetch]:
+@dataclasses.dataclass(frozen=True)
+class Style:
+    """How a family differs from the others in ways that its config does not say."""
+
+    projection: str  # This is the default of `feed_forward_proj`.
+    may_scale_output: bool = True
+    bias_in_each_layer: bool = False
+
+
+def convert(style: Style, checkpoint: Checkpoint) -> tuple[ModelConfig, Fetch]:
     hf = checkpoint.config
-    multilingual = hf["model_type"] == "mt5"
-    projection = hf.get("feed_forward_proj", "gated-gelu" if multilingual else "relu")
+    projection = hf.get("feed_forward_proj", style.projection)
     activation = "gelu_new" if projection == "gated-gelu" else projection.removeprefix("gated-")
     layer = LayerConfig(
         width=hf["d_model"],
@@ -33,10 +48,11 @@ def convert(checkpoint: Checkpoint) -> tuple[ModelConfig, Fetch]:
         positions=RelativePositions(
             hf.get("relative_attention_num_buckets", 32),
             hf.get("relative_attention_max_distance", 128),
+            style.bias_in_each_layer,
         ),
         tied_head=not checkpoint.differ(tables["head"], tables["embedding"]),
         tied_embeddings=not checkpoint.differ(tables["source_embedding"], tables["embedding"]),
-        output_scale=layer.width**-0.5 if scaled and not multilingual else 1.0,
+        output_scale=layer.width**-0.5 if scaled and style.may_scale_output else 1.0,
     )
     mlp = {"gate": "wi_0", "up": "wi_1" if layer.gated else "wi", "down": "wo"}
 
@@ -59,8 +75,26 @@ def convert(checkpoint: Checkpoint) -> tuple[ModelConfig, Fetch]:
             case [stack, "norm", _]:
                 return checkpoint.tensor(f"{stack}.final_layer_norm.weight")
             case [stack, "positions"]:
-                base = f"{stack}.block.0.layer.0.SelfAttention"
-                return checkpoint.tensor(f"{base}.relative_attention_bias.weight")
+                count = getattr(config, stack).depth if style.bias_in_each_layer else 1
+                bias = "layer.0.SelfAttention.relative_attention_bias.weight"
+                names = [f"{stack}.block.{index}.{bias}" for index in range(count)]
+                return np.concatenate([checkpoint.tensor(name) for name in names])
         return checkpoint.tensor(tables[name.removesuffix(".weight")])
 
     return config, fetch
+
+
+class _UmT5Kind(T5Kind):
+    def adjust(self, backend: tokenizers.Tokenizer, files: TokenizerFiles) -> None:
+        """umT5 names T5's class, but transformers takes its `tokenizer.json` just as it is."""
+
+
+T5 = Family(functools.partial(convert, Style("relu")), tokenizer="T5")
+MT5 = Family(
+    functools.partial(convert, Style("gated-gelu", may_scale_output=False)), tokenizer="T5"
+)
+UMT5 = Family(
+    functools.partial(convert, Style("gated-gelu", bias_in_each_layer=True)),
+    tokenizer="T5",
+    tokenizer_kinds={"T5": _UmT5Kind("T5", special=T5_SPECIAL, file="spiece.model")},
+)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from specdec_jax.errors import flag, require, shown
+from specdec_jax.errors import flag, option, require, shown
 from specdec_jax.options.decoding import DecodeOptions
 
 
@@ -71,5 +71,5 @@ def require_supported(model: str, settings: Mapping[str, Any], options: DecodeOp
     require(
         not refused,
         f"the generation config of {model} has {values}, which would change this output and "
-        f"cannot be applied here; to decode anyway, give --ignore-settings {' '.join(relevant)}",
+        f"cannot be applied here; to decode anyway, give {option('ignore_settings', relevant)}",
     )

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import IO, NamedTuple
 
 from specdec_jax.drafters.kinds import recorded_width
-from specdec_jax.errors import require
+from specdec_jax.errors import option, require
 from specdec_jax.files.examples import Example
 from specdec_jax.files.paths import Path, is_remote
 from specdec_jax.functional.rules import Rules
@@ -20,6 +20,7 @@ from specdec_jax.options.decoding import DecodeOptions
 from specdec_jax.options.training import DistillConfig
 from specdec_jax.runtime import hosts
 from specdec_jax.runtime.pretrained import Pretrained, source_limit
+from specdec_jax.runtime.progress import progress_bar, say
 from specdec_jax.runtime.sources import SourceEncoder
 from specdec_jax.sharding import Share
 from specdec_jax.training import records
@@ -28,7 +29,6 @@ from specdec_jax.training.data.sample import Spool, affordable
 from specdec_jax.training.data.shards import Shard, write_shard
 from specdec_jax.training.data.teacher import Teacher
 from specdec_jax.training.migrations import recorded_source_limit
-from specdec_jax.training.progress import progress_bar, say
 from specdec_jax.training.records import DATA, RUN, Manifest, shard_path
 
 # A shard closes at this many source tokens: for t5-small, 2,000 sentences and 200 MB.
@@ -65,6 +65,7 @@ def distill(
     """
     options = _options(config, model, folder)
     encoder = SourceEncoder(model, options)
+    say("reading and checking the input")
     # The whole input is checked before hours go into it, and standard input can be read only once.
     with claimed(folder, DATA), tempfile.TemporaryFile("w+") as file:
         spool, earlier = Spool(_checked(examples, encoder), file), records.recorded(folder, DATA)
@@ -95,7 +96,8 @@ def distill(
             require(
                 needed <= _room(folder),
                 f"distilling needs about {needed / 1e9:.1f} GB in {folder}, and "
-                f"{_room(folder) / 1e9:.1f} GB is free; use another disk, or --states recomputed",
+                f"{_room(folder) / 1e9:.1f} GB is free; use another disk, "
+                f"or {option('states', 'recomputed')}",
             )
             hosts.once(lambda: records.write(folder, DATA, vars(manifest)))
             if size:
@@ -112,7 +114,7 @@ def distill(
 def _stored_width(config: DistillConfig, model: Pretrained, folder: Path) -> int:
     """Returns the width of the states to store, or 0 if the data holds token ids alone."""
     width = recorded_width(config.kind, model.config.width)
-    if not width:
+    if not width or width != model.config.encoder.layer.width:  # No drafter could read those.
         return 0
     if records.recorded(folder, DATA):
         states = "stored" if Manifest.read(folder).states else "recomputed"

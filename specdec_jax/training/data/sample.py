@@ -8,6 +8,7 @@ from typing import IO
 
 from specdec_jax.files.examples import Example
 from specdec_jax.runtime import hosts
+from specdec_jax.runtime.progress import say
 from specdec_jax.training.data.teacher import Teacher
 
 _PILOT_BATCHES = 4
@@ -41,6 +42,7 @@ def affordable(
     size = _PILOT_BATCHES * teacher.batch
     if spool.count <= 8 * size * teacher.shares:
         return None
+    say("compiling the model, and timing it on a few lines")
     began, compiled = time.monotonic(), teacher.compiling
     count = sum(1 for _ in teacher.decode([encode(each) for each in spool.sample(size)]))
     seconds = time.monotonic() - began - (teacher.compiling - compiled)

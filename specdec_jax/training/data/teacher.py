@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from specdec_jax.errors import if_out_of_memory
+from specdec_jax.errors import if_out_of_memory, option
 from specdec_jax.functional.policies import Policy
 from specdec_jax.options.decoding import DecodeOptions
 from specdec_jax.runtime.batching import Request, Sources
@@ -17,7 +17,6 @@ from specdec_jax.runtime.worker import Worker
 from specdec_jax.training.data.shards import Sentence
 
 _SMALLEST_DEFAULT_BATCH = 32  # Distilling needs throughput alone, so a CPU takes more than usual.
-_LESS_MEMORY = "lower --distill-batch-size, or split the model with --mesh model=N"
 
 
 def distilling_planner(
@@ -52,7 +51,8 @@ class Teacher:
 
     def decode(self, sources: Sources) -> Iterator[tuple[int, Sentence]]:
         """Yields the index and the sentence of each of this host's sources, as they finish."""
-        with if_out_of_memory(_LESS_MEMORY), Worker[tuple[int, Decoded]]() as device:
+        advice = f"lower --distill-batch-size, or split the model with {option('mesh', 'model=N')}"
+        with if_out_of_memory(advice), Worker[tuple[int, Decoded]]() as device:
             device.start(self._outputs(sources))
             for index, decoded in device.results():
                 source, output = np.array(sources[index], np.int32), np.array(decoded.ids, np.int32)

@@ -11,7 +11,8 @@ import numpy as np
 from specdec_jax.drafters.card import Card, holds_drafter
 from specdec_jax.drafters.copy import CopyDrafter
 from specdec_jax.drafters.kinds import part, recorded_width
-from specdec_jax.errors import explained, flag, require
+from specdec_jax.drafters.storage import load_drafter
+from specdec_jax.errors import explained, flag, option, require
 from specdec_jax.files.paths import Path
 from specdec_jax.kernels.xla import XlaKernels
 from specdec_jax.models.batch import Batch
@@ -20,6 +21,7 @@ from specdec_jax.options.training import FROM_SCRATCH, DrafterConfig
 from specdec_jax.runtime import hosts
 from specdec_jax.runtime.pairing import design_of
 from specdec_jax.runtime.pretrained import Pretrained
+from specdec_jax.runtime.progress import say
 from specdec_jax.sharding import Layout
 from specdec_jax.training import records
 from specdec_jax.training.checkpoints import RunState, has_checkpoint
@@ -29,8 +31,8 @@ from specdec_jax.training.data.states import with_states
 from specdec_jax.training.data.stream import Stream
 from specdec_jax.training.drafter.adapt import adapted_network, choose_start
 from specdec_jax.training.drafter.best import BestDrafter
+from specdec_jax.training.drafter.speed import Speed, speed_over_copy
 from specdec_jax.training.migrations import upgrade_tree_run
-from specdec_jax.training.progress import say
 from specdec_jax.training.records import OWN_DATA, RUN, Manifest
 from specdec_jax.training.trainer import fit
 from specdec_jax.training.update import Loss, Updater
@@ -49,6 +51,7 @@ def train_drafter(config: DrafterConfig, given: Collection[str], started: float)
         "give --output a new folder, and name this one in --start-from",
     )
     model = Pretrained.load(config.model, config.loading, bulk=True)
+    part(config.kind, "training").check_model(model.config)
     verifier, start = model.verifier, None
     if not resuming:
         config, start = choose_start(config, {*given, *earlier}, model)
@@ -59,9 +62,11 @@ def train_drafter(config: DrafterConfig, given: Collection[str], started: float)
     if start and "start_from" in given:
         say(f"starting from the drafter {config.start_from}")
     elif start:
-        say(f"starting from the drafter {config.start_from}; --start-from none trains from scratch")
+        from_scratch = option("start_from", FROM_SCRATCH)
+        say(f"starting from the drafter {config.start_from}; {from_scratch} trains from scratch")
 
     data, manifest = _data(config, model, started)
+    say("reading the distilled data, and building the drafter")
     width = 0
     if manifest.states and config.READS_STATES:
         width = recorded_width(manifest.kind, model.config.width)
@@ -96,10 +101,21 @@ def train_drafter(config: DrafterConfig, given: Collection[str], started: float)
     stream = Stream(corpus, config, layout, width)
     baseline_metric = None if config.start_from in (None, FROM_SCRATCH) else "tokens_per_step"
     state = fit(config, updater, stream, kept.consider, baseline_metric, started)
-    return _summary(config, corpus, state, kept)
+    return _summary(config, corpus, state, kept, _speed(config, model, corpus))
 
 
-def _summary(config: DrafterConfig, corpus: Corpus, state: RunState, kept: BestDrafter) -> str:
+def _speed(config: DrafterConfig, model: Pretrained, corpus: Corpus) -> Speed | None:
+    if not config.timing_seconds:
+        return None
+    say("timing the best drafter against `copy`")
+    drafter = load_drafter(config.output, Card.read(config.output), model.verifier)
+    sources = [sentence.source.tolist() for sentence in corpus.held_out]
+    return speed_over_copy(model, drafter, config.decoding, sources, config.timing_seconds)
+
+
+def _summary(
+    config: DrafterConfig, corpus: Corpus, state: RunState, kept: BestDrafter, speed: Speed | None
+) -> str:
     copying = kept.measure(CopyDrafter(config.block_size)).tokens_per_step
     lines = [
         f"trained on {corpus.lines} lines for {state.steps} steps "
@@ -107,6 +123,11 @@ def _summary(config: DrafterConfig, corpus: Corpus, state: RunState, kept: BestD
         f"tokens per step on {len(corpus.held_out)} held-out lines at k={config.block_size}, "
         f"and `copy` gives {copying:.2f}"
     ]
+    if speed is not None:
+        lines.append(
+            f"at batch 1 on this device it decodes at {speed.over_copy:.2f}x the speed of `copy`, "
+            f"over {speed.sources} held-out lines"
+        )
     if not math.isnan(state.baseline):
         start = f"it started from {config.start_from}, which gave {state.baseline:.2f}"
         lines.append(start if kept.best > state.baseline else f"nothing improved: {start}")
@@ -114,9 +135,14 @@ def _summary(config: DrafterConfig, corpus: Corpus, state: RunState, kept: BestD
         lines.append(
             "it is no better than `copy`, so use that, or train for longer or on more text"
         )
+    elif speed is not None and speed.over_copy < 1:
+        lines.append(
+            "its drafts cost more here than they save, so use `copy`, or train for longer; "
+            "on an accelerator it may still be the faster"
+        )
     else:
         lines.append(
-            f"decode with --drafter {config.output}; "
+            f"decode with {option('drafter', str(config.output))}; "
             "the folders inside it are needed only to train on"
         )
     return "\n".join(lines)

@@ -23,8 +23,8 @@ from specdec_jax.models.importers import export, own
 from specdec_jax.models.importers.checkpoint import Checkpoint
 from specdec_jax.models.importers.families import family_of
 from specdec_jax.models.layers import Dropout, keep_all
+from specdec_jax.models.network import Network
 from specdec_jax.models.regularization import dropout, smoothed_cross_entropy
-from specdec_jax.models.transformer import EncoderDecoder
 from specdec_jax.runtime import hosts
 from specdec_jax.runtime.pretrained import Conventions
 from specdec_jax.training.data.batches import in_order
@@ -73,13 +73,13 @@ def new_model(config: VerifierConfig, vocab_size: int) -> tuple[ModelConfig, Fet
 
 
 def loss(
-    config: VerifierConfig, model: EncoderDecoder, _: None, batch: Batch, key: Array, spent: float
+    config: VerifierConfig, model: Network, _: None, batch: Batch, key: Array, spent: float
 ) -> tuple[Array, Array]:
     return _summed(model, batch, dropout(key, config.dropout), config.label_smoothing)
 
 
 def _summed(
-    model: EncoderDecoder, batch: Batch, drop: Dropout = keep_all, smoothing: float = 0
+    model: Network, batch: Batch, drop: Dropout = keep_all, smoothing: float = 0
 ) -> tuple[Array, Array]:
     """The cross-entropy summed over the output tokens, and their number."""
     real = batch.output != NOTHING
@@ -129,7 +129,7 @@ class BestVerifier:
         saved = self._folder / "config.json"
         self.best: float = read_json(saved)["held_out_loss"] if saved.exists() else math.inf
 
-    def consider(self, model: EncoderDecoder) -> Fit:
+    def consider(self, model: Network) -> Fit:
         batches = in_order(self._corpus.held_out, _ROWS, 0, self._corpus.start_token)
         total, tokens = np.sum([jax.device_get(_measure(model, batch)) for batch in batches], 0)
         fit = Fit(float(total / tokens))

@@ -4,14 +4,13 @@ import hashlib
 import itertools
 import json
 import math
-import warnings
 from collections.abc import Iterator
 
 import numpy as np
 import tokenizers
 from tokenizers import decoders, normalizers, pre_tokenizers, processors
 
-from specdec_jax.errors import require
+from specdec_jax.errors import option, require, warn
 from specdec_jax.files import rows
 from specdec_jax.files.examples import Example
 from specdec_jax.files.paths import Path, local_copy, write_whole
@@ -115,11 +114,12 @@ def write_shards(config: VerifierConfig, model: Conventions, folder: Path) -> No
             require(
                 options.cuts_sources or not sides[1].truncated,
                 f"the target of {pair.place} is over the cap of {longest} tokens for an output; "
-                "give --truncate to cut it, or raise the cap and start in a new folder",
+                f"give {option('truncate', True)} to cut it, "
+                "or raise the cap and start in a new folder",
             )
             if any(side.truncated for side in sides):
                 cut += 1
             sentences.append(Sentence.of_ids(*(np.array(side.ids, np.int32) for side in sides)))
         write_shard(shard_path(folder, number), sentences)
     if cut:
-        warnings.warn(f"{cut} pairs were cut to fit the model", stacklevel=2)
+        warn(f"{cut} pairs were cut to fit the model", stacklevel=2)

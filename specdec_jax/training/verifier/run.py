@@ -3,7 +3,7 @@
 import functools
 import math
 
-from specdec_jax.errors import require
+from specdec_jax.errors import option, require
 from specdec_jax.kernels.cpu import limit_threads
 from specdec_jax.kernels.xla import XlaKernels
 from specdec_jax.models.builder import Builder, Fetch
@@ -87,7 +87,8 @@ def train_verifier(config: VerifierConfig, started: float) -> str:
     if not math.isnan(state.baseline):
         start = f"it started from {config.model}, whose loss was {state.baseline:.3f}"
         lines.append(start if kept.best < state.baseline else f"nothing improved: {start}")
-    lines.append(f"decode with --model {folder}; the folders inside it are needed only to train on")
+    usage = f"decode with {option('model', str(folder))}"
+    lines.append(f"{usage}; the folders inside it are needed only to train on")
     return "\n".join(lines)
 
 

@@ -1,0 +1,49 @@
+"""Runs a study from the arguments of `specdec_jax.evaluate`."""
+
+import dataclasses
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import jax
+
+from specdec_jax.evaluation.study.methods import Contender
+from specdec_jax.evaluation.study.options import StudyOptions
+from specdec_jax.evaluation.study.table import checksum_of, run_study
+from specdec_jax.files.destinations import check_plots, check_report
+from specdec_jax.files.examples import Example
+from specdec_jax.files.python_inputs import with_targets
+from specdec_jax.models.importers.implied_options import with_implied_options
+from specdec_jax.runtime.pretrained import Pretrained
+from specdec_jax.training.config_file import typed
+
+
+def study_from_keywords(
+    model: Pretrained,
+    has_own_weights: bool,
+    rule: object,
+    contenders: Sequence[Contender],
+    examples: list[Example],
+    references: Sequence[Iterable[str]],
+    flags: dict[str, Any],
+) -> list[dict[str, Any]]:
+    """Returns the rows of the table. `rule` is the user's own acceptance rule, or None."""
+    given = {name: value for name, value in flags.items() if value is not None}
+    given = with_implied_options(StudyOptions, given, model.generation)
+    sweep = StudyOptions(**typed(StudyOptions, given))
+    sweep.require_libraries(scored=bool(references))
+    paired = [with_targets(examples, texts, "references") for texts in references]
+    # These say what was measured, as a command's flags do.
+    checksums = " and ".join(map(checksum_of, paired or [examples]))
+    settings = vars(sweep) | {
+        "model": f"{model.name}, weights {model.identity.digest}",
+        "weight_types": sorted({str(leaf.dtype) for leaf in jax.tree.leaves(model.verifier)}),
+        "drafter": [contender.name for contender in contenders],
+        "acceptance": type(rule).__name__ if rule else None,
+        "input": f"{len(examples)} rows with the checksum {checksums}",
+    }
+    check_report(settings)
+    check_plots(settings)
+    targets = [[str(example.target) for example in each] for each in paired]
+    resumable = not (has_own_weights or rule)
+    study = run_study(contenders, examples, targets, sweep, settings, resumable)
+    return [dataclasses.asdict(row) for row in study.rows]

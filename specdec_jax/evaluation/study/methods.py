@@ -1,0 +1,99 @@
+"""The ways of decoding that a study compares."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Iterator, Sequence
+
+from specdec_jax.drafters.protocol import checked_block_size
+from specdec_jax.evaluation.bench.system import System
+from specdec_jax.evaluation.bench.timing import MakeJob, Ours
+from specdec_jax.evaluation.study.options import StudyOptions
+from specdec_jax.evaluation.study.outcomes import Method
+from specdec_jax.files.examples import Example
+from specdec_jax.functional.policies import Drafts
+from specdec_jax.runtime.job import Job
+
+_PAPERS_BEAMS = 5
+
+
+@dataclasses.dataclass(frozen=True)
+class Contender:
+    """The model with one of the drafters to compare."""
+
+    name: str
+    make_job: MakeJob
+    make_job_with_own_rule: MakeJob | None = None
+
+
+class Lineup:
+    """Makes the systems to time at each batch size."""
+
+    def __init__(
+        self, contenders: Sequence[Contender], sources: list[Example], sweep: StudyOptions
+    ):
+        self._sources, self._sweep = sources, sweep
+        # Making a job gives each warning once. The settings of beams have an effect in a later one.
+        options = dataclasses.replace(sweep.decoding, length_penalty=None, early_stopping=None)
+        self._drafters: dict[str, tuple[Contender, Job]] = {}
+        for number, contender in enumerate(contenders, 1):
+            job = contender.make_job(options, sources)
+            name = job.engine.drafter_name
+            if name in self._drafters:  # Two objects of one class have the same name.
+                name = f"{name} #{number}"
+            self._drafters[name] = contender, job
+        self._first, self.job = next(iter(self._drafters.values()))
+
+    @property
+    def origins(self) -> dict[str, str | None]:
+        return {name: job.engine.drafter_origin for name, (_, job) in self._drafters.items()}
+
+    def systems(self, batch_size: int) -> dict[Method, System]:
+        """Returns a system for each method. Greedy decoding comes first."""
+        systems: dict[Method, System] = {}
+        for method, make_job in self._methods(batch_size):
+            options = dataclasses.replace(
+                self._sweep.decoding,
+                batch_size=batch_size,
+                block_size=method.block_size,
+                tree_size=method.tree_size,
+                beta=method.beta,
+                tau=method.tau,
+                num_beams=method.num_beams,
+            )
+            systems[method] = Ours(functools.partial(make_job, drafts=method.drafts), options)
+        return systems
+
+    def _methods(self, batch_size: int) -> Iterator[tuple[Method, MakeJob]]:
+        yield Method("greedy"), self._first.make_job
+        if (beams := self._beams()) > 1:
+            yield Method("beam", num_beams=beams), self._first.make_job
+        for name, (contender, job) in self._drafters.items():
+            if job.engine.drafter is not None:
+                yield from self._drafting_methods(name, contender, job, batch_size)
+
+    def _beams(self) -> int:
+        named = self.job.model.generation_for(self.job.options).num_beams
+        return self._sweep.num_beams or (named if named > 1 else _PAPERS_BEAMS)
+
+    def _drafting_methods(
+        self, name: str, contender: Contender, job: Job, batch_size: int
+    ) -> Iterator[tuple[Method, MakeJob]]:
+        sweep, drafter, make_job = self._sweep, job.engine.drafter, contender.make_job
+        options = dataclasses.replace(sweep.decoding, batch_size=batch_size)
+        if sweep.tune:
+            fastest = make_job(options, self._sources).tune().best()
+            yield Method.drafting("exact", name, fastest, tuned=True), make_job
+        asked = [Drafts(checked_block_size(k, drafter.max_block_size)) for k in sweep.block_size]
+        asked += [Drafts(size, tree=True) for size in sweep.tree_size]
+        for drafts in asked or [Drafts(drafter.block_size)]:
+            yield Method.drafting("exact", name, drafts), make_job
+            if contender.make_job_with_own_rule:
+                yield Method.drafting("own", name, drafts), contender.make_job_with_own_rule
+            for beta, tau in itertools.product(sweep.beta, sweep.tau):
+                if beta == 1:
+                    continue
+                if not asked:  # Relaxed mode has default drafts of its own.
+                    relaxed = dataclasses.replace(options, beta=beta)
+                    drafts = make_job(relaxed, self._sources[:1]).choice.first
+                yield Method.drafting("relaxed", name, drafts, beta=beta, tau=tau), make_job

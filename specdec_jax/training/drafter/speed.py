@@ -1,0 +1,65 @@
+"""Times a trained drafter against `copy`, since more tokens per step need not be faster."""
+
+import collections
+import dataclasses
+import statistics
+import time
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from specdec_jax.drafters.copy import CopyDrafter
+from specdec_jax.drafters.protocol import Drafter
+from specdec_jax.options.decoding import DecodeOptions
+from specdec_jax.runtime import hosts
+from specdec_jax.runtime.batching import Request, bucket
+from specdec_jax.runtime.engine import Engine
+from specdec_jax.runtime.planner import Planner
+from specdec_jax.runtime.pretrained import Pretrained
+
+_FEWEST_SOURCES = 3
+
+
+class Speed(NamedTuple):
+    over_copy: float
+    sources: int
+
+
+class _Decoder:
+    """Decodes one source at a time, with the drafts that a short job would use."""
+
+    def __init__(self, model: Pretrained, drafter: Drafter, options: DecodeOptions):
+        self._engine = Engine(model.verifier, drafter, model.layout)
+        planner = Planner(self._engine, model.policy(options), batch_size=1)
+        self._scheduler, self._plan = planner.scheduler(), planner.plan_for(0)
+
+    def seconds_for(self, source: list[int]) -> float:
+        """Returns the time from the encoder to the last token, without any compiling."""
+        programs = self._engine.programs
+        began, compiled = time.perf_counter(), programs.compile_seconds
+        collections.deque(self._scheduler.decode([Request(0, source)], self._plan), maxlen=0)
+        return time.perf_counter() - began - (programs.compile_seconds - compiled)
+
+
+def speed_over_copy(
+    model: Pretrained,
+    drafter: Drafter,
+    options: DecodeOptions,
+    sources: Sequence[list[int]],
+    seconds: float,
+) -> Speed:
+    """Lets the two drafters take turns on the sources, in exact mode, for about that long."""
+    options = dataclasses.replace(options, num_beams=1)
+    trained, copying = (_Decoder(model, each, options) for each in (drafter, CopyDrafter()))
+    # Sources of other lengths would need programs of their own.
+    usual = statistics.median_low(bucket(len(source)) for source in sources)
+    sources = [source for source in sources if bucket(len(source)) == usual]
+    for decoder in (trained, copying):  # A program's first run is slower than its later ones.
+        decoder.seconds_for(sources[0])
+    own, theirs, count = 0.0, 0.0, 0
+    for source in sources:
+        own += trained.seconds_for(source)
+        theirs += copying.seconds_for(source)
+        count += 1
+        if count >= _FEWEST_SOURCES and hosts.highest(own + theirs) > seconds:
+            break
+    return Speed(float(hosts.highest(theirs / own)), count)
