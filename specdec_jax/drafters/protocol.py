@@ -42,6 +42,9 @@ class Drafter(Protocol):
             probability of acceptance falls below `least`.
         costs(verifier) gives its arithmetic for a block, and for each draft in it, in multiples of
             the verifier's for one position. Without it, drafting is taken to be free.
+
+    With `forks = True` it promises that it has `draft_likely`, and that its state does not depend
+    on an output's last token. Relaxed mode may then ask for a chain after another last token too.
     """
 
     @property
@@ -67,6 +70,10 @@ class Drafter(Protocol):
 
 def drafts_trees(drafter: Drafter) -> bool:
     return getattr(drafter, "draft_tree", None) is not None
+
+
+def drafts_forks(drafter: Drafter) -> bool:
+    return getattr(drafter, "forks", False)
 
 
 def within_limit(drafter: Drafter, k: int) -> int:

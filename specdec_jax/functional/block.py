@@ -47,6 +47,25 @@ class Block:
         depths = sees.sum(axis=2, dtype=jnp.int32) - 1
         return cls(jnp.where(offered, tokens, NO_GUESS), depth, parents, depths, sees)
 
+    def beside(self, other: "Block") -> "Block":
+        """Returns one block with the nodes of two chains, and so with two roots.
+
+        The nodes that are offered come first, because the CPU kernels skip only a block's end.
+        """
+        tokens = jnp.concatenate([self.tokens, other.tokens], axis=1)
+        order = jnp.argsort(tokens == NO_GUESS, axis=1, stable=True).astype(jnp.int32)
+        is_other = order > self.depth
+        depths = jnp.where(is_other, order - self.depth - 1, order)
+        in_one_chain = is_other[:, :, None] == is_other[:, None]
+        is_parent = in_one_chain & (depths[:, None] == (depths[:, :, None] - 1).clip(0))
+        return Block(
+            tokens=along(tokens, order),
+            depth=max(self.depth, other.depth),
+            parents=jnp.argmax(is_parent, axis=2).astype(jnp.int32),
+            depths=depths,
+            sees=in_one_chain & (depths[:, None] <= depths[:, :, None]),
+        )
+
     def span(self, cursor: Array, tokens_left: Array) -> Span:
         """Returns where the block stands. Each output may get `tokens_left[B]` more tokens."""
         nodes = jnp.arange(self.tokens.shape[1], dtype=jnp.int32)
@@ -75,7 +94,7 @@ class Block:
         by_depth = jnp.where(on_the_way, tokens[:, None, :, None], 0).sum(axis=2, dtype=jnp.int32)
         depth = (jnp.arange(progress.tokens.shape[1]) - progress.cursor[:, None])[:, None]
         drafted = jnp.take_along_axis(by_depth, depth.clip(0), axis=2, mode="clip")
-        return jnp.where(depth > 0, drafted, progress.tokens[:, None])
+        return jnp.where(depth >= 0, drafted, progress.tokens[:, None])
 
 
 def along(values: Array, nodes: Array) -> Array:

@@ -18,7 +18,7 @@ from specdec_jax.functional.policies import Policy
 from specdec_jax.functional.sampling import sequence_keys
 from specdec_jax.functional.scoring import check_batch, recorded_states, teacher_force
 from specdec_jax.functional.speculation import accept, draft, verify
-from specdec_jax.functional.state import History, Output, State
+from specdec_jax.functional.state import History, Output, RunnerUp, State
 from specdec_jax.functional.transforms import refusing_gradients, sharded_like_the_batch
 from specdec_jax.models.protocol import OptimizedVerifier, Source, Verifier
 
@@ -102,10 +102,10 @@ def cache_slots(
         return beam.cache_slots(verifier, policy.beam, output_slots)
     drafts = policy.drafts_for(verifier, drafter)
     if not getattr(verifier, "drops_overflow", False):
-        return output_slots + 1 + drafts.size
-    if drafts.tree:
+        return output_slots + 1 + drafts.nodes
+    if drafts.tree or drafts.forks:
         # Each node needs a slot, even one token from the cap. A TPU tiles by multiples of 8.
-        return output_slots + -(-drafts.size // 8) * 8
+        return output_slots + -(-drafts.nodes // 8) * 8
     return output_slots
 
 
@@ -174,6 +174,7 @@ def prefill(
         else None,
         cache=cache,
         drafter=drafter_state,
+        runner_up=RunnerUp.absent(batch, policy.logprobs) if drafts.forks else None,
     )
 
 

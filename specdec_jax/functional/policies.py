@@ -7,7 +7,13 @@ from typing import Any, NamedTuple
 import flax.struct
 import numpy as np
 
-from specdec_jax.drafters.protocol import Drafter, checked_block_size, drafts_trees, within_limit
+from specdec_jax.drafters.protocol import (
+    Drafter,
+    checked_block_size,
+    drafts_forks,
+    drafts_trees,
+    within_limit,
+)
 from specdec_jax.errors import require, shown
 from specdec_jax.functional.acceptance import AcceptanceRule, Relaxation
 from specdec_jax.functional.rules import Rules
@@ -25,6 +31,8 @@ from specdec_jax.options.decoding import (
 
 # Where no cap is named, it grows with the source from the first of these to the second.
 _SHORTEST_CAP, _LONGEST_CAP = 256, 8192
+# Relaxed output depends on the drafts, so these two are the same on every device.
+FORK_LENGTH, RELAXED_MIN_PROBABILITY = 7, 0.1
 _EARLY_STOPPING: dict[bool | str, str] = {True: "full", False: "likely"}
 # These options need a tokenizer or the scheduler, so `policy` does not take them.
 _HOST_OPTIONS = {"bad_words", "target_prefix", "split", "keep_special_tokens"}
@@ -38,12 +46,19 @@ class Drafts(NamedTuple):
     tree: bool = False
     min_probability: float = 0.0  # A chain may stop once it is less likely than this to pass.
     depth: int | None = None  # The most drafts on one path of a tree, if that is limited.
+    forks: bool = False  # Whether a chain may have a second one beside it, as forks.py describes.
+
+    @property
+    def nodes(self) -> int:
+        """The most nodes that a block has beside the last accepted token."""
+        return self.size + (1 + FORK_LENGTH if self.forks else 0)
 
     def __str__(self) -> str:
         if self.tree:
             return f"a tree of {self.size}"
         if self.min_probability:
-            return f"k={self.size} while p>={self.min_probability:g}"
+            chain = f"k={self.size} while p>={self.min_probability:g}"
+            return f"{chain} with forks" if self.forks else chain
         return f"k={self.size}"
 
 
@@ -66,7 +81,7 @@ class Policy:
 
     rules: Rules
     acceptance: AcceptanceRule | None = None  # None means exact mode.
-    # None means a chain of the drafter's own `block_size`.
+    # None means a chain of the drafter's own `block_size`, which in relaxed mode may fork.
     drafts: Drafts | None = flax.struct.field(pytree_node=False, default=None)
     sampling: Sampling | None = None
     beam: Beam | None = None
@@ -88,12 +103,17 @@ class Policy:
         """Returns the drafts that this verifier and drafter will really use."""
         if drafter is None or self.beam is not None:
             return Drafts()
+        is_relaxed = isinstance(self.acceptance, Relaxation)
+        can_fork = is_relaxed and drafts_forks(drafter) and verifies_trees(verifier)
         drafts = self.drafts
         if drafts is None:
-            return Drafts(within_limit(drafter, drafter.block_size))
+            drafts = Drafts(within_limit(drafter, drafter.block_size))
+            if can_fork:
+                drafts = drafts._replace(min_probability=RELAXED_MIN_PROBABILITY)
         if not drafts.tree:
             checked_block_size(drafts.size, drafter.max_block_size)
-            return drafts
+            # A chain of a fixed length keeps to the paper's rule, which has no forks.
+            return drafts._replace(forks=can_fork and drafts.min_probability > 0)
         if drafts_trees(drafter) and verifies_trees(verifier):
             return drafts
         return Drafts(within_limit(drafter, min(drafts.size, drafts.depth or drafts.size)))
@@ -183,7 +203,7 @@ def policy_of(
         )
         return dataclasses.replace(policy, sampling=sampling)
     if options.beta > 1:
-        acceptance = Relaxation(options.beta, options.tolerance)
+        acceptance = Relaxation.of(options.beta, options.tolerance)
     return dataclasses.replace(policy, acceptance=acceptance)
 
 

@@ -16,14 +16,16 @@ from jax import Array
 
 from specdec_jax.drafters.protocol import NO_GUESS, Drafter, Progress
 from specdec_jax.errors import require
-from specdec_jax.functional.acceptance import accepted_tokens, choose_path, passes
+from specdec_jax.functional.acceptance import Judgement, Relaxation, accepted_tokens, choose_path
 from specdec_jax.functional.block import Block, along, written
+from specdec_jax.functional.forks import runner_up_at, with_chosen_root, with_fork
 from specdec_jax.functional.policies import Drafts, Policy
-from specdec_jax.functional.rules import Prefixes, apply_rules, best_allowed
+from specdec_jax.functional.rules import Prefixes, apply_rules, best_allowed, top_allowed
 from specdec_jax.functional.sampling import sample_tokens
 from specdec_jax.functional.state import HiddenStates, History, State
 from specdec_jax.functional.transforms import sharded_like_the_batch
 from specdec_jax.functional.verifiers import kernels_of, log_probabilities, run_decoder, top_tokens
+from specdec_jax.kernels.cpu import CpuKernels
 from specdec_jax.kernels.limits import Limits
 from specdec_jax.models.protocol import DecoderOutput, Verifier
 
@@ -35,6 +37,7 @@ class Verified:
     tokens: Array  # [B, T]: the token that it would write after each node, greedy or sampled
     scores: Array  # [B, T, V]: its logits after the generation rules
     output: DecoderOutput
+    judgement: Judgement | None = None  # Only a rule other than exact mode's needs one.
 
 
 @sharded_like_the_batch
@@ -60,6 +63,8 @@ def draft(
         block = Block.tree(last, tree, verifier.vocab_size)
     else:
         block = Block.chain(last, jnp.asarray(drafts, jnp.int32), verifier.vocab_size)
+    if wanted.forks:
+        block = with_fork(block, verifier, drafter, state)
     return block, dataclasses.replace(state, drafter=drafter_state)
 
 
@@ -87,15 +92,40 @@ def verify(
     def best_under(limits: Limits) -> Array:
         return top_tokens(verifier, output, limits, span.live, count=1)[1][:, :, 0]
 
+    rule, judgement = policy.acceptance, None
     if policy.sampling is not None:
         assert state.keys is not None
         sampling, keys = policy.sampling, state.keys
         tokens = sample_tokens(verifier, output, span.live, rules, prefixes, sampling, keys)
-    elif policy.acceptance is not None:
-        tokens = kernels_of(verifier).argmax(scores)
+    elif rule is not None and block.depth:
+        tokens, judgement = _judged(verifier, block, output, span.live, scores, prefixes, policy)
     else:  # Exact mode reads no scores, so the CPU kernels can skip most of the output head.
         tokens = best_allowed(rules, best_under, prefixes)
-    return Verified(tokens, scores, output), dataclasses.replace(state, cache=cache)
+    return Verified(tokens, scores, output, judgement), dataclasses.replace(state, cache=cache)
+
+
+def _judged(
+    verifier: Verifier,
+    block: Block,
+    output: DecoderOutput,
+    live: Array,
+    scores: Array,
+    prefixes: Prefixes,
+    policy: Policy,
+) -> tuple[Array, Judgement]:
+    """Returns the verifier's best token after each node, and the acceptance rule's judgement."""
+    rule, kernels = policy.acceptance, kernels_of(verifier)
+    assert rule is not None
+    is_on_cpu = isinstance(kernels, CpuKernels)
+    if not (isinstance(rule, Relaxation) and is_on_cpu and 0 < rule.candidates < scores.shape[2]):
+        best = kernels.argmax(scores)
+        return best, Judgement.of_scores(block, scores, best, rule)
+
+    def top_under(limits: Limits) -> tuple[Array, Array]:
+        return top_tokens(verifier, output, limits, live, rule.candidates, normalize="after")
+
+    logprobs, tokens = top_allowed(policy.rules, top_under, prefixes, renormalize=True)
+    return tokens[:, :, 0], Judgement.of_best(block, logprobs, tokens, rule)
 
 
 @sharded_like_the_batch
@@ -112,17 +142,20 @@ def accept(
 
     Rejected drafts need no undoing, because the next step overwrites them in the KV cache.
     """
-    before, cache, end_tokens = state.progress, state.cache, policy.rules.end_tokens
-    left = _tokens_left(state, policy)
+    cache, end_tokens, left = state.cache, policy.rules.end_tokens, _tokens_left(state, policy)
     drafts, own_tokens, output = block.tokens[:, 1:], verified.tokens, verified.output
-    passed = passes(block, verified.scores, own_tokens, policy.acceptance)
+    judgement, fork = verified.judgement, state.runner_up
+    passed = drafts == block.of_parents(own_tokens) if judgement is None else judgement.passed
     if block.parents is not None:  # One path of the tree stays, and is a chain from here on.
-        path_scores = None if policy.acceptance is None else verified.scores
-        path, passed = choose_path(block, passed, path_scores, left, end_tokens)
+        margin = None if fork is None else fork.margin
+        path, passed = choose_path(block, passed, judgement, left, end_tokens, margin)
         drafts = jnp.where(path > 0, along(block.tokens, path), NO_GUESS)[:, 1:]
         own_tokens, output = jax.tree.map(lambda part: along(part, path), (own_tokens, output))
-        cache = verifier.keep_path(cache, before.cursor, path)  # type: ignore[attr-defined]
+        cache = verifier.keep_path(cache, state.lengths, path)  # type: ignore[attr-defined]
+        if fork is not None:
+            state = with_chosen_root(state, block, path[:, 0])
 
+    before = state.progress
     tokens, count, ended = accepted_tokens(drafts, passed, own_tokens, left, end_tokens)
     after = Progress(
         tokens=written(before.tokens, tokens, before.cursor + 1),
@@ -130,6 +163,17 @@ def accept(
         done=ended | (count == left),
     )
     changes = {"progress": after, "cache": cache}
+    if fork is not None:
+        assert judgement is not None and isinstance(policy.acceptance, Relaxation)
+        last = (count - 1).clip(0)[:, None]
+        node = along(path, last)[:, 0]
+        fork = runner_up_at(node, judgement, policy.acceptance, after.done, end_tokens)
+        if state.logprobs is not None:
+            at_last = jax.tree.map(lambda part: along(part, last), output)
+            wanted = fork.token.clip(0)[:, None, None]
+            logprob = log_probabilities(verifier, at_last, wanted, count.clip(max=1))[:, 0, 0]
+            fork = dataclasses.replace(fork, logprob=logprob)
+        changes["runner_up"] = fork
     changes["history"] = _with_step(state.history, before.cursor, count, drafts)
     if state.logprobs is not None:
         own_logprobs = log_probabilities(verifier, output, tokens[:, :, None], count)[:, :, 0]

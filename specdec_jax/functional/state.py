@@ -10,7 +10,7 @@ import flax.struct
 import jax.numpy as jnp
 from jax import Array
 
-from specdec_jax.drafters.protocol import Progress
+from specdec_jax.drafters.protocol import NO_GUESS, Progress
 
 
 @flax.struct.dataclass
@@ -43,6 +43,20 @@ class Output:
 
 
 @flax.struct.dataclass
+class RunnerUp:
+    """The verifier's second choice for each output's last token, which may still replace it."""
+
+    token: Array  # [B]: NO_GUESS if there is none that passes the acceptance rule
+    margin: Array  # [B]: its score minus the last token's, which is at most 0
+    logprob: Array | None  # [B], if the policy asks for log-probabilities
+
+    @classmethod
+    def absent(cls, batch: int, with_logprob: bool) -> "RunnerUp":
+        zeros = jnp.zeros(batch, jnp.float32)
+        return cls(jnp.full(batch, NO_GUESS, jnp.int32), zeros, zeros if with_logprob else None)
+
+
+@flax.struct.dataclass
 class State:
     """Everything that the speculative loop carries from one step to the next."""
 
@@ -55,6 +69,7 @@ class State:
     hidden_states: HiddenStates | None
     cache: Any  # The verifier's KV cache.
     drafter: Any  # The drafter's state, or None if nothing is drafted.
+    runner_up: RunnerUp | None = None  # It is kept only for the forks of relaxed mode.
 
     @property
     def ids(self) -> Array:

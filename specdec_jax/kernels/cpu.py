@@ -176,8 +176,8 @@ class CpuKernels:
             *(joined(limits.banned), joined(limits.penalised), *screen),
             columns=np.int64(head.shape[0]),
             penalty=np.float32(limits.penalty),
-            normalize_before=normalize != "never",
-            normalize_after=normalize == "before and after",
+            normalize_before="before" in normalize,
+            normalize_after="after" in normalize,
             isa=self._index,
         )
         return scores, tokens

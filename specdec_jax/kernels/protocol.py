@@ -19,8 +19,8 @@ from specdec_jax.kernels.limits import Limits
 from specdec_jax.sharding import Axes
 
 Matrix = TypeVar("Matrix", np.ndarray, Array)
-# When scores are turned into log-probabilities: before the limits apply, or after them as well.
-Normalization = Literal["never", "before", "before and after"]
+# When scores are turned into log-probabilities: before the limits apply, after them, or both.
+Normalization = Literal["never", "before", "after", "before and after"]
 KV_AXES = ("batch", "heads", None, None)  # of XLA's arrays, which alone can be split by head
 
 

@@ -15,8 +15,8 @@ def top_tokens(
     logits: Array, limits: Limits, count: int, normalize: Normalization
 ) -> tuple[Array, Array]:
     """Returns the scores and ids of the best `count` tokens of `logits[B, T, V]`, best first."""
-    scores = limits.applied(logits if normalize == "never" else jax.nn.log_softmax(logits))
-    if normalize == "before and after":
+    scores = limits.applied(jax.nn.log_softmax(logits) if "before" in normalize else logits)
+    if "after" in normalize:
         scores = jax.nn.log_softmax(scores)
     return top_k(scores, count)
 

@@ -133,13 +133,14 @@ class Job:
 
         def growing_outputs() -> Iterator[list[int]]:
             ids: list[int] = []
+            plan = self.planner.plan_for(0)
             with if_out_of_memory(_less_memory()):
-                for finished in self.scheduler.decode(
-                    entry.requests, self.planner.plan_for(0), every=1
-                ):
+                for finished in self.scheduler.decode(entry.requests, plan, every=1):
                     for _, output in finished:
                         ids = output.ids
-                        yield self._shown_ids(ids)
+                        # With forks, the next step may still replace the last token.
+                        yield self._shown_ids(ids[:-1] if plan.drafts.forks else ids)
+            yield self._shown_ids(ids)
             is_capped = self._finish_reason(ids, entry.sources[0]) == "length"
             warn_of_capped(int(is_capped), 1, options)
 

@@ -98,7 +98,7 @@ class Planner:
         if engine.drafter is None or policy.drafts is not None:
             return drafts, "as asked"
         if policy.acceptance is not None:
-            return drafts, "the drafter's own length, since relaxed output depends on the drafts"
+            return drafts, "the same on every device, since relaxed output depends on the drafts"
         return None
 
     def _costs_and_tuner(self) -> tuple[GuessedCosts | MeasuredCosts, Tuner | None]:

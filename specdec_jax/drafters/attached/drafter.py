@@ -39,6 +39,7 @@ class _Chain(NamedTuple):
 class AttachedDrafter:
     network: AttachedNetwork
     output_layer: Dense
+    forks = True
 
     @property
     def block_size(self) -> int:

@@ -15,21 +15,22 @@ class Method:
     num_beams: int = 1
     tree_size: int | None = None
     drafter: str | None = None
-    min_probability: float = 0.0  # A tuned chain may stop once it is less likely than this to pass.
+    min_probability: float = 0.0  # A chain may stop once it is less likely than this to pass.
+    forks: bool = False
     tuned: bool = False
 
     @classmethod
     def drafting(cls, name: str, drafter: str, drafts: Drafts, **others: Any) -> "Method":
         if drafts.tree:
             return cls(name, None, tree_size=drafts.size, drafter=drafter, **others)
-        probability = drafts.min_probability
-        return cls(name, drafts.size, drafter=drafter, min_probability=probability, **others)
+        others |= {"min_probability": drafts.min_probability, "forks": drafts.forks}
+        return cls(name, drafts.size, drafter=drafter, **others)
 
     @property
     def drafts(self) -> Drafts:
         if self.tree_size:
             return Drafts(self.tree_size, tree=True)
-        return Drafts(self.block_size or 0, min_probability=self.min_probability)
+        return Drafts(self.block_size or 0, min_probability=self.min_probability, forks=self.forks)
 
     def __str__(self) -> str:
         if self.name == "greedy":
