@@ -132,7 +132,7 @@ class RowJob(HostOptions, ModelAndInput):
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Inputs(ModelAndInput):
     drafter: str = "auto"
-    """auto, none, copy, t5-small-en-de, or the folder or hub id of a drafter or smaller model."""
+    """auto, none, copy, a bundled drafter, or the folder or hub id of a drafter or small model."""
 
     def model_files(self) -> list[Path]:
         """The files of the model and of the drafter, if they are given as folders."""

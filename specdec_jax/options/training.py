@@ -194,8 +194,10 @@ class TrainConfig(JobConfig):
         # Updates get at least a fifth of the budget, however long the setup took.
         return min(seconds / max(for_updates, 0.2 * self.seconds), 1)
 
-    def seconds_left(self, spent: float, seconds: float) -> float:
+    def seconds_left(self, spent: float, seconds: float, seconds_for_an_update: float) -> float:
         """Returns the time to the run's end, if `seconds` of updates have spent that fraction."""
+        if self.steps:
+            return (1 - spent) * self.steps * seconds_for_an_update
         return seconds * (1 - spent) / max(spent, 1e-9) + self._closing_seconds
 
     @property

@@ -5,6 +5,7 @@ import contextlib
 import itertools
 import math
 import signal
+import statistics
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -54,6 +55,9 @@ def fit(
 
     unread: collections.deque[tuple[int, float, jax.Array, float]] = collections.deque()
 
+    # Their median leaves out the updates that had to compile, or that followed a measurement.
+    recent_seconds: collections.deque[float] = collections.deque(maxlen=25)
+
     def read_losses(leaving: int) -> None:
         """Reading a loss waits for its update, so the latest is left while training goes on."""
         while len(unread) > leaving:
@@ -64,9 +68,8 @@ def fit(
                     f"the loss is {float(loss)} at step {steps}; the last good checkpoint is kept, "
                     "so run the command again with a lower --learning-rate"
                 )
-            monitor.updated(
-                steps, point, float(loss), rate, config.seconds_left(point, state.seconds)
-            )
+            left = config.seconds_left(point, state.seconds, statistics.median(recent_seconds))
+            monitor.updated(steps, point, float(loss), rate, left)
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(if_out_of_memory(_LESS_MEMORY))
@@ -88,7 +91,7 @@ def fit(
         while spent < 1:
             rate = learning_rate(config, spent)
             drawn = list(itertools.islice(batches, config.accumulate))
-            loss = updater.step(state, drawn, spent)
+            loss, earlier_seconds = updater.step(state, drawn, spent), state.seconds
             if state.steps == 1:  # The time of compiling must not count towards the warm-up.
                 state.setup = float(hosts.highest(time.monotonic() - started))
                 began = time.monotonic()
@@ -96,6 +99,7 @@ def fit(
             # update's, since asking for this one's would leave the devices idle.
             news = hosts.highest_later([time.monotonic() - began, terminated.is_set()])
             state.seconds, stopping = np.asarray(news if agreed is None else agreed).tolist()
+            recent_seconds.append(state.seconds - earlier_seconds)
             agreed = news if jax.process_count() > 1 else None
             before, spent = spent, config.spent(state.steps, state.seconds, state.setup)
             unread.append((state.steps, spent, loss, rate))

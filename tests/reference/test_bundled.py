@@ -1,4 +1,4 @@
-"""The drafter that comes with the package, on the real t5-small."""
+"""The drafters that come with the package, on the real models."""
 
 from pathlib import Path
 
@@ -39,8 +39,18 @@ def test_auto_copies_for_another_task():
     assert decode("auto", prefix=french) == decode("copy", prefix=french)
 
 
+def test_auto_takes_the_drafter_for_summaries():
+    model = SpecDec.from_pretrained("facebook/bart-large-cnn")
+    options = {"block_size": 15, "max_new_tokens": 60}
+    (own,) = model.generate(" ".join(NEWS), **options)
+    (copied,) = model.replace(drafter="copy").generate(" ".join(NEWS), **options)
+    assert model.last_choice.drafter == "bart-large-cnn"
+    assert own.ids == copied.ids and own.steps < len(own.ids) / 2
+
+
 def test_it_is_small():
-    assert 0 < sum(path.stat().length for path in BUNDLED.glob("*/*")) <= 12e6
+    for folder in BUNDLED.iterdir():
+        assert 0 < sum(path.stat().length for path in folder.iterdir()) <= 12e6
 
 
 def test_a_block_that_it_cannot_fill_gets_a_warning():

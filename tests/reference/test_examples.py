@@ -24,6 +24,12 @@ def test_the_code_of_the_functional_page():
     assert names["state"].ids.tolist() == names["sample"].ids.tolist()
 
 
+def test_the_code_of_the_page_for_users_of_transformers(capsys):
+    page = (ROOT / "docs/from-transformers.md").read_text()
+    exec(re.search(r"```python\n(.*?)```", page, re.S)[1], {"__name__": __name__})
+    assert "Das Haus ist klein." in capsys.readouterr().out
+
+
 def test_the_readmes_functional_example(capsys):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)
     (code,) = [block for block in blocks if "functional" in block]

@@ -54,9 +54,9 @@ class PodJob:
 
     def bundled(self, prefix: str) -> Card | None:
         """The drafter that `auto` would take. With no weights at hand, it goes by the shape."""
+        sizes = "-".join(map(str, self._model.sizes))
         for _, card in bundled_cards():
-            theirs = import_model(ConfigOnly(card.model.rpartition("/")[2]))[0]
-            if (card.prefix.strip(), theirs) == (prefix.strip(), self._model):
+            if card.prefix.strip() == prefix.strip() and str(card.design).split()[0] == sizes:
                 return card
         return None
 
