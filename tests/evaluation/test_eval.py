@@ -56,7 +56,7 @@ def test_a_sweep_gives_a_row_for_each_method_and_the_plots(
     assert (exact["over_greedy"], exact["over_beam"], beam["over_greedy"]) == (2, 6, 1 / 3)
 
     model = SpecDec.from_pretrained(t5_folder, trained)
-    results = model.generate(TEXTS, min_new_tokens=6, beta=9, tau=9)
+    results = model.generate(TEXTS, min_new_tokens=6, block_size=4, beta=9, tau=9)
     references = [result.text for result in model.generate(TEXTS, min_new_tokens=6)]
     bleu = sacrebleu.corpus_bleu([result.text for result in results], [references]).score
     assert loose["scores"]["BLEU"] == pytest.approx(bleu) != 100
