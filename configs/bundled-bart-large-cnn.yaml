@@ -2,6 +2,7 @@
 # Cutting the articles saves time in distilling, and summaries draw mostly on their start.
 format_version: 1
 model: facebook/bart-large-cnn
+prefix: ""
 max_source_tokens: 640
 start_from: none
 block_size: 15
