@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 
 from specdec_jax.drafters.protocol import Drafter, Tree
-from specdec_jax.errors import require, warn
+from specdec_jax.errors import require
 from specdec_jax.evaluation.study.options import StudyOptions
 from specdec_jax.files.examples import Example
 from specdec_jax.files.python_inputs import (
@@ -36,23 +36,21 @@ from specdec_jax.options.decoding import (
     TaskOptions,
 )
 from specdec_jax.result import Result
-from specdec_jax.runtime.advice import doubts_about
 from specdec_jax.runtime.batching import pad_sources
 from specdec_jax.runtime.chooser import Choice
 from specdec_jax.runtime.costs import MeasuredCosts
 from specdec_jax.runtime.device import device_name
 from specdec_jax.runtime.job import Job, warn_of_capped
+from specdec_jax.runtime.job_setup import set_up_job
 from specdec_jax.runtime.loading import DrafterChoice, Loading
 from specdec_jax.runtime.pairing import (
     Drafters,
     find_drafter,
     require_pytree,
-    within_drafters_limit,
 )
-from specdec_jax.runtime.pretrained import Pretrained, require_no_fork
+from specdec_jax.runtime.pretrained import Pretrained
 from specdec_jax.runtime.progress import optional_progress_bar
 from specdec_jax.runtime.sources import SourceEncoder, whole_target
-from specdec_jax.runtime.survey import Survey
 from specdec_jax.text.tokenizer import Tokenizer
 from specdec_jax.training.keywords import TRAIN_OPTIONS, train_from_keywords
 
@@ -176,7 +174,7 @@ class SpecDec:
 
     @property
     def tokenizer(self) -> Tokenizer:
-        """It has `encode(text)` and `decode(ids)`."""
+        """The model's tokenizer, which has `encode(text)` and `decode(ids)`."""
         return self._pretrained.tokenizer
 
     @property
@@ -316,32 +314,9 @@ class SpecDec:
         resumable: bool = False,
         drafts: Drafts | None = None,
     ) -> Job:
-        """Checks the options and the examples, and plans a job. It is not public; commands use it.
-
-        For input that can be read only once, pass no `examples`, and its `first` one. `drafts`
-        replace those that the options ask for.
-        """
-        require_no_fork()
-        model = self._pretrained
-        encoder = SourceEncoder(model, options)
-        if examples is None:
-            survey = Survey.of_a_pipe(first, encoder)
-        else:
-            survey = Survey.of(examples, encoder)
-        if scoring:
-            policy = Policy(model.rules(options), drafts=Drafts(), logprobs=True)
-            engine = self._drafters.for_sources([]).engine
-        else:
-            sources = list(map(encoder.text_of, survey.sample)) or [options.prefix]
-            pairing = self._drafters.for_sources(sources)
-            engine, automatic = pairing.engine, self._drafters.automatic
-            allowed = within_drafters_limit(options, engine.drafter, lenient=automatic)
-            policy = model.policy(allowed, self._acceptance)
-            if drafts is not None:
-                policy = dataclasses.replace(policy, drafts=drafts)
-            for doubt in doubts_about(options, model, pairing, not automatic, sources[0]):
-                warn(doubt, stacklevel=4)
-        return Job(model, engine, options, policy, encoder, survey, scoring, resumable)
+        """Calls `set_up_job` for this model. It is for our commands, and is not public."""
+        parts = self._pretrained, self._drafters, self._acceptance
+        return set_up_job(*parts, options, examples, first, scoring, resumable, drafts)
 
     def _results(
         self,
@@ -366,7 +341,8 @@ class SpecDec:
             job.on_finish = bar.update
             for _, result in results:
                 count += 1
-                capped += result.finish_reason == "length"
+                if result.finish_reason == "length":
+                    capped += 1
                 if not scoring:
                     self._last_choice = job.choice
                 yield result
@@ -379,7 +355,7 @@ class SpecDec:
         require_known(options, _DECODE_OPTIONS)
         read = lazy_examples(texts, "texts") if lazy else self._examples(texts, "texts")
         examples, options = with_options_for_each(read, options)
-        return examples if lazy else list(examples), self._options(GenerateOptions, options)
+        return (examples if lazy else list(examples)), self._options(GenerateOptions, options)
 
     def _examples(self, given: Any, name: str) -> list[Example]:
         return examples_of(given, name, self._pretrained.generation.pad_token_id)

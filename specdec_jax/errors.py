@@ -50,11 +50,13 @@ def warn(message: str, stacklevel: int = 1) -> None:
 
 
 def require(condition: object, message: str) -> None:
+    """Raises a `SpecDecError` with the message unless the condition holds."""
     if not condition:
         raise SpecDecError(message)
 
 
 def flag(name: str) -> str:
+    """Returns the flag for an option's name: --top-k for top_k."""
     return f"--{name.replace('_', '-')}"
 
 
@@ -69,6 +71,7 @@ def option(name: str, value: object) -> str:
 
 
 def flag_names(argv: list[str]) -> list[str]:
+    """Returns the names of the options that a command line gives."""
     return [word.partition("=")[0][2:].replace("-", "_") for word in argv if word[:2] == "--"]
 
 
@@ -81,8 +84,8 @@ def require_extra(user: str, extra: str, *modules: str) -> None:
 
 
 def shown(value: object) -> str:
-    """For a message: short, whatever the value."""
-    huge = isinstance(value, int) and value.bit_length() > 128  # Python refuses to print some
+    """Returns a short form of any value, for a message."""
+    huge = isinstance(value, int) and value.bit_length() > 128  # Python cannot print all.
     return "a huge number" if huge else reprlib.repr(value)
 
 
@@ -92,7 +95,7 @@ def nearest(name: str, known: Iterable[str]) -> str:
 
 @contextlib.contextmanager
 def explained(problem: str) -> Iterator[None]:
-    """For calls into libraries that report a bad file or network by any kind of exception."""
+    """Turns any exception of a library call into a `SpecDecError` that starts with `problem`."""
     try:
         yield
     except SpecDecError:
@@ -103,7 +106,10 @@ def explained(problem: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def if_out_of_memory(advice: str) -> Iterator[None]:
-    """XLA has no class for this error, and raises it as either of two others."""
+    """Turns running out of memory into a `SpecDecError` with this advice.
+
+    XLA has no class for that error, and raises it as either of two others.
+    """
     try:
         yield
     except SpecDecError:

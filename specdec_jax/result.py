@@ -22,13 +22,13 @@ class _Traced:
 
 @dataclasses.dataclass(frozen=True)
 class Result(_Traced):
-    """In a notebook, it shows the output step by step."""
+    """The output for one source. In a notebook, it is shown step by step."""
 
     text: str
     ids: list[int]
-    """Without the decoder's start token, with the end token."""
+    """The output's tokens, without the decoder's start token and with the end token."""
     steps: int
-    """The verifier's decoder passes."""
+    """The number of the verifier's decoder passes."""
     finish_reason: Literal["eos", "length", "empty"]
     """The model's own end token, the cap on new tokens, or a blank source, which is not decoded."""
     truncated: bool

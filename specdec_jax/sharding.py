@@ -1,4 +1,4 @@
-"""The mesh, and the one table from logical axes to its axes."""
+"""The device mesh, and the rules by which arrays are sharded over it."""
 
 import dataclasses
 import functools
@@ -18,44 +18,48 @@ from specdec_jax.options.decoding import mesh_sizes
 
 Axes = tuple[str | None, ...]
 
+# An array's logical axis is split over this axis of the mesh.
 RULES = {"batch": "data", "heads": "model", "mlp": "model", "vocab": "model"}
 
 
 def make_mesh(request: str | None = None, devices: Sequence[Any] | None = None) -> Mesh:
-    """A `data` by `model` mesh. On one host it may leave devices out."""
+    """Returns a mesh with the axes `data` and `model`. On one host it may leave devices out."""
     devices, sizes = devices or jax.devices(), mesh_sizes(request)
     model = sizes.get("model", 1)
     data = sizes.get("data", max(len(devices) // model, 1))
-    whole = data * model == len(devices)
+    uses_all = data * model == len(devices)
     require(
-        whole or (data * model < len(devices) and jax.process_count() == 1),
+        uses_all or (data * model < len(devices) and jax.process_count() == 1),
         f"the mesh data={data},model={model} needs {data * model} devices, "
         f"and this job has {len(devices)}",
     )
     grid = np.reshape(np.array(devices[: data * model]), (data, model))
-    if whole:  # this puts neighbouring devices along `model`, which communicates the most
+    if uses_all:  # This puts neighbouring devices along `model`, which communicates the most.
         grid = mesh_utils.create_device_mesh(grid.shape, devices, allow_split_physical_axes=True)
     return Mesh(grid, ("data", "model"))
 
 
 def check_divides(mesh: Mesh, sizes: dict[str, int]) -> None:
-    """Refuses a mesh whose `model` axis does not divide these sizes, each under its name."""
-    counts = [n for n in range(1, mesh.size + 1) if not any(size % n for size in sizes.values())]
-    working = [f"data={mesh.size // n},model={n}" for n in counts if mesh.size % n == 0]
+    """Refuses a mesh whose `model` axis does not divide each of these named sizes."""
+    model_sizes = [
+        n for n in range(1, mesh.size + 1) if all(size % n == 0 for size in sizes.values())
+    ]
+    suggestions = [f"data={mesh.size // n},model={n}" for n in model_sizes if mesh.size % n == 0]
     for name, size in sizes.items():
         require(
             size % mesh.shape["model"] == 0,
             f"model={mesh.shape['model']} does not divide this model's {size} {name}; "
-            f"these meshes work: {' '.join(working)}",
+            f"these meshes work: {' '.join(suggestions)}",
         )
 
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
-    """Where arrays go on a mesh."""
+    """Decides how arrays are sharded over a mesh, and puts them there."""
 
     mesh: Mesh
-    over_data: bool = False  # also split weights over `data`, to be gathered where they are used
+    # Whether weights are also split over `data`, and gathered where they are used (FSDP).
+    over_data: bool = False
 
     @property
     def data(self) -> int:
@@ -66,7 +70,11 @@ class Layout:
         return self.mesh.shape["model"]
 
     def sharding(self, axes: Axes = (), shape: Sequence[int] = ()) -> NamedSharding:
-        """For an array with these logical axes. One that the mesh does not divide stays whole."""
+        """Returns the sharding of an array that has these logical axes and this shape.
+
+        An axis stays whole if the mesh does not divide its size. With no arguments, all is
+        replicated.
+        """
         rules = RULES | ({"embed": "data"} if self.over_data else {})
         names = [rules.get(axis or "") for axis in axes]
         fitting = [
@@ -76,7 +84,7 @@ class Layout:
         return NamedSharding(self.mesh, PartitionSpec(*fitting))
 
     def shardings(self, tree: Any) -> Any:
-        """For a tree of variables, such as weights or their moments, by their `logical_axes`."""
+        """Returns the shardings of a tree of weights or moments, by their `logical_axes`."""
 
         def of(node: Any) -> Any:
             axes = getattr(node, "logical_axes", ())
@@ -90,54 +98,60 @@ class Layout:
         return jax.make_array_from_callback(value.shape, sharding, value.__getitem__)
 
     @functools.cached_property
-    def share(self) -> "Share":
+    def host_part(self) -> "HostPart":
+        """This host's part of each batch."""
         hosts = np.array([[device.process_index for device in row] for row in self.mesh.devices])
+        # For each host, these are the indices along `data` at which it has devices.
         shards = [
             tuple(np.flatnonzero((hosts == host).any(1)).tolist()) for host in np.unique(hosts)
         ]
-        groups, own = sorted(set(shards)), shards[jax.process_index()]
+        parts = sorted(set(shards))
         require(
-            {len(group) for group in groups} == {self.data / len(groups)},
+            all(len(part) * len(parts) == self.data for part in parts),
             f"the mesh data={self.data},model={self.model} does not split evenly over the hosts",
         )
-        return Share(own, groups.index(own), len(groups), shards.index(own) == jax.process_index())
+        local = shards[jax.process_index()]
+        leads = shards.index(local) == jax.process_index()
+        return HostPart(shards=local, index=parts.index(local), count=len(parts), leads=leads)
 
-    def spread(self, rows: Any) -> Any:
-        """The whole batch, from a tree of this host's rows of it."""
+    def global_batch(self, rows: Any) -> Any:
+        """Returns the global batch, given a tree of arrays with this host's part of it."""
         sharding = NamedSharding(self.mesh, PartitionSpec("data"))
-        return jax.tree.map(lambda own: jax.make_array_from_process_local_data(sharding, own), rows)
+        return jax.tree.map(
+            lambda local: jax.make_array_from_process_local_data(sharding, local), rows
+        )
 
-    def spread_shapes(self, rows: Any) -> Any:
-        """The shapes of a whole batch, from a tree of one data shard's rows."""
+    def global_shapes(self, rows: Any) -> Any:
+        """Returns the shapes of the global batch, given a tree with one data shard's part of it."""
         sharding = NamedSharding(self.mesh, PartitionSpec("data"))
 
-        def of(own: np.ndarray) -> jax.ShapeDtypeStruct:
-            shape = len(own) * self.data, *own.shape[1:]
-            return jax.ShapeDtypeStruct(shape, own.dtype, sharding=sharding)
+        def of(local: np.ndarray) -> jax.ShapeDtypeStruct:
+            shape = len(local) * self.data, *local.shape[1:]
+            return jax.ShapeDtypeStruct(shape, local.dtype, sharding=sharding)
 
         return jax.tree.map(of, rows)
 
 
 @dataclasses.dataclass(frozen=True)
-class Share:
-    """A host's part of each batch. Hosts that split the model between them have the same one."""
+class HostPart:
+    """One host's part of each batch. Hosts that split the model between them have the same part."""
 
-    shards: tuple[int, ...]  # along `data`
-    index: int
-    count: int
-    leads: bool  # whether it is the first host that has this share
+    shards: tuple[int, ...]  # The indices along `data` of this host's devices.
+    index: int  # The number of this part.
+    count: int  # The number of different parts.
+    leads: bool  # Whether this is the first of the hosts that have this part.
 
 
-def put(tree: Any, shardings: Any) -> Any:
-    """`jax.device_put`, for arrays that every host has whole or that are on the mesh already."""
+def put_on_mesh(tree: Any, shardings: Any) -> Any:
+    """Does `jax.device_put` for arrays that are whole on every host, or on the mesh already."""
     # Go through NumPy: with one device on each host, JAX 0.10 would give unreadable shards.
     if jax.process_count() > 1:
         tree = jax.tree.map(lambda a: np.asarray(a) if a.is_fully_addressable else a, tree)
     return jax.device_put(tree, shardings)
 
 
-def shaped(tree: Any, shardings: Any) -> Any:
-    """The tree with a shape in the place of each array, which is all that compiling needs."""
+def abstract_like(tree: Any, shardings: Any) -> Any:
+    """Replaces each array with its shape, type and sharding, which is all that compiling needs."""
     leaves, structure = jax.tree.flatten(tree)
     pairs = zip(leaves, jax.tree.leaves(shardings), strict=True)
     return jax.tree.unflatten(
@@ -150,14 +164,14 @@ def bytes_on_a_chip(tree: Any) -> int:
     return sum(math.prod(a.sharding.shard_shape(a.shape)) * a.dtype.itemsize for a in leaves)
 
 
-def own_rows(array: Array) -> np.ndarray:
-    """A copy of this host's rows of an array that is split over `data` alone."""
+def local_part(array: Array) -> np.ndarray:
+    """Returns a copy of this host's part of an array that is split over `data` alone."""
     parts = {shard.index[0].start or 0: shard.data for shard in array.addressable_shards}
     return np.concatenate([parts[start] for start in sorted(parts)])
 
 
-def whole(array: Array) -> np.ndarray:
-    """All of an array, on every host."""
+def to_host(array: Array) -> np.ndarray:
+    """Returns all of an array as NumPy, on every host."""
     if isinstance(array, np.ndarray) or array.is_fully_addressable or array.is_fully_replicated:
         return np.asarray(array)
     return multihost_utils.process_allgather(array, tiled=True)

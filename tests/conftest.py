@@ -7,7 +7,7 @@ from pathlib import Path
 # Before JAX is imported. libtpu would otherwise ask a cloud metadata server where it is, and
 # compiled code must neither come from the user's cache nor go to it.
 os.environ["TPU_SKIP_MDS_QUERY"] = "1"
-if "PYTEST_XDIST_WORKER" not in os.environ:  # the workers inherit this folder, and share it
+if "PYTEST_XDIST_WORKER" not in os.environ:  # The workers inherit this folder, and share it.
     _cache = tempfile.TemporaryDirectory(prefix="specdec-tests-")
     os.environ["SPECDEC_CACHE"] = _cache.name
     # Many tests start Python, which would otherwise compile each of our modules every time.
@@ -33,9 +33,14 @@ def pytest_configure(config):
     """
     if config.option.markexpr != "reference":
         flags = ["--xla_backend_optimization_level=0", "--xla_llvm_disable_expensive_passes=true"]
-        if jax.__version_info__ < (0, 11):  # XLA stops at a flag that it no longer has
+        if jax.__version_info__ < (0, 11):  # XLA stops at a flag that it no longer has.
             flags.append("--xla_cpu_use_fusion_emitters=false")
+            # The other workers already keep the other cores busy.
+            flags.append("--xla_cpu_parallel_codegen_split_count=1")
+            flags.append("--xla_cpu_multi_thread_eigen=false")
         os.environ.setdefault("XLA_FLAGS", " ".join(flags))
+        # Tracing is quicker when it does not record the line that each operation came from.
+        jax.config.update("jax_traceback_in_locations_limit", 0)
     keep_compiled_code()
     collect_garbage_seldom()
 
@@ -112,5 +117,7 @@ def datasets(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tfds")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TFDS_DATA_DIR", str(folder))
+        # TFDS reads the variable only once, and another test may have imported it already.
+        patch.setattr("tensorflow_datasets.core.constants.DATA_DIR", str(folder))
         local_datasets.build(folder)
         yield

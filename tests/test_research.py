@@ -8,11 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+import runs
 import tiny
 
 import specdec_jax
 from specdec_jax import SpecDec, SpecDecError
-from specdec_jax.drafters.card import Card
 from specdec_jax.drafters.copy import CopyDrafter
 from specdec_jax.evaluation.study.options import StudyOptions
 from specdec_jax.options.decoding import DecodeOptions, HostOptions, ScoreOptions
@@ -41,7 +41,7 @@ def test_a_timed_run_takes_a_fair_sample_and_resumes(t5_folder, tmp_path, monkey
     """By the sampler's clock, a pilot of 8 lines takes one second and 60 are left."""
     clock = iter([0, 1, time.monotonic() - 59.8])
     monkeypatch.setattr(sample, "time", type("Clock", (), {"monotonic": lambda: next(clock)}))
-    monkeypatch.setattr(sample.Teacher, "compiling", 0)
+    monkeypatch.setattr(sample.Teacher, "compile_seconds", 0)
     texts = [f"{first} {text}" for first in ("w3", "w4") for text in tiny.sentences(1000)]
     shape = {
         "width": 32,
@@ -68,8 +68,10 @@ def test_a_timed_run_takes_a_fair_sample_and_resumes(t5_folder, tmp_path, monkey
     (shard,) = (tmp_path / "distilled").glob("*.safetensors")
     firsts = [ids[0] for ids in specdec_jax.training.data.shards.Shard(shard).sources()]
     assert 0.4 < firsts.count(3) / len(firsts) < 0.6
-    specdec_jax.train(minutes=0.02, **flags)
-    assert Card.read(tmp_path).tokens_per_step >= 1
+    steps, data = max(runs.saved_steps(tmp_path)), shard.read_bytes()
+    specdec_jax.train(steps=steps + 2, **flags)
+    assert max(runs.saved_steps(tmp_path)) == steps + 2
+    assert [path.read_bytes() for path in (tmp_path / "distilled").glob("*.safetensors")] == [data]
 
 
 def test_the_docs_acceptance_rule_is_used_and_measured(t5_folder):

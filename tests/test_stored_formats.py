@@ -13,7 +13,7 @@ from specdec_jax import SpecDec
 from specdec_jax.drafters.card import Card
 from specdec_jax.training.data.shards import Shard
 from specdec_jax.training.drafter import best
-from specdec_jax.training.drafter.replay import Acceptance
+from specdec_jax.training.drafter.replay import ReplayedAcceptance
 
 VERSIONS = sorted((Path(__file__).parent / "stored").iterdir())
 
@@ -69,7 +69,7 @@ def test_the_run_distils_again_and_keeps_its_drafter_until_it_has_a_better(
         return SpecDec.from_pretrained("tiny-t5", "run").generate(tiny.sentences(8), prefix="w3 ")
 
     before = drafted()
-    monkeypatch.setattr(best, "replay", lambda *_: Acceptance(1.0, []))
+    monkeypatch.setattr(best, "replay", lambda *_: ReplayedAcceptance(1.0, []))
     shutil.rmtree(stored / "run/distilled")
     flags = ["--config", "config.yaml", "--input", "source.txt", "--output", "run"]
     assert cli("train", *flags, "--steps", 151)[0] == 0

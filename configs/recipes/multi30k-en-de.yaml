@@ -15,24 +15,20 @@ verifier:
   width: 128
   heads: 4
   mlp_dim: 384
-  encoder_depth: 3
-  depth: 3
+  # A deep decoder is what makes drafting pay.
+  encoder_depth: 2
+  depth: 12
   dropout: 0.1
   batch_tokens: 1536
-  steps: 3600
+  steps: 2000
 
 distill:
-  num_beams: 5
-
-student:
-  learning_rate: 2e-3
-  evaluations: 1
-  steps: 600
+  num_beams: 1
 
 drafter:
   kind: independent
-  encoder_depth: 3
-  depth: 2
+  encoder_depth: 2
+  depth: 1
   block_size: 8
   batch_tokens: 1024
   encoder_rate: 0.3
@@ -45,3 +41,4 @@ eval:
   reference: multi30k/test2016.de
   beta: [5]
   tau: [1.0]
+  tune: true

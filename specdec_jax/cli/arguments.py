@@ -1,4 +1,4 @@
-"""Flags from dataclasses, and the ones that the decoding commands share."""
+"""Makes flags from dataclasses, and declares those that several commands have."""
 
 import dataclasses
 import re
@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import tyro
 
-from specdec_jax.errors import flag, flag_names, require
+from specdec_jax.errors import SpecDecError, flag, flag_names, require
 from specdec_jax.files.paths import Path, matching, path_of
 from specdec_jax.files.rows import Rows
 from specdec_jax.options.checks import OUR_NAMES, Range, option_types
@@ -42,13 +42,13 @@ def _path_rule(found: tyro.constructors.PrimitiveTypeInfo) -> Any:
 def parse(
     kind: type[Arguments], command: str, about: str | None, argv: list[str], /, **stored: Any
 ) -> Arguments:
-    """The flags in `argv` over the `stored` values, as from a config file."""
+    """Returns a `kind` dataclass from the flags in `argv`, over `stored` values from a config."""
     fields = dataclasses.fields(kind)  # type: ignore[arg-type]
     known, given = {field.name for field in fields}, flag_names(argv)
     for name in given:
-        ours = OUR_NAMES.get(name, "")
-        require(ours not in known, f"there is no flag {flag(name)}; ours is {flag(ours)}")
-    # tyro wraps an error from the constructor in a page of its own, so check afterwards.
+        if OUR_NAMES.get(name) in known:  # It is another library's name for one of our flags.
+            raise SpecDecError(f"there is no flag {flag(name)}; ours is {flag(OUR_NAMES[name])}")
+    # tyro would print a constructor's error in its own format, so the checks run after it.
     unchecked = type(kind.__name__, (kind,), {"__post_init__": lambda self: None})
     values = typed(kind, stored)
     required = [field.name for field in fields if field.default is dataclasses.MISSING]
@@ -70,17 +70,20 @@ def parse(
 
 
 def announce(config: JobConfig) -> None:
-    """Says at once that a long job has started. Which host is first may not be known yet."""
+    """Prints that a long job has started, before JAX is imported.
+
+    The hosts have not joined yet, so each prints unless --process-id shows that it is not first.
+    """
     if not config.process_id:
         print(config.opening_line, file=sys.stderr, flush=True)
 
 
 def join_hosts(options: HostOptions) -> bool:
-    """Joins the other hosts, if any. Says whether this is the one that writes and reports."""
+    """Joins the other hosts, if any. Returns whether this is the one that writes and reports."""
     from specdec_jax.kernels.cpu import limit_threads
     from specdec_jax.runtime import hosts
 
-    limit_threads(getattr(options, "threads", None))  # before JAX first runs
+    limit_threads(getattr(options, "threads", None))  # This must come before JAX first runs.
     if options.distributed:
         hosts.join(options.coordinator, options.num_processes, options.process_id)
     return hosts.is_first()
@@ -113,11 +116,11 @@ class RowJob(HostOptions, ModelAndInput):
     output: Path | None = None
     """Where to write one row for each input row. By default standard output."""
     limit: Annotated[int | None, Range(1, MAX_COUNT)] = None
-    """Use only the first this many rows."""
+    """Use only this many rows, from the start of the input."""
     resume: bool = False
     """Keep the rows that this job wrote to --output, and go on with the rest."""
     overwrite: bool = False
-    """Start again over an --output that is unfinished, changed or not ours, or another's trace."""
+    """Replace an --output that is unfinished, edited or unknown, and another job's --trace."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -130,12 +133,12 @@ class RowJob(HostOptions, ModelAndInput):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Inputs(ModelAndInput):
+class ModelDrafterAndInput(ModelAndInput):
     drafter: str = "auto"
     """auto, none, copy, a bundled drafter, or the folder or hub id of a drafter or small model."""
 
     def model_files(self) -> list[Path]:
-        """The files of the model and of the drafter, if they are given as folders."""
+        """Returns the files of the model and of the drafter, if they are given as folders."""
         folders = map(path_of, (self.model, self.drafter))
         files = (path for folder in folders for path in matching(folder, "*"))
         return [path for path in files if _MODEL_FILE.fullmatch(path.name)]
@@ -145,5 +148,5 @@ class Inputs(ModelAndInput):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Decoding(DecodeOptions, Inputs):
+class Decoding(DecodeOptions, ModelDrafterAndInput):
     """The flags of a command that decodes an input."""

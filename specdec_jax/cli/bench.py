@@ -27,7 +27,7 @@ class Arguments(ReportOptions, Decoding):
     batch_size: int = 1
     """Sources decoded together."""
     limit: Annotated[int | None, Range(1, MAX_COUNT)] = None
-    """Use only the first this many sources."""
+    """Use only this many sources, from the start of the input."""
     repeats: Annotated[int, Range(1, 1000)] = 3
     """Timed passes over the sources. The spread is their lowest and highest figure."""
     peers: bool = False

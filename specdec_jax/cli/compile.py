@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 # libtpu would otherwise ask a cloud metadata server where it is.
 _NO_DEVICE = {
     "JAX_PLATFORMS": "cpu",
-    "TF_CPP_MIN_LOG_LEVEL": "2",  # or the GPU's plugin says again and again that it has no driver
+    "TF_CPP_MIN_LOG_LEVEL": "2",  # Otherwise the GPU's plugin keeps saying that it has no driver.
     "TPU_SKIP_MDS_QUERY": "1",
     "TPU_ACCELERATOR_TYPE": "v5litepod-4",
     "TPU_WORKER_HOSTNAMES": "localhost",
@@ -73,8 +73,9 @@ def main(argv: list[str]) -> None:
         parts["decoding"] = job.decoding(args, args, drafter, lenient=args.drafter == "auto")
     if args.only in (None, "distilling") and "training" in runs:
         parts["distilling"] = job.distilling(runs["training"], args.training_tokens)
-    for name, run in runs.items() if args.only in (None, "training") else ():
-        parts[name] = job.training(run, args.training_tokens, for_each_shard=not args.config)
+    if args.only in (None, "training"):
+        for name, run in runs.items():
+            parts[name] = job.training(run, args.training_tokens, for_each_shard=not args.config)
     mesh, limit = f"data={job.layout.data},model={job.layout.model}", topology.chip_bytes
     print(f"{first.model or 'a new model'} on {args.topology}, mesh {mesh}; compiled, not run")
     report = {}
@@ -100,18 +101,17 @@ def _drafter(args: Arguments, job: "PodJob", run: Any) -> Any:
 
     if args.drafter == "none":
         return None
-    if args.drafter in ("auto", "copy", "trained"):
-        own = (
-            job.bundled(args.prefix)
-            if args.drafter == "auto"
-            else args.drafter == "trained" and run
-        )
-        return own or CopyDrafter()
+    if args.drafter == "copy":
+        return CopyDrafter()
+    if args.drafter == "auto":
+        return job.bundled(args.prefix) or CopyDrafter()
+    if args.drafter == "trained":
+        return run or CopyDrafter()
     return Card.read(locate(args.drafter))
 
 
 def _runs(args: Arguments) -> dict[str, Any]:
-    """The configs of the job's training runs."""
+    """Returns the configs of the job's training runs, by name."""
     if args.config and is_recipe(args.config):
         require(not args.model, "a recipe names its own model, so leave --model out")
         stages = read_recipe(args.config, Path(), (), {})
@@ -128,13 +128,11 @@ def _described(compiled: "Compiled", limit: int) -> str:
     if not (compiled.contents and compiled.memory_bytes):
         return f"  does not fit: {compiled.refusal}"
     verdict = "fits" if compiled.fits else "does not fit"
-    lines = [
-        f"{compiled.memory_bytes / 2**30:.2f} of {limit / 2**30:.0f} GiB on each chip: {verdict}",
-        *(
-            [f"{compiled.flops / 1e9:.2f} GFLOP on each chip in one iteration"]
-            if compiled.flops
-            else []
-        ),
+    memory = f"{compiled.memory_bytes / 2**30:.2f} of {limit / 2**30:.0f} GiB"
+    lines = [f"{memory} on each chip: {verdict}"]
+    if compiled.flops:
+        lines.append(f"{compiled.flops / 1e9:.2f} GFLOP on each chip in one iteration")
+    lines += [
         f"launches in one iteration: {compiled.launches}",
         f"copies of a whole cache: {compiled.cache_copies}",
         f"conversions or copies of a weight matrix: {compiled.weight_copies}",

@@ -21,7 +21,7 @@ from specdec_jax.files.destinations import check_destination, check_trace, label
 from specdec_jax.files.examples import Example
 from specdec_jax.files.formats import default_format
 from specdec_jax.files.job_input import JobInput
-from specdec_jax.files.job_output import JobOutput, Progress
+from specdec_jax.files.job_output import JobOutput, ResumePoint
 from specdec_jax.files.lock import lock_file
 from specdec_jax.files.paths import Path, has_content, same_file
 from specdec_jax.files.rows import ParallelRows, Rows
@@ -79,10 +79,12 @@ def run(args: Arguments, targets: Rows | None = None) -> None:
         job = args.load().job(
             args, source.check(), source.first(), scoring=bool(targets), resumable=bool(args.output)
         )
-        require(len({*hosts.pooled([source.checksum])}) == 1, f"{source} differs between the hosts")
+        require(
+            len({*hosts.all_gather([source.checksum])}) == 1, f"{source} differs between the hosts"
+        )
 
         progress = output.start(_settings(args, job, row_format), source)
-        progress = next(hosts.pooled([progress]))  # Only the first host has seen the output.
+        progress = next(hosts.all_gather([progress]))  # Only the first host has seen the output.
         _check_trace_is_free(args, progress)
         examples = source.examples()
         for example, result in _kept_rows(job, examples, progress):
@@ -128,7 +130,7 @@ def _format(args: Arguments, output: JobOutput) -> str:
 
 
 def _settings(args: Arguments, job: "Job", row_format: str) -> dict[str, Any]:
-    """Returns all that decides the output's rows. The drafts do so only in relaxed mode."""
+    """Returns every setting that affects the output's rows. Drafts do only in relaxed mode."""
     names = {*vars(DecodeOptions()), "dtype", "quantize", "field"}
     names -= {"batch_size", "block_size", "tree_size", "truncate", "ignore_settings"}
     if args.beta > 1:
@@ -139,9 +141,9 @@ def _settings(args: Arguments, job: "Job", row_format: str) -> dict[str, Any]:
 
 
 def _kept_rows(
-    job: "Job", examples: Iterator[Example], progress: Progress
+    job: "Job", examples: Iterator[Example], progress: ResumePoint
 ) -> Iterator[tuple[Example, Result | None]]:
-    """Takes the examples that have rows already. Those that are decoded again have a result."""
+    """Yields the examples that have rows already, with a result for those decoded again."""
     from specdec_jax.runtime.chooser import Choice
 
     def decode_again(some: list[Example], first: int) -> list[Result]:
@@ -164,12 +166,15 @@ def _kept_rows(
 
 
 def _as_ever_written(result: Result, job: "Job") -> list[dict[str, Any]]:
-    """Returns its fields, and the same with no unknown tokens, as releases without records had."""
+    """Returns a result's fields in each form that a release may have written.
+
+    The releases that kept no job record left unknown tokens out of the text.
+    """
     fields, known = as_record(result), job.model.tokenizer.decode_known(result.ids)
     return [fields, fields | {"text": " ".join(known.split())}]
 
 
-def _check_trace_is_free(args: Arguments, progress: Progress) -> None:
+def _check_trace_is_free(args: Arguments, progress: ResumePoint) -> None:
     require(
         not (progress.rows and args.trace and has_content(args.trace)),
         f"{args.trace} shows the earlier rows; give --trace a new file for the rest",

@@ -13,14 +13,15 @@ from specdec_jax.training import settings
 def main(argv: list[str], **given: Any) -> None:
     stored, flags = settings.split_config(argv)
     values = {name: stored[name] for name in settings.names(DistillConfig) if name in stored}
-    if values != stored:  # a training config serves here too, but its output is the drafter's
+    is_training_config = values.keys() != stored.keys()
+    if is_training_config:  # Its `output` is the drafter's folder, and not the data's.
         values.pop("output", None)
     description = f"{__doc__} {settings.CONFIG_HELP}"
-    config = parse(DistillConfig, "distill", description, flags, **values | given)
-    config_of(config.kind)
+    config = parse(DistillConfig, "distill", description, flags, **(values | given))
+    config_of(config.kind)  # This refuses an unknown kind.
     rows = config.rows
     announce(config)
-    reports = join_hosts(config)
+    is_first_host = join_hosts(config)
     for unused in config.unused({*values, *given, *flag_names(flags)}):
         warn(unused, stacklevel=1)
 
@@ -29,6 +30,6 @@ def main(argv: list[str], **given: Any) -> None:
 
     model = Pretrained.load(config.model, config.loading, bulk=True)
     manifest = distill(config, model, rows, config.output)
-    if reports:
+    if is_first_host:
         next_step = f"train with --distilled {config.output}"
         print(f"{manifest.lines} lines are distilled; {next_step}", file=sys.stderr)

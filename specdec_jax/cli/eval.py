@@ -65,10 +65,8 @@ def main(argv: list[str], **given: Any) -> None:
     from specdec_jax.evaluation.study.table import run_study
 
     def show(study: Study) -> None:
-        drafters, kernels = (
-            " and ".join(study.provenance.drafters),
-            study.provenance.machine["kernels"],
-        )
+        drafters = " and ".join(study.provenance.drafters)
+        kernels = study.provenance.machine["kernels"]
         print(f"{args.model}, drafter {drafters}, {args.quantize or args.dtype}, {kernels}")
         print(as_markdown(study))
 

@@ -39,7 +39,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         commands.add_parser(name, help=summary)
     name = parser.parse_args(["--version"] if "--version" in argv[:2] else argv[:1]).command
     collect_garbage_seldom()
-    if name not in ("train", "recipe"):  # each update would have to get its memory anew
+    if name not in ("train", "recipe"):  # There, each update would have to allocate anew.
         return_freed_memory()
     try:
         with (
@@ -50,7 +50,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         ):
             warnings.showwarning = _show_warning
             importlib.import_module(f"specdec_jax.cli.{name}").main(argv[1:])
-    except BrokenPipeError:  # the program that reads our output has closed it
+    except BrokenPipeError:  # The program that reads our output has closed it.
         _exit(128 + signal.SIGPIPE)
     except SpecDecError as error:
         _fail(str(error))
@@ -83,6 +83,6 @@ def _fail(message: str, status: int = 2) -> NoReturn:
 
 
 def _exit(status: int) -> NoReturn:
-    if _among_hosts():  # an ordinary exit would wait for hosts that are waiting for this one
+    if _among_hosts():  # An ordinary exit would wait for hosts that are waiting for this one.
         os._exit(status)
     sys.exit(status)

@@ -15,7 +15,7 @@ from specdec_jax.files.paths import Path, prepare_for_writing
 from specdec_jax.options.decoding import HostOptions
 from specdec_jax.training.records import DATA, RUN, require_ours
 
-_COMMANDS = {"distill": distill, "redistill": distill, "eval": eval}  # the other stages train
+_COMMANDS = {"distill": distill, "redistill": distill, "eval": eval}  # The other stages train.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -37,7 +37,7 @@ def main(argv: list[str]) -> None:
     stages = read_recipe(args.config, args.output, args.set, everywhere)
     prepare_for_writing(args.output)
     with lock_folder(args.output) if join_hosts(args) else contextlib.nullcontext():
-        for name, stage in stages.items():  # every stage is checked before the first one runs
+        for name, stage in stages.items():  # Every stage is checked before the first one runs.
             if name == "eval":
                 stage.config.check_outputs()
                 stage.config.test_set()

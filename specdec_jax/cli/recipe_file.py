@@ -14,12 +14,13 @@ from specdec_jax.training.settings import names, without_displaced
 from specdec_jax.training.verifier.config import VerifierConfig
 
 SECTIONS = ("verifier", "distill", "student", "drafter", "eval")
-_TEST_SET = ("input", "field", "batch_size")  # eval's are of the test set, so are not shared
+# eval has these for its test set, so it does not inherit them.
+_TEST_SET = ("input", "field", "batch_size")
 
 
 class Stage(NamedTuple):
     values: dict[str, Any]
-    config: Any  # those values, checked
+    config: Any  # The same values, checked and in their class of settings.
 
 
 def is_recipe(path: Path) -> bool:
@@ -29,7 +30,10 @@ def is_recipe(path: Path) -> bool:
 def read_recipe(
     path: Path, out: Path, changes: Iterable[str], everywhere: dict[str, Any]
 ) -> dict[str, Stage]:
-    """The stages that it has, in order, each reading what the earlier ones write in `out`."""
+    """Returns the recipe's stages in order. Each reads what the earlier ones write in `out`.
+
+    `changes` are those of --set, and `everywhere` holds settings for every stage.
+    """
     sections, shared = _changed(path, changes)
     kind = sections.get("drafter", {}).get("kind", "attached")
     wiring = _wiring(sections, kind, out)
@@ -38,16 +42,16 @@ def read_recipe(
     for name, (config, wired) in wiring.items():
         if (section := sections.get(name.replace("redistill", "distill"))) is None:
             continue
-        own = checked(section, f"{path}, {name},", config)
+        section_values = checked(section, f"{path}, {name},", config)
         common = {key: value for key, value in shared.items() if key in names(config)}
-        if "model" in wired:  # the model is an earlier stage's folder, which has no revision
+        if "model" in wired:  # The model is an earlier stage's folder, which has no revision.
             common.pop("revision", None)
         if "distilled" in wired:  # This stage reads no input file, so it has no field to pick.
             common.pop("field", None)
         if name == "eval":
             common.pop("batch_size", None)
-            require("input" in own, f"{path}: eval needs an input of its own")
-        values = without_displaced(common, [*own, *wired]) | own | wired
+            require("input" in section_values, f"{path}: eval needs an input of its own")
+        values = without_displaced(common, [*section_values, *wired]) | section_values | wired
         stages[name] = Stage(values, parse(config, f"recipe: {name}", None, [], **values))
     return stages
 
@@ -55,7 +59,7 @@ def read_recipe(
 def _wiring(
     sections: Container[str], kind: str, out: Path
 ) -> dict[str, tuple[type, dict[str, Any]]]:
-    """Each stage's class of settings, and the flags that join it to the others."""
+    """Returns each stage's class of settings, and the flags that join it to the others."""
     model = {"model": out / "verifier"} if "verifier" in sections else {}
     data = {"distilled": out / "distilled"} if "distill" in sections else {}
     drafter = {"drafter": out / "drafter"} if "drafter" in sections else {}

@@ -9,21 +9,22 @@ from collections.abc import Iterator
 
 
 class Terminated(BaseException):
-    """SIGTERM."""
+    """This is raised on SIGTERM."""
 
 
 _SIGNALS: dict[type[BaseException], int] = {
     KeyboardInterrupt: signal.SIGINT,
     Terminated: signal.SIGTERM,
 }
-_AGAIN_SECONDS = 0.1
+_AGAIN_SECONDS = 0.1  # A dropped signal is sent again after this, once the callback has returned.
 
 
 @contextlib.contextmanager
 def stoppable() -> Iterator[None]:
-    """Python drops an exception raised in a callback of the garbage collector, and JAX has one.
+    """Raises `Terminated` on SIGTERM, and sends a signal again if Python dropped its exception.
 
-    So a signal that lands there is sent again, once the callback has had time to return.
+    Python drops an exception that is raised in a callback of the garbage collector, and JAX has
+    such a callback.
     """
 
     def dropped(event: "sys.UnraisableHookArgs") -> None:
@@ -32,16 +33,16 @@ def stoppable() -> Iterator[None]:
             timer.daemon = True
             timer.start()
         else:
-            hook(event)
+            previous_hook(event)
 
-    hook, sys.unraisablehook = sys.unraisablehook, dropped
-    handler = signal.signal(signal.SIGTERM, _terminate)
+    previous_hook, sys.unraisablehook = sys.unraisablehook, dropped
+    previous_handler = signal.signal(signal.SIGTERM, _terminate)
     try:
         yield
     finally:
-        signal.signal(signal.SIGTERM, handler)
+        signal.signal(signal.SIGTERM, previous_handler)
         if sys.unraisablehook is dropped:
-            sys.unraisablehook = hook
+            sys.unraisablehook = previous_hook
 
 
 def _terminate(*_: object) -> None:

@@ -23,8 +23,11 @@ class Summary:
     def add(self, example: Example, result: Result) -> None:
         counts, source = self._counts, str(example.source)
         counts.update([result.finish_reason, "rows"], tokens=len(result.ids))
-        if counts["rows"] <= _ROWS_TO_INSPECT and not self._args.split and self._translates(source):
-            counts["documents"] += len(self._splitter.split(source)[0]) > 1
+        is_inspected = counts["rows"] <= _ROWS_TO_INSPECT and not self._args.split
+        if is_inspected and self._translates(source):
+            sentences, _ = self._splitter.split(source)
+            if len(sentences) > 1:
+                counts["documents"] += 1
 
     def text(self, seconds: float) -> str:
         args, counts, job, layout = self._args, self._counts, self._job, self._job.model.layout

@@ -29,7 +29,7 @@ def main(argv: list[str], **values: Any) -> None:
     started = time.monotonic()
     config, given = _read_settings(argv, values)
     announce(config)
-    reports = join_hosts(config)
+    is_first_host = join_hosts(config)
 
     from specdec_jax.training.checkpoints import CheckpointWriteError
     from specdec_jax.training.start import run
@@ -44,5 +44,5 @@ def main(argv: list[str], **values: Any) -> None:
         # The other writes of a failed save go on logging tracebacks until the process exits.
         if not save_failed:
             restore_logging()
-    if reports:
+    if is_first_host:
         print(summary, file=sys.stderr)

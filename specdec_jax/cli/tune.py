@@ -24,12 +24,12 @@ class Arguments(HostOptions, ReportOptions, Decoding):
 def main(argv: list[str]) -> None:
     args = parse(Arguments, "tune", __doc__, argv)
     check_report(vars(args), args.input)
-    examples, reports = list(itertools.islice(args.rows, _MOST_EXAMPLES)), join_hosts(args)
+    examples, is_first_host = list(itertools.islice(args.rows, _MOST_EXAMPLES)), join_hosts(args)
     job = args.load().job(args, examples)
-    if reports:
+    if is_first_host:
         print("timing each kind of drafts, which must first be compiled", file=sys.stderr)
     costs = job.tune()
-    if reports:
+    if is_first_host:
         print(f"{args.model}, drafter {job.engine.drafter_name}, {args.quantize or args.dtype}")
         print(costs)
         if args.json:

@@ -1,1 +1,1 @@
-"""Whatever guesses the next tokens: the protocol, `copy`, and the kinds that are trained."""
+"""The drafters, which propose tokens: the protocol, `copy`, a smaller model, and trained ones."""

@@ -7,13 +7,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from specdec_jax.drafters.parts import share_of_a_step
+from specdec_jax.drafters.parts import relative_cost
 from specdec_jax.drafters.protocol import NO_GUESS, Progress
 from specdec_jax.kernels.protocol import Span
 from specdec_jax.models.network import Cache, Network
 from specdec_jax.models.protocol import Source
 
-# When all drafts pass, it has read neither the last of them nor the verifier's own token.
+# After a step in which all drafts passed, two tokens are missing from the small model's cache: the
+# last draft, and the verifier's own token. So each of its passes can read two tokens.
 _READ_AT_ONCE = 2
 
 
@@ -24,22 +25,28 @@ class AssistantState:
 
 
 class _Chain(NamedTuple):
-    turn: Array
+    """What the drafting loop carries from one pass of the small model to the next."""
+
+    turn: Array  # The number of passes so far.
     state: AssistantState
     drafts: Array  # [B, k]
-    length: Array  # [B]: of the drafts so far
-    probability: Array  # [B]: that they all pass; 0 once a row has stopped
+    length: Array  # [B]: the number of drafts so far
+    probability: Array  # [B]: the probability that they all pass, or 0 once drafting has stopped
 
 
 @flax.struct.dataclass
 class Assistant:
+    """A `Drafter` that decodes greedily with its own encoder and KV cache."""
+
     model: Network
     block_size = 7
     max_block_size = None
 
     def costs(self, verifier: Network) -> tuple[float, float]:
-        share = share_of_a_step([self.model.decoder.layers, self.model.output_matrix], verifier)
-        return 0, share / 2 if self.model.embedding.scale is not None else share
+        """Returns its arithmetic for a block and for each draft, over a verifier position's."""
+        cost = relative_cost([self.model.decoder.layers, self.model.output_matrix], verifier)
+        is_int8 = self.model.embedding.scale is not None
+        return 0, (cost / 2 if is_int8 else cost)
 
     def start(self, verifier: Any, source: Source, memory: Array, slots: int) -> AssistantState:
         cache = self.model.new_cache(self.model.encode(source), source.lengths, slots)
@@ -58,46 +65,56 @@ class Assistant:
         k: int,
         min_probability: float,
     ) -> tuple[Array, AssistantState]:
-        """In each turn a row reads what it has not read yet, and drafts if that was all.
+        """Runs up to k passes of the small model, and returns the drafts `[B, k]` and its state.
 
-        The draft that makes a chain unlikely is still offered, since most of its cost is paid.
+        In each pass a sequence reads the tokens that its cache lacks, and drafts a token if it has
+        then caught up. The draft that takes a chain below `min_probability` is still offered, since
+        most of its cost has been paid.
         """
         cursor = progress.cursor[:, None]
 
         def turn(chain: _Chain) -> _Chain:
-            read, places = chain.state.read, chain.state.read[:, None] + jnp.arange(_READ_AT_ONCE)
-            accepted = jnp.take_along_axis(progress.tokens, places, axis=1, mode="clip")
-            drafted = jnp.take_along_axis(
-                chain.drafts, (places - cursor - 1).clip(0), 1, mode="clip"
-            )
+            read = chain.state.read
+            positions = read[:, None] + jnp.arange(_READ_AT_ONCE)
+            accepted = jnp.take_along_axis(progress.tokens, positions, axis=1, mode="clip")
+            draft_indices = (positions - cursor - 1).clip(0)
+            drafted = jnp.take_along_axis(chain.drafts, draft_indices, axis=1, mode="clip")
+            tokens = jnp.where(positions <= cursor, accepted, drafted).clip(0)
             unread = progress.cursor + 1 + chain.length - read
             live = jnp.where(chain.probability > 0, unread.clip(max=_READ_AT_ONCE), 0)
-            tokens = jnp.where(places <= cursor, accepted, drafted).clip(0)
-            scored, cache = self.model.decode(chain.state.cache, tokens, Span(read, live))
-            assert scored.head_input is not None
-            last = jnp.take_along_axis(
-                scored.head_input, (live - 1).clip(0)[:, None, None], 1, mode="clip"
-            )
+            output, cache = self.model.decode(chain.state.cache, tokens, Span(read, live))
+
+            assert output.head_input is not None
+            last = (live - 1).clip(0)[:, None, None]
+            head_input = jnp.take_along_axis(output.head_input, last, axis=1, mode="clip")
             drafting = (live > 0) & (live == unread)
-            logits = self.model.logits(last, drafting.astype(jnp.int32))
+            logits = self.model.logits(head_input, drafting.astype(jnp.int32))
             probability = chain.probability
             if min_probability:
-                probability = jnp.where(
-                    drafting, probability * jax.nn.softmax(logits).max(axis=(1, 2)), probability
-                )
+                of_this_draft = jax.nn.softmax(logits).max(axis=(1, 2))
+                probability = jnp.where(drafting, probability * of_this_draft, probability)
                 probability = jnp.where(probability >= min_probability, probability, 0)
-            here = drafting[:, None] & (jnp.arange(k) == chain.length[:, None])
-            drafts = jnp.where(here, self.model.kernels.argmax(logits), chain.drafts)
-            state = AssistantState(cache, read + live)
-            return _Chain(chain.turn + 1, state, drafts, chain.length + drafting, probability)
+            is_next = drafting[:, None] & (jnp.arange(k) == chain.length[:, None])
+            return _Chain(
+                turn=chain.turn + 1,
+                state=AssistantState(cache, read + live),
+                drafts=jnp.where(is_next, self.model.kernels.argmax(logits), chain.drafts),
+                length=chain.length + drafting.astype(jnp.int32),
+                probability=probability,
+            )
 
-        drafts, probability = (
-            jnp.full((len(cursor), k), NO_GUESS, jnp.int32),
-            1 - progress.done.astype("float32"),
+        def goes_on(chain: _Chain) -> Array:
+            return (chain.turn < k) & chain.probability.any()
+
+        chain = _Chain(
+            turn=jnp.int32(0),
+            state=state,
+            drafts=jnp.full((len(cursor), k), NO_GUESS, jnp.int32),
+            length=jnp.zeros_like(state.read),
+            probability=(~progress.done).astype(jnp.float32),
         )
-        chain = _Chain(jnp.int32(0), state, drafts, jnp.zeros_like(state.read), probability)
         if min_probability:
-            chain = jax.lax.while_loop(lambda c: (c.turn < k) & c.probability.any(), turn, chain)
+            chain = jax.lax.while_loop(goes_on, turn, chain)
         else:
             chain = jax.lax.fori_loop(0, k, lambda _, chain: turn(chain), chain)
         return chain.drafts, chain.state
@@ -105,5 +122,5 @@ class Assistant:
     def observe(
         self, state: AssistantState, states: Array, before: Progress, after: Progress
     ) -> AssistantState:
-        """It forgets the drafts that failed. Those before the new cursor passed."""
+        """Drops the rejected drafts from the cache. Those before the new cursor were accepted."""
         return AssistantState(state.cache, jnp.minimum(state.read, after.cursor))

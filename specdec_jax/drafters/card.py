@@ -1,4 +1,4 @@
-"""`drafter.json`: what a trained drafter is, and what it is for. Imports no JAX."""
+"""The file `drafter.json`, which describes a trained drafter. This module imports no JAX."""
 
 import dataclasses
 import os
@@ -20,16 +20,19 @@ _FILE, WEIGHTS = "drafter.json", "weights.safetensors"
 
 @dataclasses.dataclass(frozen=True)
 class Card:
+    """A trained drafter's kind and sizes, and the model and prefix that it was trained for."""
+
     kind: str
     model: str
     fingerprint: str
+    """A digest of that model's weights."""
     prefix: str
     network: dict[str, Any]
     """The sizes of the network, as the fields of its kind's shape."""
     tokens_per_step: float | None = None
-    """What it reached on its run's held-out lines."""
+    """The tokens per step that it reached on its training run's held-out lines."""
     design: str | None = None
-    """The model's sizes and vocabulary, which fine-tuning does not change. Version 2 lacks it."""
+    """A digest of the model's sizes and vocabulary, which fine-tuning keeps. Version 2 lacks it."""
 
     @classmethod
     def read(cls, folder: Path) -> "Card":
@@ -74,7 +77,10 @@ def locate(name: str | os.PathLike[str], hub: HubOptions | None = None) -> Path:
 
 
 def is_hub_id(name: str | os.PathLike[str]) -> bool:
-    """`owner/name` is taken for a mistyped path if there is a folder called `owner`."""
+    """Returns whether a name is a hub id, like `owner/name`.
+
+    If there is a local folder called `owner`, the name is taken for a mistyped path.
+    """
     found = re.fullmatch(r"(\w[\w.-]*)/[\w.-]+(@.+)?", os.fspath(name))
     return bool(found and not Path(found[1]).is_dir())
 

@@ -29,7 +29,8 @@ def config_of(kind: str) -> type[DrafterConfig]:
     return KINDS[kind]
 
 
-def part(kind: str, name: Literal["network", "drafter", "training"]) -> ModuleType:
+def module_of(kind: str, name: Literal["network", "drafter", "training"]) -> ModuleType:
+    """Imports one of the files in a kind's folder."""
     return importlib.import_module(f"..{name}", config_of(kind).__module__)
 
 

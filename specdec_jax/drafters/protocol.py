@@ -1,4 +1,4 @@
-"""What the loop needs from a drafter."""
+"""The `Drafter` protocol, and the values that pass between a drafter and the decoding loop."""
 
 from typing import Any, Protocol
 
@@ -8,12 +8,12 @@ from jax import Array
 from specdec_jax.errors import require, warn
 from specdec_jax.models.protocol import Source
 
-NO_GUESS = -1
+NO_GUESS = -1  # This stands in the place of a draft that is not offered.
 
 
 @flax.struct.dataclass
 class Progress:
-    """The output so far."""
+    """The output so far. Since position 0 holds the start token, output token i is at i + 1."""
 
     tokens: Array  # [B, slots]: the decoder's start token, and then the output up to the cursor
     cursor: Array  # [B]: where the last accepted token is, which is also the output's length
@@ -30,18 +30,18 @@ class Tree:
 
 
 class Drafter(Protocol):
-    """A pytree with pure methods. Its state is a pytree of arrays whose first axis is the row.
+    """A pytree with pure methods. Its state is a pytree of arrays whose first axis is the batch.
 
-    It is handed the verifier so that it can share its weights. Nothing that a drafter returns can
-    change the output in exact mode, only the speed.
+    It is given the verifier so that it can use the verifier's weights. In exact mode, nothing that
+    a drafter returns can change the output, only the speed.
 
     It may also have any of these methods:
 
-        draft_tree(verifier, state, progress, size) gives a Tree of that many drafts.
-        draft_likely(verifier, state, progress, k, least) gives a chain that stops where its
-            probability of acceptance falls below `least`.
-        costs(verifier) gives its arithmetic for a block, and for each draft in it, in multiples of
-            the verifier's for one position. Without it, drafting is taken to be free.
+        draft_tree(verifier, state, progress, size) returns a Tree of that many drafts.
+        draft_likely(verifier, state, progress, k, min_probability) returns a chain that stops
+            where its probability of acceptance falls below the minimum.
+        costs(verifier) returns its arithmetic for a block, and for each draft in it, in multiples
+            of the verifier's for one position. Without it, drafting is taken to be free.
 
     With `forks = True` it promises that it has `draft_likely`, and that its state does not depend
     on an output's last token. Relaxed mode may then ask for a chain after another last token too.
@@ -49,23 +49,30 @@ class Drafter(Protocol):
 
     @property
     def block_size(self) -> int:
-        """The k of relaxed mode, when the user names none."""
+        """The draft length k of relaxed mode and the functional API, when the user names none."""
 
     @property
     def max_block_size(self) -> int | None:
         """The largest k that it can draft, if there is one."""
 
     def start(self, verifier: Any, source: Source, memory: Array, slots: int) -> Any:
-        """The first state. `memory[B, S, width]` is the output of the verifier's encoder."""
+        """Returns the state before the first step.
+
+        `memory[B, S, width]` is the output of the verifier's encoder, and `slots` is the number of
+        columns in `Progress.tokens`.
+        """
 
     def draft(self, verifier: Any, state: Any, progress: Progress, k: int) -> Any:
-        """The `[B, k]` tokens after each cursor, or those and a new state.
+        """Returns the `[B, k]` tokens after each cursor, or a pair of those and a new state.
 
-        NO_GUESS ends a row's draft, and saves work.
+        NO_GUESS ends a sequence's chain early, which saves work on a CPU.
         """
 
     def observe(self, state: Any, states: Array, before: Progress, after: Progress) -> Any:
-        """The state after a verifier pass, whose `states[B, k + 1, :]` start at the old cursor."""
+        """Returns the state after a step that took the output from `before` to `after`.
+
+        `states[B, k + 1, 2 * width]` are the verifier's hidden states from the old cursor on.
+        """
 
 
 def drafts_trees(drafter: Drafter) -> bool:
@@ -77,15 +84,15 @@ def drafts_forks(drafter: Drafter) -> bool:
 
 
 def within_limit(drafter: Drafter, k: int) -> int:
-    """`k`, or the most that the drafter can draft if that is less."""
+    """Returns `k`, or the drafter's largest draft length if that is less."""
     return k if drafter.max_block_size is None else min(k, drafter.max_block_size)
 
 
 def checked_block_size(k: int, most: int | None, lenient: bool = False) -> int:
-    """Refuses a k over a drafter's limit or, if `lenient`, warns and gives the limit."""
+    """Returns `k`, and refuses one above `most`. If `lenient`, it warns and returns `most`."""
     if most is None or k <= most:
         return k
     problem = f"--block-size is {k}, but this drafter drafts at most {most}"
     require(lenient, problem)
-    warn(problem, stacklevel=5)
+    warn(problem, stacklevel=6)
     return most

@@ -1,4 +1,4 @@
-"""A trained drafter's folder, of any kind: its card, and its weights as named arrays."""
+"""Saves and loads a trained drafter's folder: its description (the `Card`) and its weights."""
 
 import jax.numpy as jnp
 import numpy as np
@@ -6,20 +6,24 @@ import safetensors.numpy
 from flax import nnx
 
 from specdec_jax.drafters.card import WEIGHTS, Card
-from specdec_jax.drafters.kinds import part
+from specdec_jax.drafters.kinds import module_of
 from specdec_jax.drafters.protocol import Drafter
 from specdec_jax.errors import explained
 from specdec_jax.files.paths import Path, local_copy, write_whole
 from specdec_jax.models.builder import Builder, given_weights, named_weights
 from specdec_jax.models.network import Network
-from specdec_jax.sharding import whole
+from specdec_jax.sharding import to_host
 
 Weights = dict[str, np.ndarray]
 
 
 def export_weights(network: nnx.Module) -> Weights:
-    """Matrices become bfloat16, which halves what a draft reads and cannot change the output."""
-    arrays = {name: whole(array) for name, array in named_weights(network).items()}
+    """Returns the weights to save, by name.
+
+    Matrices become bfloat16, which halves the memory that drafting reads. The verifier checks every
+    draft, so this rounding cannot change the output of exact mode.
+    """
+    arrays = {name: to_host(array) for name, array in named_weights(network).items()}
     return {name: a.astype(jnp.bfloat16) if a.ndim == 2 else a for name, a in arrays.items()}
 
 
@@ -36,8 +40,8 @@ def read_weights(folder: Path) -> Weights:
 def build_drafter(card: Card, weights: Weights, verifier: Network) -> Drafter:
     dtype = next(array.dtype for array in weights.values() if array.ndim == 2)
     build = Builder(given_weights(weights), verifier.kernels, dtype)
-    network = part(card.kind, "network").build(build, card.network, verifier.config)
-    return part(card.kind, "drafter").as_drafter(network, verifier)
+    network = module_of(card.kind, "network").build(build, card.network, verifier.config)
+    return module_of(card.kind, "drafter").as_drafter(network, verifier)
 
 
 def load_drafter(folder: Path, card: Card, verifier: Network) -> Drafter:

@@ -1,9 +1,9 @@
-"""Drafters of a real shape with no training, for costing and compiling."""
+"""Untrained drafters of a real size, for timing a step and for compiling."""
 
 import dataclasses
 from typing import Any
 
-from specdec_jax.drafters.kinds import config_of, part
+from specdec_jax.drafters.kinds import config_of, module_of
 from specdec_jax.drafters.protocol import Drafter
 from specdec_jax.files.paths import Path
 from specdec_jax.models.builder import Builder
@@ -18,10 +18,10 @@ def default_config(kind: str, **changes: Any) -> Any:
 
 def untrained_network(build: Builder, config: DrafterConfig, model: ModelConfig) -> Any:
     shortlist = min(config.shortlist, model.vocab_size)
-    shape = part(config.kind, "training").shape_of(config, model, shortlist)
-    return part(config.kind, "network").build(build, dataclasses.asdict(shape), model)
+    shape = module_of(config.kind, "training").shape_of(config, model, shortlist)
+    return module_of(config.kind, "network").build(build, dataclasses.asdict(shape), model)
 
 
 def untrained_drafter(build: Builder, config: DrafterConfig, verifier: Network) -> Drafter:
     network = untrained_network(build, config, verifier.config)
-    return part(config.kind, "drafter").as_drafter(network, verifier)
+    return module_of(config.kind, "drafter").as_drafter(network, verifier)

@@ -21,15 +21,16 @@ def is_dataset(path: Path) -> bool:
 
 
 def builder_of(path: Path) -> tuple[Any, str]:
-    """The dataset's builder, and the split that `path` names."""
+    """Returns the dataset's builder, and the split that `path` names."""
     # A version and a slice have colons too, as in name:1.0.0:test[:100].
     before, bracket, after = str(path).removeprefix(_SCHEME).partition("[")
     name, _, split = before.rpartition(":")
     require(name and split, f"{path} names no split, as tfds:wmt14_translate/de-en:test does")
     with explained(f"cannot open {path}"):
-        import tensorflow_datasets as tfds  # slow to import
+        import tensorflow_datasets as tfds  # It is slow to import.
 
-        tfds.core.utils.gcs_utils._is_gcs_disabled = True  # it would look for a public copy
+        # Otherwise TFDS would ask Cloud Storage for a public copy.
+        tfds.core.utils.gcs_utils._is_gcs_disabled = True
         try:
             builder = tfds.builder(name)
         except tfds.core.DatasetNotFoundError:

@@ -1,7 +1,8 @@
-"""Where a command may write, which it checks before any work.
+"""Checks, before any work, that a command may write where it was asked to.
 
-A report, a plot or a trace replaces only one of ours, and without --overwrite only one that was
-made with the same settings. A report holds its settings, and the other two hold a label of them.
+A report, a plot or a trace replaces only a file of its own kind. Without --overwrite, that file
+must also have been made with the same settings. A report holds its settings, and the other two hold
+a hash of them, the label.
 """
 
 import hashlib
@@ -55,7 +56,10 @@ def label_of(settings: Mapping[str, Any]) -> str:
 
 
 def check_report(settings: Mapping[str, Any], *others: Path | None) -> None:
-    """`settings` are those that the report will hold, with its path as `json`."""
+    """Refuses a report's path if writing it would lose another file.
+
+    `settings` are those that the report will hold, with its path under the key `json`.
+    """
     path = settings["json"]
     if path is None:
         return
@@ -67,7 +71,7 @@ def check_report(settings: Mapping[str, Any], *others: Path | None) -> None:
 
 
 def check_plots(settings: Mapping[str, Any]) -> None:
-    """`settings` are those of the study, with the folder as `plots`."""
+    """Does the same for a study's plots, whose folder is under the key `plots`."""
     folder, report = settings["plots"], settings["json"]
     if folder is None:
         return
@@ -85,7 +89,7 @@ def check_plots(settings: Mapping[str, Any]) -> None:
 
 
 def check_trace(settings: Mapping[str, Any], *others: Path | None) -> None:
-    """`settings` are those of the job, with the page's path as `trace`."""
+    """Does the same for a job's trace, whose path is under the key `trace`."""
 
     def is_trace(path: Path) -> bool:
         with open_bytes(path, "r") as file:
@@ -118,7 +122,10 @@ def _reported_settings(path: Path) -> dict[str, Any]:
 
 
 def _first_change(earlier: Mapping[str, Any], settings: Mapping[str, Any]) -> str | None:
-    """An option that is newer than the report is no change, but the model must always be known."""
+    """Describes the first setting that differs from an earlier report's, if any does.
+
+    An option that the report lacks counts as no change, unless it names the model.
+    """
     old, new = _comparable(earlier), _comparable(settings)
     for name in ["model", "shape", *old]:
         if old.get(name) != new.get(name):

@@ -1,4 +1,4 @@
-"""Bytes to text and JSON, with a message that says where it went wrong."""
+"""Decodes UTF-8 and JSON, with errors that say which input is at fault."""
 
 import json
 from typing import Any
@@ -19,6 +19,7 @@ def decode_utf8(data: bytes, where: str) -> str:
 
 
 def check_text(text: str, where: str) -> None:
+    """Refuses a text with a lone surrogate, which no tokenizer can read."""
     try:
         text.encode()
     except UnicodeEncodeError as error:

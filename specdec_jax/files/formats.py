@@ -34,7 +34,14 @@ class Formatter:
     _renamed: set[str] = dataclasses.field(default_factory=set)
 
     def row(self, text: str, fields: Mapping[str, Any], record: Any, first: bool) -> bytes:
-        """`fields` are the result's, `text` included, and `record` is what the input's row held."""
+        """Returns one row of the output.
+
+        Args:
+            text: The result's text.
+            fields: All of the result's fields, `text` included.
+            record: The JSON record or the table row of the input, which is written back.
+            first: Whether this is the first row, so that a table's header goes before it.
+        """
         if self.format == "table":
             table_row = dataclasses.replace(record, quoted=True) if self.always_quote else record
             return table_row.with_output(text, first)
@@ -46,7 +53,7 @@ class Formatter:
         return f"{to_json(ours)}\n".encode(errors="backslashreplace")
 
     def passes_through(self, row: bytes, record: Any, first: bool) -> bool:
-        """Returns whether a written row holds the input's record, whatever its result is."""
+        """Returns whether a written row holds this input record, whatever its result is."""
         if self.format == "table":
             return row.startswith(self.row("", {}, record, first).removesuffix(b"\r\n"))
         if self.format == "text" or not record:

@@ -19,12 +19,13 @@ from specdec_jax.files.job_record import JobRecord, RowEntry, as_line, read_job_
 from specdec_jax.files.output import GrowingFile, naming_failures, open_growing, replace_with
 from specdec_jax.files.paths import Path, has_content, is_stream
 
-# A bucket's object is uploaded whole: at most this often, and for at most this part of the time.
-_UPLOAD_SECONDS, _UPLOAD_SHARE = 60, 0.05
+# A bucket's object is uploaded whole, so uploads are at least this many seconds apart, and take at
+# most this fraction of the job's time.
+_UPLOAD_SECONDS, _UPLOAD_FRACTION = 60, 0.05
 _RESUME_ADVICE = "; the finished rows are kept, and --resume goes on from them"
 
 
-class Progress(NamedTuple):
+class ResumePoint(NamedTuple):
     """How far an earlier run of the job came. Every host needs to know this."""
 
     rows: int
@@ -65,7 +66,7 @@ class JobOutput(contextlib.ExitStack):
         """The format that the job being resumed has recorded."""
         return self._earlier.settings.get("format") if self._earlier else None
 
-    def start(self, settings: dict[str, Any], source: JobInput) -> Progress:
+    def start(self, settings: dict[str, Any], source: JobInput) -> ResumePoint:
         """Refuses to resume another job's rows. A file's check must have run to its end."""
         earlier = self._earlier or JobRecord({})
         self._source = source
@@ -80,7 +81,7 @@ class JobOutput(contextlib.ExitStack):
         # The new record gathers here until the kept rows have all proved to be this job's.
         self._new_record = self.enter_context(tempfile.SpooledTemporaryFile(1 << 20))  # noqa: SIM115
         self._append_to_record(self._record.opening_lines())
-        return Progress(self._kept.count, self._kept.decode_again, earlier.drafts)
+        return ResumePoint(self._kept.count, self._kept.decode_again, earlier.drafts)
 
     def _kept_rows(self, settings: dict[str, Any], source: JobInput) -> resume.KeptRows:
         output, record = self._resumed, self._earlier
@@ -148,7 +149,10 @@ class JobOutput(contextlib.ExitStack):
                 self._new_record.write(lines)
 
     def _open(self, next_row: bytes) -> GrowingFile:
-        """The output is cut before its record is replaced, so that neither step can strand it."""
+        """Opens the output after its kept rows, and puts the new record in place.
+
+        The output is cut first, so that a kill between the two steps leaves a job that can resume.
+        """
         self._kept.confirm_tail(next_row)
         advice = _RESUME_ADVICE if self._recorded else ""
         self._rows_file = self.enter_context(open_growing(self._path, self._kept.size, advice))
@@ -165,4 +169,4 @@ class JobOutput(contextlib.ExitStack):
             if file:
                 file.publish()
         seconds = time.monotonic() - began
-        self._upload_due = began + max(_UPLOAD_SECONDS, seconds / _UPLOAD_SHARE)
+        self._upload_due = began + max(_UPLOAD_SECONDS, seconds / _UPLOAD_FRACTION)

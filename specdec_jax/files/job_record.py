@@ -27,6 +27,8 @@ _LARGEST_ROW = 1 << 31  # A greater size in bytes can only come from damage.
 
 
 class RowEntry(NamedTuple):
+    """The CRC-32s of one input row and of its output row, and the size of that in bytes."""
+
     input_checksum: int
     output_checksum: int
     output_size: int
@@ -38,10 +40,10 @@ class RowEntry(NamedTuple):
 
 @dataclasses.dataclass
 class JobRecord:
-    """All of a record but its row entries, which `row_entries` reads one at a time."""
+    """A job record without its row entries, which `row_entries` reads one at a time."""
 
     settings: dict[str, Any]
-    """All that decides the rows."""
+    """Every setting that affects the output's rows."""
     unverified: bool = False
     """True if the job kept rows that had no checksums, which someone may have corrected."""
     always_quote: bool = False

@@ -9,7 +9,7 @@ from specdec_jax.files.encoding import decode_utf8
 
 LONGEST_ROW = 1_000_000  # This is in bytes.
 _CHUNK = 1 << 16
-_PATIENCE_SECONDS = 0.02
+_PATIENCE_SECONDS = 0.02  # A pipe that is silent for this long has paused.
 _BYTE_ORDER_MARK = b"\xef\xbb\xbf"
 
 
@@ -23,7 +23,7 @@ class Line(NamedTuple):
 
 
 def read_lines(file: IO[Any], name: str) -> Iterator[Line]:
-    """Only a newline ends a line."""
+    """Yields the decoded lines of a file. Only a newline ends a line."""
     for number, (data, ends_burst) in enumerate(_split(file), 1):
         place = f"{name}, line {number}"
         require(len(data) <= LONGEST_ROW, f"{place} is over 1 MB; give one source a line")

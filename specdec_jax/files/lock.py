@@ -1,4 +1,4 @@
-"""One run at a time for each output. A run that is killed leaves no lock in the way."""
+"""Locks an output, so that only one run writes it. A killed run leaves no lock in the way."""
 
 import contextlib
 import os
@@ -15,7 +15,7 @@ from specdec_jax.errors import SpecDecError, require
 from specdec_jax.files.paths import Path, absolute, is_remote, is_stream
 
 LOCK = ".specdec-lock"
-# A bucket's lock is rewritten this often, and counts as dead once it has missed this many beats.
+# A bucket's lock is rewritten this often, and has expired once it misses this many heartbeats.
 _BEAT_SECONDS, _MISSED_BEATS = 5.0, 4
 
 
@@ -39,19 +39,19 @@ def lock_folder(folder: Path) -> Iterator[None]:
         with _locked(folder / LOCK, folder):
             yield
     finally:
-        with contextlib.suppress(OSError):  # it is not empty
+        with contextlib.suppress(OSError):  # The folder is not empty.
             for path in made:
                 pathlib.Path(path).rmdir()
 
 
 def _locked(lock: Path, output: Path) -> contextlib.AbstractContextManager[None]:
     refusal = f"another run is writing {output}; wait for it, stop it, or choose another output"
-    return (_leased if is_remote(lock) else _held)(lock, refusal)
+    return _bucket_lease(lock, refusal) if is_remote(lock) else _local_lock(lock, refusal)
 
 
 @contextlib.contextmanager
-def _held(path: Path, refusal: str) -> Iterator[None]:
-    """The operating system releases this lock when its process ends."""
+def _local_lock(path: Path, refusal: str) -> Iterator[None]:
+    """Holds a lock that the operating system releases when this process ends."""
     lock = filelock.FileLock(path, timeout=0)
     try:
         lock.acquire()
@@ -65,8 +65,11 @@ def _held(path: Path, refusal: str) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _leased(path: Path, refusal: str) -> Iterator[None]:
-    """A bucket has no locks, so a live run keeps changing an object. No clocks need agree."""
+def _bucket_lease(path: Path, refusal: str) -> Iterator[None]:
+    """Holds a lease, since a bucket has no locks.
+
+    A live run keeps changing the lock's object, so the hosts' clocks need not agree.
+    """
     name, released = uuid.uuid4().hex, threading.Event()
 
     def read() -> str:
@@ -80,7 +83,7 @@ def _leased(path: Path, refusal: str) -> Iterator[None]:
 
     def beat() -> None:
         while not released.wait(_BEAT_SECONDS):
-            with contextlib.suppress(Exception):  # the next beat tries again
+            with contextlib.suppress(Exception):  # The next heartbeat tries again.
                 if (holder := read()) and not holder.startswith(name):
                     # This run stalled and was replaced. Closing its files would undo the other's.
                     print(f"specdec: error: {refusal}", file=sys.stderr, flush=True)
@@ -92,7 +95,7 @@ def _leased(path: Path, refusal: str) -> Iterator[None]:
         time.sleep(_BEAT_SECONDS)
         require(read() in (found, ""), refusal)
     renew()
-    time.sleep(_BEAT_SECONDS / 5)  # of two runs that start together, the later writer wins
+    time.sleep(_BEAT_SECONDS / 5)  # Of two runs that start together, the later writer wins.
     require(read().startswith(name), refusal)
     heart = threading.Thread(target=beat, daemon=True)
     heart.start()

@@ -12,11 +12,11 @@ from etils.epath import backend
 
 from specdec_jax.errors import require
 
-PARTIAL = ".specdec-partial"  # ends the name of a file that is still being written
+PARTIAL = ".specdec-partial"  # This ends the name of a file that is still being written.
 
 
 def path_of(name: str | os.PathLike[str]) -> Path:
-    """For a name that the user gave, which may be a URL of a kind that we cannot open."""
+    """Returns the path that the user named, and refuses a URL of a kind that we cannot open."""
     require(
         re.match(r"(gs|s3|az|hf)://|(?![a-z][\w+]+://)", os.fspath(name)),
         f"cannot open {name}: give a local path or a bucket's, as in gs://BUCKET/NAME; "
@@ -30,7 +30,7 @@ def is_remote(path: Path) -> bool:
 
 
 def is_stream(path: Path) -> bool:
-    """Whether it is a device, a pipe or an open descriptor, where writing replaces nothing."""
+    """Returns whether it is a device, a pipe or a descriptor, where writing replaces nothing."""
     if is_remote(path):
         return False
     local = pathlib.Path(path)
@@ -39,12 +39,12 @@ def is_stream(path: Path) -> bool:
 
 
 def absolute(path: Path) -> Path:
-    """With links followed. `Path.resolve` would turn a bucket's path into a local one."""
+    """Returns the path with links followed. `Path.resolve` would make a bucket's path local."""
     return path if is_remote(path) else Path(os.path.realpath(path))
 
 
 def same_file(one: Path, other: Path) -> bool:
-    """Whether both name one file, which need not exist yet. Devices and pipes never count."""
+    """Returns whether both name one file, which need not exist. Devices and pipes never do."""
     first, second = absolute(one), absolute(other)
     if is_remote(first) or is_remote(second):
         return first == second
@@ -54,12 +54,12 @@ def same_file(one: Path, other: Path) -> bool:
 
 
 def has_content(path: Path) -> bool:
-    """Whether replacing this file would lose anything."""
+    """Returns whether replacing this file would lose anything."""
     return not is_stream(path) and path.exists() and path.stat().length > 0
 
 
 def prepare_for_writing(path: Path) -> None:
-    """Every host calls this for a job's output, before it looks there.
+    """Turns off a bucket's cache of listings. Every host calls this before it reads an output.
 
     gcsfs keeps a folder's listing for ever, which would hide what other hosts and runs write.
     """
@@ -74,7 +74,7 @@ def cache_folder() -> Path:
 
 
 def matching(folder: Path, pattern: str) -> list[Path]:
-    """`Path.glob` would read brackets in the folder's own name as a pattern too."""
+    """Lists a folder's entries that match. `Path.glob` would read its own name as a pattern too."""
     paths = folder.iterdir() if folder.is_dir() else ()
     return sorted(path for path in paths if path.match(pattern))
 
@@ -85,7 +85,7 @@ def open_bytes(path: Path, mode: str) -> IO[bytes]:
 
 def write_whole(path: Path, data: bytes) -> None:
     """Writes so that an interruption leaves the old file or the new one, never a part."""
-    if is_remote(path) or is_stream(path):  # a bucket's object appears only once it is whole
+    if is_remote(path) or is_stream(path):  # A bucket's object appears only once it is whole.
         path.write_bytes(data)
         return
     path = absolute(path)
@@ -95,7 +95,7 @@ def write_whole(path: Path, data: bytes) -> None:
 
 
 def local_copy(path: Path) -> pathlib.Path:
-    """For libraries that map a file. A bucket's file is copied to this host once."""
+    """Returns a local path, for libraries that need one. A bucket's file is downloaded once."""
     if not is_remote(path):
         return pathlib.Path(path)
     cache, status = cache_folder(), path.stat()
@@ -109,7 +109,7 @@ def local_copy(path: Path) -> pathlib.Path:
 
 
 def at_revision(model: str, revision: str | None) -> str:
-    """One name for a hub id and its revision, as in `owner/model@v2`, which runs can store."""
+    """Joins a hub id and its revision into one name that runs can store, like `owner/model@v2`."""
     if revision is None:
         return model
     require(not path_of(model).is_dir(), f"--revision is for a hub id, and {model} is a folder")

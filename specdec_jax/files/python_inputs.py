@@ -112,7 +112,7 @@ def _items(given: Any, name: str, pad_token: int | None) -> list[Any]:
 
 
 def _as_batch(given: Any) -> list[Any]:
-    """A flat list of ints is one sequence."""
+    """Returns the items as a list, in which a flat list of ints is one sequence."""
     items = given.tolist() if hasattr(given, "tolist") else list(given)
     is_one_sequence = items and all(isinstance(item, numbers.Integral) for item in items)
     return [items] if is_one_sequence else items

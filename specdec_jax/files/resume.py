@@ -19,7 +19,7 @@ _START_AGAIN = "give --overwrite to start again, or choose another --output"
 
 
 def require_replaceable(output: Path, record: JobRecord | None) -> None:
-    """Only a finished job's output that nobody has changed is replaced without --overwrite."""
+    """Refuses to replace an output, unless it is a finished job's and has not been changed."""
     if not (record and record.finished):
         state = "holds an unfinished job" if record else "is not known to be a job's output"
         raise SpecDecError(
@@ -54,7 +54,7 @@ def require_same_job(
 
 
 class KeptRows:
-    """The rows of an output that a job goes on from. This class itself has none."""
+    """The rows of an output that a job resumes from. This base class stands for no rows."""
 
     def __init__(self, output: Path):
         self.output = output
@@ -74,7 +74,7 @@ class KeptRows:
         raise AssertionError("a job with no earlier rows has none to confirm")
 
     def confirm_tail(self, next_row: bytes) -> None:
-        """A part of a row has no checksum, so it must be the start of the row that replaces it."""
+        """Refuses a partial last row, unless it is the start of the row that replaces it."""
         require(
             _without_steps(next_row).startswith(_without_steps(self.tail)),
             f"{self.output} has been changed: it ends in text, at row {self.count + 1}, that this "
@@ -118,7 +118,7 @@ class RecordedRows(KeptRows):
 
 
 class UnrecordedRows(KeptRows):
-    """Rows with no job record, or one of version 1. Every row that is decoded again must match."""
+    """Rows with no job record, or one of version 1. Some are decoded again, and must match."""
 
     def __init__(
         self, output: Path, record: JobRecord | None, source: JobInput, formatter: Formatter
@@ -166,9 +166,10 @@ def _split_rows(output: Path, is_table: bool, quoted: bool) -> Iterator[tuple[by
     with open_bytes(output, "r") as file:
         for line in file:
             row += line
+            without_mark = row.removeprefix(codecs.BOM_UTF8)
             is_hint = in_header and re.fullmatch(
-                rb"(?i)sep=.\r\n", row.removeprefix(codecs.BOM_UTF8)
-            )
+                rb"(?i)sep=.\r\n", without_mark
+            )  # Excel writes it.
             in_quotes = quoted and row.count(b'"') % 2 == 1
             if is_hint or in_quotes or not line.endswith(b"\n"):
                 continue
@@ -182,7 +183,7 @@ def _split_rows(output: Path, is_table: bool, quoted: bool) -> Iterator[tuple[by
 
 
 def _without_steps(row: bytes) -> bytes:
-    """Another drafter gives the same output in another number of steps, which is no mismatch."""
+    """Removes a row's step count, which another drafter changes without changing the output."""
     return re.sub(rb'(\], "steps": )\d+', rb"\1", row)
 
 

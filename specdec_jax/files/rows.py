@@ -121,7 +121,7 @@ class Rows:
         return Example(source, place, target, record, ends_burst)
 
     def _check_first(self, text: str, place: str) -> None:
-        """The first line shows whether the file is being read in the wrong way."""
+        """Refuses or warns if the first line shows that the file is being read in the wrong way."""
         if "\r" in text:
             warn(f"{place} holds carriage returns; only a newline ends a row", stacklevel=2)
         require(
@@ -161,10 +161,12 @@ def _text_of(record: Mapping[str, Any], field: str, place: str) -> str:
 
 
 def _fields(record: Mapping[str, Any]) -> Iterator[str]:
-    """Yields its keys, with those of the records directly in it."""
+    """Yields a record's keys. A nested record's keys are given as `outer.inner`."""
     for key, value in record.items():
-        inner = value if isinstance(value, Mapping) else ()
-        yield from [f"{key}.{name}" for name in inner] or [key]
+        if isinstance(value, Mapping) and value:
+            yield from (f"{key}.{name}" for name in value)
+        else:
+            yield key
 
 
 @dataclasses.dataclass(frozen=True)

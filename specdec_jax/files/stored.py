@@ -13,7 +13,7 @@ from specdec_jax.files.paths import Path, write_whole
 
 Fields = TypeVar("Fields")
 
-_LARGEST_RECORD = 10_000_000  # bytes
+_LARGEST_RECORD = 10_000_000  # This is in bytes.
 _RECORD_START = b'{"format_version"'  # Apart from white space, every record starts like this.
 _TYPE_NAMES = {
     str: "text",

@@ -1,4 +1,4 @@
-"""CSV and TSV files, and the same rows with one more column."""
+"""Reads CSV and TSV files, and writes their rows back with one more column."""
 
 import csv
 import dataclasses
@@ -61,13 +61,14 @@ class TableRow:
 
 
 def _columns_named(field: str, header: Sequence[str]) -> list[int]:
-    """Returns their indices. Case counts only if some column has exactly that name."""
+    """Returns the indices of the columns of this name. Case is ignored if none matches exactly."""
     exact = [index for index, name in enumerate(header) if name.strip() == field]
     folded = field.casefold()
     return exact or [i for i, name in enumerate(header) if name.strip().casefold() == folded]
 
 
 def _unused(name: str, taken: Sequence[str]) -> str:
+    """Returns the name, with a number after it if it is taken."""
     numbered = (f"{name}_{number}" for number in itertools.count(2))
     return next(each for each in itertools.chain([name], numbered) if each not in taken)
 
@@ -82,7 +83,7 @@ def read(
     lines: Iterator[Line], name: str, suffix: str, fields: Sequence[str]
 ) -> Iterator[tuple[TableRow, str]]:
     """Yields each row and its place. Every field must be a column. An empty line is no row."""
-    lines = itertools.dropwhile(lambda line: not line.text.strip(), _at_returns(lines))
+    lines = itertools.dropwhile(lambda line: not line.text.strip(), _split_at_returns(lines))
     if (opening := next(lines, None)) is None:
         return
     start = "\ufeff" if opening.had_byte_order_mark else ""
@@ -123,15 +124,15 @@ def _require_columns(header: Sequence[str], name: str, fields: Sequence[str]) ->
         require(len(found) == 1, f"{name} has several columns called {field!r}")
 
 
-def _at_returns(lines: Iterator[Line]) -> Iterator[Line]:
-    """Yields lines with their line ends. Excel for Mac ends a row with a carriage return alone."""
+def _split_at_returns(lines: Iterator[Line]) -> Iterator[Line]:
+    """Also splits lines at a lone carriage return, with which Excel for Mac ends a row."""
     for line in lines:
         for text in io.StringIO(f"{line.text}\n", newline=""):
             yield line._replace(text=text)
 
 
 def _delimiter(header: str, choices: str, fields: Sequence[str]) -> str:
-    """Returns the one that makes the fields columns or, failing that, makes the most columns."""
+    """Returns the delimiter with which the fields are columns or, failing that, gives the most."""
 
     def merit(delimiter: str) -> tuple[bool, int]:
         names = next(csv.reader([header], delimiter=delimiter), [])
@@ -172,7 +173,7 @@ def _place_of_bad_cell(row_lines: Sequence[Line], delimiter: str) -> str:
 
 
 def _tsv_rows(lines: Iterator[Line], header: str) -> Iterator[_Cells]:
-    """The first block of lines that holds a quote decides whether quotes are syntax or text."""
+    """Yields a TSV's rows. The first block of lines with a quote decides if quotes are syntax."""
     while (block := _next_block(lines)) and not any('"' in line.text for line in block):
         yield from _csv_rows(iter(block), "\t")
     following = _next_block(lines)

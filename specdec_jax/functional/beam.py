@@ -16,7 +16,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from specdec_jax.drafters.protocol import Progress
-from specdec_jax.functional.block import along
+from specdec_jax.functional.block import gather_along
 from specdec_jax.functional.policies import Beam, Policy
 from specdec_jax.functional.rules import Prefixes, among, top_allowed
 from specdec_jax.functional.state import Output, zero_past
@@ -33,20 +33,25 @@ from specdec_jax.models.protocol import DecoderOutput, Source, Verifier
 
 @flax.struct.dataclass
 class Hypotheses:
+    """For each source, n outputs with their scores."""
+
     tokens: Array  # [B, n, 1 + N]: the start token, and then the output
     lengths: Array  # [B, n]
     scores: Array  # [B, n]; -inf marks an empty place
     logprobs: Array | None  # [B, n, N], if the policy asks for them
 
     def pick(self, indices: Array) -> "Hypotheses":
-        return jax.tree.map(lambda part: along(part, indices), self)
+        """Returns each source's hypotheses at `indices[B, m]`."""
+        return jax.tree.map(lambda part: gather_along(part, indices), self)
 
 
 @flax.struct.dataclass
 class BeamState:
+    """Everything that beam search carries from one step to the next."""
+
     running: Hypotheses  # All n have the same length.
     finished: Hypotheses  # The best come first.
-    # [B, n, N]: for each step after the target prefix, which beam was this one's ancestor then.
+    # [B, n, N]: the index of each beam's ancestor in each step after the target prefix.
     ancestors: Array
     done: Array  # [B]
     steps: Array  # [B]
@@ -133,9 +138,9 @@ def step(verifier: Verifier, state: BeamState, policy: Policy) -> BeamState:
 
     running_scores, going_on = jax.lax.top_k(jnp.where(ended, -jnp.inf, scores), beam.size)
     running = dataclasses.replace(candidates.pick(going_on), scores=running_scores)
-    parents = along(parents, going_on)
+    parents = gather_along(parents, going_on)
     if not verifies_trees(verifier):
-        cache = jax.tree.map(lambda part: along(part, parents), cache)
+        cache = jax.tree.map(lambda part: gather_along(part, parents), cache)
 
     # As in transformers, only the best n candidates may finish.
     penalty = (depth + 1).astype(jnp.float32) ** beam.length_penalty
@@ -145,6 +150,7 @@ def step(verifier: Verifier, state: BeamState, policy: Policy) -> BeamState:
     pool = jax.tree.map(lambda *parts: jnp.concatenate(parts, 1), state.finished, newly_finished)
     finished = pool.pick(jax.lax.top_k(pool.scores, beam.size)[1])
 
+    # A search ends when its best running beam can no longer beat its worst finished one.
     if beam.early_stopping == "never":
         longest = (caps - state.prefix_lengths).astype(jnp.float32)
         penalty = jnp.maximum(penalty, longest**beam.length_penalty)
@@ -157,9 +163,9 @@ def step(verifier: Verifier, state: BeamState, policy: Policy) -> BeamState:
         state,
         running=dataclasses.replace(running, lengths=lengths),
         finished=finished,
-        ancestors=along(ancestors, parents),
+        ancestors=gather_along(ancestors, parents),
         done=done,
-        steps=state.steps + ~state.done,
+        steps=jnp.where(state.done, state.steps, state.steps + 1),
         cache=cache,
     )
 
@@ -169,6 +175,7 @@ def _last_tokens(running: Hypotheses) -> Array:
 
 
 def _live(state: BeamState, count: int) -> Array:
+    """Returns `[B]`: `count` positions to compute for a running search, or 0 if it is done."""
     return jnp.where(state.done, 0, count).astype(jnp.int32)
 
 
@@ -189,7 +196,7 @@ def _decode_as_a_tree(
 
 
 def _decode_as_a_batch(verifier: Verifier, state: BeamState) -> tuple[DecoderOutput, Any]:
-    """For a verifier without trees: runs each beam as a sequence with a cache of its own."""
+    """Runs each beam as a sequence with its own cache, for a verifier that cannot read trees."""
     batch, size = state.running.lengths.shape
     cache = jax.tree.map(lambda part: part.reshape(batch * size, *part.shape[2:]), state.cache)
     span = Span(state.running.lengths.ravel(), _live(state, 1).repeat(size))
@@ -220,7 +227,7 @@ def _candidates(
     scores, tokens = top_allowed(rules, top_under, prefixes, beam.renormalize)
     scores = (running.scores[:, :, None] + scores).reshape(len(scores), -1)
     scores, chosen = jax.lax.top_k(scores, min(count, scores.shape[1]))
-    return scores, chosen // for_each_beam, along(tokens.reshape(len(tokens), -1), chosen)
+    return scores, chosen // for_each_beam, gather_along(tokens.reshape(len(tokens), -1), chosen)
 
 
 def _extended(
@@ -240,7 +247,7 @@ def _extended(
         size = state.ancestors.shape[1]
         wanted = tokens[:, None].repeat(size, axis=1)
         by_beam = log_probabilities(verifier, output, wanted, _live(state, size))
-        own = jnp.take_along_axis(by_beam, parents[:, None], axis=1, mode="clip")[:, 0]
-        logprobs = jnp.where(is_new[:, :, 1:], own[:, :, None], logprobs)
+        new_logprobs = jnp.take_along_axis(by_beam, parents[:, None], axis=1, mode="clip")[:, 0]
+        logprobs = jnp.where(is_new[:, :, 1:], new_logprobs[:, :, None], logprobs)
     all_tokens = jnp.where(is_new, tokens[:, :, None], before.tokens)
     return Hypotheses(all_tokens, before.lengths + 1, scores, logprobs)

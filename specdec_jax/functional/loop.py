@@ -4,6 +4,7 @@ Shapes: B sequences in the batch, S source positions, N output positions, P targ
 """
 
 import dataclasses
+import math
 from typing import Any
 
 import jax
@@ -50,7 +51,7 @@ def generate(
     Returns:
         `ids[B, N]`, `lengths[B]`, `steps[B]` and, if the policy asks for them, `logprobs[B, N]`.
     """
-    weights = verifier
+    differentiable_verifier = verifier
     verifier, drafter, source = jax.lax.stop_gradient((verifier, drafter, source))
     state = jax.lax.while_loop(
         lambda state: ~state.done.all(),
@@ -58,7 +59,7 @@ def generate(
         start(verifier, drafter, source, policy, key, target_prefix),
     )
     output = state.output()
-    logprobs = refusing_gradients(output.logprobs, weights, _NO_GRADIENT)
+    logprobs = refusing_gradients(output.logprobs, differentiable_verifier, _NO_GRADIENT)
     return dataclasses.replace(output, logprobs=logprobs)
 
 
@@ -105,7 +106,7 @@ def cache_slots(
         return output_slots + 1 + drafts.nodes
     if drafts.tree or drafts.forks:
         # Each node needs a slot, even one token from the cap. A TPU tiles by multiples of 8.
-        return output_slots + -(-drafts.nodes // 8) * 8
+        return output_slots + math.ceil(drafts.nodes / 8) * 8
     return output_slots
 
 
@@ -136,18 +137,19 @@ def prefill(
 
     tokens = jnp.full((batch, 1 + output_slots), policy.rules.start_token, jnp.int32)
     empty = Progress(tokens, jnp.zeros(batch, jnp.int32), done=source.lengths == 0)
-    progress, logprobs, given = empty, jnp.zeros((batch, output_slots), jnp.float32), None
+    progress, prefix_output = empty, None
+    logprobs = jnp.zeros((batch, output_slots), jnp.float32)
     if target_prefix is not None and target_prefix.ids.size:
         target = check_batch(target_prefix, "target_prefix", batch)
-        width = target.ids.shape[1]
+        columns = target.ids.shape[1]
         require(
-            width <= output_slots,
-            f"target_prefix has {width} columns, and an output at most {output_slots} tokens",
+            columns <= output_slots,
+            f"target_prefix has {columns} columns, and an output at most {output_slots} tokens",
         )
-        given, own_logprobs, cache = teacher_force(verifier, cache, target, policy)
-        logprobs = logprobs.at[:, :width].set(own_logprobs)
+        prefix_output, prefix_logprobs, cache = teacher_force(verifier, cache, target, policy)
+        logprobs = logprobs.at[:, :columns].set(prefix_logprobs)
         at_the_cap = target.lengths >= policy.rules.caps(source.lengths)
-        tokens = tokens.at[:, 1 : 1 + width].set(target.ids)
+        tokens = tokens.at[:, 1 : 1 + columns].set(target.ids)
         progress = Progress(tokens, target.lengths, empty.done | at_the_cap)
     kept_logprobs = logprobs if policy.logprobs else None
     if policy.beam is not None:
@@ -156,8 +158,12 @@ def prefill(
     drafts, drafter_state = policy.drafts_for(verifier, drafter), None
     if drafter is not None and drafts.size:
         drafter_state = drafter.start(verifier, source, memory, 1 + output_slots)
-        if given is not None:
-            drafter_state = drafter.observe(drafter_state, given.hidden_states, empty, progress)
+        if prefix_output is not None:
+            prefix_states = prefix_output.hidden_states
+            drafter_state = drafter.observe(drafter_state, prefix_states, empty, progress)
+    hidden_states = None
+    if policy.hidden_states:
+        hidden_states = recorded_states(memory, prefix_output, output_slots)
     history = History(
         counts=jnp.zeros_like(tokens).at[:, 0].set(progress.cursor),
         drafts=jnp.full((*tokens.shape, drafts.size), NO_GUESS, jnp.int32),
@@ -169,9 +175,7 @@ def prefill(
         history=history,
         keys=None if policy.sampling is None else sequence_keys(policy.sampling, key, batch),
         logprobs=kept_logprobs,
-        hidden_states=recorded_states(memory, given, output_slots)
-        if policy.hidden_states
-        else None,
+        hidden_states=hidden_states,
         cache=cache,
         drafter=drafter_state,
         runner_up=RunnerUp.absent(batch, policy.logprobs) if drafts.forks else None,

@@ -29,10 +29,12 @@ from specdec_jax.options.decoding import (
     ScoreOptions,
 )
 
-# Where no cap is named, it grows with the source from the first of these to the second.
+# If neither the user nor the checkpoint names a cap on new tokens, it is twice the source's length,
+# within these bounds.
 _SHORTEST_CAP, _LONGEST_CAP = 256, 8192
-# Relaxed output depends on the drafts, so these two are the same on every device.
-FORK_LENGTH, RELAXED_MIN_PROBABILITY = 7, 0.1
+# Relaxed output depends on the drafts, so these two settings are the same on every device.
+FORK_LENGTH = 7  # The most drafts after a fork's second root.
+RELAXED_MIN_PROBABILITY = 0.1
 _EARLY_STOPPING: dict[bool | str, str] = {True: "full", False: "likely"}
 # These options need a tokenizer or the scheduler, so `policy` does not take them.
 _HOST_OPTIONS = {"bad_words", "target_prefix", "split", "keep_special_tokens"}
@@ -50,7 +52,7 @@ class Drafts(NamedTuple):
 
     @property
     def nodes(self) -> int:
-        """The most nodes that a block has beside the last accepted token."""
+        """The most nodes that a block has, not counting the last accepted token."""
         return self.size + (1 + FORK_LENGTH if self.forks else 0)
 
     def __str__(self) -> str:
@@ -97,7 +99,8 @@ class Policy:
         """Returns N, the width of the output arrays for this batch of sources."""
         if not self.max_slots:
             return self.slots
-        return Rules(self.slots, longest_output=self.max_slots).cap(source.ids.shape[1])
+        bounds = Rules(max_new_tokens=self.slots, longest_output=self.max_slots)
+        return bounds.cap(source.ids.shape[1])
 
     def drafts_for(self, verifier: Verifier, drafter: Drafter | None) -> Drafts:
         """Returns the drafts that this verifier and drafter will really use."""
@@ -116,6 +119,7 @@ class Policy:
             return drafts._replace(forks=can_fork and drafts.min_probability > 0)
         if drafts_trees(drafter) and verifies_trees(verifier):
             return drafts
+        # If either side cannot handle a tree, a chain as long as the tree's depth stands in.
         return Drafts(within_limit(drafter, min(drafts.size, drafts.depth or drafts.size)))
 
 
@@ -208,6 +212,7 @@ def policy_of(
 
 
 def _requested_drafts(options: DecodeOptions) -> Drafts | None:
+    """Returns the drafts that the options ask for, or None if they leave the choice open."""
     if options.num_beams > 1 or 0 in (options.block_size, options.tree_size):
         return Drafts()
     if options.tree_size:
@@ -216,6 +221,7 @@ def _requested_drafts(options: DecodeOptions) -> Drafts | None:
 
 
 def _rules_of(config: GenerationConfig, options: DecodeOptions, positions: int) -> Rules:
+    """Returns the generation rules for a model that can write at most `positions` tokens."""
     require(
         (options.max_new_tokens or 0) <= positions,
         f"--max-new-tokens is {options.max_new_tokens}, "

@@ -27,23 +27,28 @@ _MOST_CANDIDATES = 256  # For a larger top-k, the output head's screen saves not
 
 @flax.struct.dataclass
 class Sampling:
+    """The settings of sampling. Their values are traced, so changing one compiles nothing."""
+
     seed: np.uint32 | None  # It stands in for the key, where none is given.
     temperature: float = 1.0
     top_k: int | None = None
     top_p: float | None = None
-    # A number above `top_k`, or 0. If set, a CPU samples from this many best tokens alone.
+    # If this is not 0, it is above `top_k`, and the CPU kernels return only this many best tokens.
     candidates: int = flax.struct.field(pytree_node=False, default=0)
 
     @classmethod
     def of(
         cls, seed: np.uint32, temperature: float, top_k: int | None, top_p: float | None
     ) -> "Sampling":
-        candidates = (top_k // 4 + 1) * 4 if top_k and top_k < _MOST_CANDIDATES else 0
+        candidates = 0
+        if top_k and top_k < _MOST_CANDIDATES:
+            # Rounding up to a multiple of 4 lets nearby values of top-k share a compiled program.
+            candidates = (top_k // 4 + 1) * 4
         return cls(seed, temperature, top_k, top_p, candidates)
 
 
 def row_seed(number: int, source: Sequence[int]) -> int:
-    """Returns a seed that differs between the rows of a job, and between different sources."""
+    """Returns a seed that differs between a job's input rows, and between different sources."""
     return zlib.crc32(np.array([number, *source], "<i8").tobytes()) >> 1
 
 
@@ -65,7 +70,7 @@ def sequence_keys(sampling: Sampling, key: Array | None, batch: int) -> Array:
         key = jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.arange(batch))
     if jax.random.key_impl(key) == _THREEFRY:
         return jax.random.key_data(key)
-    return jax.vmap(lambda own: jax.random.bits(own, (2,), jnp.uint32))(key)
+    return jax.vmap(lambda sequence_key: jax.random.bits(sequence_key, (2,), jnp.uint32))(key)
 
 
 def sample_tokens(
@@ -78,7 +83,7 @@ def sample_tokens(
     keys: Array,
 ) -> Array:
     """Returns the token `[B, T]` that is sampled after each position of a block."""
-    kernels, positions = kernels_of(verifier), prefixes.written[:, :, 0]
+    kernels, positions = kernels_of(verifier), prefixes.lengths[:, :, 0]
 
     def from_all_tokens(logits: Array) -> Array:
         scores = filtered(sampling, apply_rules(rules, logits, prefixes))
@@ -94,7 +99,8 @@ def sample_tokens(
     scores, tokens = top_allowed(rules, top_under, prefixes)
     scores = filtered(sampling, scores)
     noisy = scores + gumbel_noise(keys, positions, tokens)
-    # As in an argmax over all tokens, a tie goes to the lowest id.
+    # As in an argmax over all tokens, a tie goes to the lowest id. The negation also gives a valid
+    # token where the scores are NaN.
     is_best = ~(noisy < noisy.max(axis=2, keepdims=True))
     sampled = jnp.where(is_best, tokens, verifier.vocab_size).min(axis=2)
 
@@ -113,13 +119,13 @@ def filtered(sampling: Sampling, scores: Array) -> Array:
     """Applies the temperature, top-k and top-p to `scores[B, T, n]`. The best becomes 0."""
     scores = (scores - scores.max(axis=-1, keepdims=True)) / sampling.temperature
     if sampling.top_k is not None:
-        scores = _leading(scores, jnp.ones(scores.shape, jnp.int32), sampling.top_k)
+        scores = _keep_best(scores, jnp.ones(scores.shape, jnp.int32), sampling.top_k)
     if sampling.top_p is not None:
         # The weights become integers, whose sum is the same in any order and so in any batch.
         weights = jnp.exp(scores)
         unit = 2.0 ** (29 - jnp.floor(jnp.log2(weights.sum(axis=-1, keepdims=True))))
         weights = jnp.round(weights * unit).astype(jnp.int32)
-        scores = _leading(scores, weights, sampling.top_p * weights.sum(axis=-1, keepdims=True))
+        scores = _keep_best(scores, weights, sampling.top_p * weights.sum(axis=-1, keepdims=True))
     return scores
 
 
@@ -140,45 +146,54 @@ def gumbel_noise(keys: Array, positions: Array, tokens: Array) -> Array:
 
 
 @jax.named_scope("cut")
-def _leading(scores: Array, weights: Array, limit: Array | float) -> Array:
-    """Keeps the best tokens until their weights reach `limit`. No score may be above 0.
+def _keep_best(scores: Array, weights: Array, limit: Array | float) -> Array:
+    """Keeps the best tokens until their weights reach `limit`, and gives the others -inf.
 
-    It finds the lowest score to keep digit by digit, from that float's bits. This needs only
+    `scores` and the integer `weights` are `[B, T, n]`, and no score may be above 0. This is a radix
+    select: it finds the lowest score to keep digit by digit, in that float's bits. It needs only
     sums, which work on a sharded vocabulary as a sort does not.
     """
-    depths = jax.lax.bitcast_convert_type(jnp.abs(scores), jnp.int32)  # they keep their order
+    # Read as integers, non-negative floats keep their order. So a better score has a lower key.
+    keys = jax.lax.bitcast_convert_type(jnp.abs(scores), jnp.int32)
 
-    def search(bits: int, totals: Callable[[Array, Array, int], Array], unroll: bool) -> Array:
-        def refine(index: Array, found: tuple[Array, Array]) -> tuple[Array, Array]:
-            (cut, above), shift = found, jnp.int32(32 - bits * (index + 1))
-            # A token whose earlier digits are not the cut's falls outside the range of a digit.
-            each = totals((depths >> shift) - (cut >> shift), weights, 1 << bits)
-            before = above + jnp.cumsum(each, axis=2) - each
-            # The first digit holds the sign, which is never set.
-            fits = (before < limit) & ((index > 0) | (jnp.arange(1 << bits) < 1 << bits - 1))
+    def find_cutoff(bits: int, weigh: Callable[[Array, Array, int], Array], unroll: bool) -> Array:
+        """Returns the highest key to keep `[B, T, 1]`, reading `bits` bits at a time."""
+        radix = 2**bits
+
+        def next_digit(index: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+            cutoff, weight_kept = carry
+            shift = jnp.int32(32 - bits * (index + 1))
+            # A key whose earlier digits differ from the cutoff's falls outside 0 to radix - 1.
+            weight_of_digit = weigh((keys >> shift) - (cutoff >> shift), weights, radix)
+            weight_before = weight_kept + jnp.cumsum(weight_of_digit, axis=2) - weight_of_digit
+            # The first digit holds the sign bit, which is never set.
+            is_possible = (index > 0) | (jnp.arange(radix) < radix // 2)
+            fits = (weight_before < limit) & is_possible
             digit = fits.sum(axis=-1, keepdims=True, dtype=jnp.int32) - 1
-            return cut + (digit << shift), jnp.where(fits, before, 0).max(axis=-1, keepdims=True)
+            weight_kept = jnp.where(fits, weight_before, 0).max(axis=-1, keepdims=True)
+            return cutoff + (digit << shift), weight_kept
 
         zeros = jnp.zeros((*scores.shape[:2], 1), jnp.int32)
-        return jax.lax.fori_loop(0, 32 // bits, refine, (zeros, zeros), unroll=unroll)[0]
+        return jax.lax.fori_loop(0, 32 // bits, next_digit, (zeros, zeros), unroll=unroll)[0]
 
-    cut = jax.lax.platform_dependent(
-        cpu=lambda: search(8, _by_scatter, False), default=lambda: search(4, _by_comparing, True)
+    cutoff = jax.lax.platform_dependent(
+        cpu=lambda: find_cutoff(8, _by_scatter, unroll=False),
+        default=lambda: find_cutoff(4, _by_comparing, unroll=True),
     )
-    return jnp.where(depths <= cut, scores, -jnp.inf)
+    return jnp.where(keys <= cutoff, scores, -jnp.inf)
 
 
 def _by_scatter(digits: Array, weights: Array, size: int) -> Array:
-    """`[B, T, size]`: the total weight of the tokens that have each digit."""
+    """Returns `[B, T, size]`: the total weight of the tokens that have each digit."""
 
     def of_a_position(digits: Array, weights: Array) -> Array:
-        places = jnp.zeros(size, jnp.int32).at[digits]
-        return places.add(weights, mode="drop", wrap_negative_indices=False)
+        positions = jnp.zeros(size, jnp.int32).at[digits]
+        return positions.add(weights, mode="drop", wrap_negative_indices=False)
 
     return jax.vmap(jax.vmap(of_a_position))(digits, weights)
 
 
 def _by_comparing(digits: Array, weights: Array, size: int) -> Array:
-    """The same for a few digits. A TPU scatters slowly, and a GPU's threads would collide."""
+    """Computes the same without a scatter, which is slow on a TPU and collides on a GPU."""
     has_digit = digits[:, :, None] == jnp.arange(size)[:, None]
     return jnp.where(has_digit, weights[:, :, None], 0).sum(axis=-1, dtype=jnp.int32)

@@ -43,8 +43,8 @@ def scored_output(verifier: Verifier, source: Source, target: Source, policy: Po
     """Returns the target as an output, as if the verifier had written it in one step."""
     source = check_batch(source, "source")
     target = check_batch(target, "target", len(source.lengths))
-    memory, width = verifier.encode(source), target.ids.shape[1]
-    slots = 0 if isinstance(verifier, OptimizedVerifier) else width
+    memory, positions = verifier.encode(source), target.ids.shape[1]
+    slots = 0 if isinstance(verifier, OptimizedVerifier) else positions
     cache = verifier.new_cache(memory, source.lengths, slots)
     decoded, logprobs, _ = teacher_force(verifier, cache, target, policy)
     return Output(
@@ -52,7 +52,7 @@ def scored_output(verifier: Verifier, source: Source, target: Source, policy: Po
         lengths=target.lengths,
         steps=jnp.ones_like(target.lengths),
         logprobs=logprobs,
-        hidden_states=recorded_states(memory, decoded, width) if policy.hidden_states else None,
+        hidden_states=recorded_states(memory, decoded, positions) if policy.hidden_states else None,
     )
 
 
@@ -72,7 +72,7 @@ def teacher_force(
 
 
 def recorded_states(memory: Array, given: DecoderOutput | None, slots: int) -> HiddenStates:
-    """Returns room for `slots` hidden states, which starts with those of any given tokens."""
+    """Returns buffers for `slots` hidden states, which start with those of any `given` tokens."""
     decoder = jnp.zeros((len(memory), slots, 2 * memory.shape[2]), jnp.float16)
     if given is not None:
         count = given.hidden_states.shape[1]

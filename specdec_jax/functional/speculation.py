@@ -17,8 +17,8 @@ from jax import Array
 from specdec_jax.drafters.protocol import NO_GUESS, Drafter, Progress
 from specdec_jax.errors import require
 from specdec_jax.functional.acceptance import Judgement, Relaxation, accepted_tokens, choose_path
-from specdec_jax.functional.block import Block, along, written
-from specdec_jax.functional.forks import runner_up_at, with_chosen_root, with_fork
+from specdec_jax.functional.block import Block, gather_along, write_at
+from specdec_jax.functional.forks import next_runner_up, with_chosen_root, with_fork
 from specdec_jax.functional.policies import Drafts, Policy
 from specdec_jax.functional.rules import Prefixes, apply_rules, best_allowed, top_allowed
 from specdec_jax.functional.sampling import sample_tokens
@@ -32,7 +32,7 @@ from specdec_jax.models.protocol import DecoderOutput, Verifier
 
 @flax.struct.dataclass
 class Verified:
-    """The verifier's view of a block. The compiler leaves out any part that nothing reads."""
+    """The verifier's results for a block. XLA leaves out any field that nothing reads."""
 
     tokens: Array  # [B, T]: the token that it would write after each node, greedy or sampled
     scores: Array  # [B, T, V]: its logits after the generation rules
@@ -52,18 +52,20 @@ def draft(
         state, in which only the drafter's part may have changed.
     """
     require(isinstance(state, State), "beam search has no drafts; advance it with step")
-    progress, wanted = state.progress, policy.drafts_for(verifier, drafter)
-    last = along(progress.tokens, progress.cursor[:, None])
-    if not wanted.size:
+    progress, requested = state.progress, policy.drafts_for(verifier, drafter)
+    last = gather_along(progress.tokens, progress.cursor[:, None])
+    if not requested.size:
         return Block(last, depth=0), state
-    drafts, drafter_state = _ask(drafter, verifier, state, wanted)
-    chex.assert_shape(jax.tree.leaves(drafts), (len(last), wanted.size))
-    if wanted.tree:
-        tree = dataclasses.replace(drafts, depth=min(drafts.depth, wanted.depth or wanted.size))
+    drafts, drafter_state = _call_drafter(drafter, verifier, state, requested)
+    chex.assert_shape(jax.tree.leaves(drafts), (len(last), requested.size))
+    if requested.tree:
+        tree = dataclasses.replace(
+            drafts, depth=min(drafts.depth, requested.depth or requested.size)
+        )
         block = Block.tree(last, tree, verifier.vocab_size)
     else:
         block = Block.chain(last, jnp.asarray(drafts, jnp.int32), verifier.vocab_size)
-    if wanted.forks:
+    if requested.forks:
         block = with_fork(block, verifier, drafter, state)
     return block, dataclasses.replace(state, drafter=drafter_state)
 
@@ -83,7 +85,7 @@ def verify(
     output, cache = run_decoder(verifier, state.cache, block.tokens.clip(0), span)
     prefixes = Prefixes(
         tokens=block.paths(progress),
-        written=span.positions(block.tokens.shape[1])[:, :, None],
+        lengths=span.positions(block.tokens.shape[1])[:, :, None],
         caps=rules.caps(state.source_lengths),
         prefix_lengths=state.prefix_lengths,
     )
@@ -144,40 +146,36 @@ def accept(
     """
     cache, end_tokens, left = state.cache, policy.rules.end_tokens, _tokens_left(state, policy)
     drafts, own_tokens, output = block.tokens[:, 1:], verified.tokens, verified.output
-    judgement, fork = verified.judgement, state.runner_up
+    judgement, runner_up = verified.judgement, state.runner_up
     passed = drafts == block.of_parents(own_tokens) if judgement is None else judgement.passed
-    if block.parents is not None:  # One path of the tree stays, and is a chain from here on.
-        margin = None if fork is None else fork.margin
+    if block.parents is not None:  # One path of the tree is kept, and is a chain from here on.
+        margin = None if runner_up is None else runner_up.margin
         path, passed = choose_path(block, passed, judgement, left, end_tokens, margin)
-        drafts = jnp.where(path > 0, along(block.tokens, path), NO_GUESS)[:, 1:]
-        own_tokens, output = jax.tree.map(lambda part: along(part, path), (own_tokens, output))
+        drafts = jnp.where(path > 0, gather_along(block.tokens, path), NO_GUESS)[:, 1:]
+        own_tokens, output = jax.tree.map(
+            lambda part: gather_along(part, path), (own_tokens, output)
+        )
         cache = verifier.keep_path(cache, state.lengths, path)  # type: ignore[attr-defined]
-        if fork is not None:
+        if runner_up is not None:
             state = with_chosen_root(state, block, path[:, 0])
 
     before = state.progress
     tokens, count, ended = accepted_tokens(drafts, passed, own_tokens, left, end_tokens)
     after = Progress(
-        tokens=written(before.tokens, tokens, before.cursor + 1),
+        tokens=write_at(before.tokens, tokens, before.cursor + 1),
         cursor=before.cursor + count,
         done=ended | (count == left),
     )
-    changes = {"progress": after, "cache": cache}
-    if fork is not None:
-        assert judgement is not None and isinstance(policy.acceptance, Relaxation)
-        last = (count - 1).clip(0)[:, None]
-        node = along(path, last)[:, 0]
-        fork = runner_up_at(node, judgement, policy.acceptance, after.done, end_tokens)
-        if state.logprobs is not None:
-            at_last = jax.tree.map(lambda part: along(part, last), output)
-            wanted = fork.token.clip(0)[:, None, None]
-            logprob = log_probabilities(verifier, at_last, wanted, count.clip(max=1))[:, 0, 0]
-            fork = dataclasses.replace(fork, logprob=logprob)
-        changes["runner_up"] = fork
-    changes["history"] = _with_step(state.history, before.cursor, count, drafts)
+    history = _with_step(state.history, before.cursor, count, drafts)
+    changes = {"progress": after, "cache": cache, "history": history}
+    if runner_up is not None:
+        assert judgement is not None
+        changes["runner_up"] = next_runner_up(
+            verifier, policy, judgement, path, output, count, after.done
+        )
     if state.logprobs is not None:
         own_logprobs = log_probabilities(verifier, output, tokens[:, :, None], count)[:, :, 0]
-        changes["logprobs"] = written(state.logprobs, own_logprobs, before.cursor)
+        changes["logprobs"] = write_at(state.logprobs, own_logprobs, before.cursor)
     if state.hidden_states is not None:
         changes["hidden_states"] = _with_states(state.hidden_states, output, before.cursor)
     if drafter is not None and block.tokens.shape[1] > 1:
@@ -185,13 +183,15 @@ def accept(
     return dataclasses.replace(state, **changes)
 
 
-def _ask(drafter: Any, verifier: Verifier, state: State, wanted: Drafts) -> tuple[Any, Any]:
+def _call_drafter(
+    drafter: Any, verifier: Verifier, state: State, requested: Drafts
+) -> tuple[Any, Any]:
     """Returns the drafter's drafts, and its state after drafting."""
-    arguments = verifier, state.drafter, state.progress, wanted.size
-    if wanted.tree:
+    arguments = verifier, state.drafter, state.progress, requested.size
+    if requested.tree:
         answer = drafter.draft_tree(*arguments)
-    elif wanted.min_probability:
-        answer = drafter.draft_likely(*arguments, wanted.min_probability)
+    elif requested.min_probability:
+        answer = drafter.draft_likely(*arguments, requested.min_probability)
     else:
         answer = drafter.draft(*arguments)
     return answer if isinstance(answer, tuple) else (answer, state.drafter)
@@ -203,6 +203,7 @@ def _tokens_left(state: State, policy: Policy) -> Array:
 
 
 def _with_step(history: History, cursor: Array, count: Array, drafts: Array) -> History:
+    """Records a step that began at `cursor[B]`, offered `drafts` and added `count[B]` tokens."""
     here = cursor[:, None] == jnp.arange(history.counts.shape[1])
     spare = history.drafts.shape[2] - drafts.shape[1]
     drafts = jnp.pad(drafts, ((0, 0), (0, spare)), constant_values=NO_GUESS)
@@ -213,7 +214,8 @@ def _with_step(history: History, cursor: Array, count: Array, drafts: Array) -> 
 
 
 def _with_states(recorded: HiddenStates, output: DecoderOutput, cursor: Array) -> HiddenStates:
+    """Records the hidden states of a block that began at `cursor[B]`."""
     rows, offsets = jnp.indices(output.hidden_states.shape[:2])
-    places = recorded.decoder.at[rows, cursor[:, None] + offsets]
-    decoder = places.set(output.hidden_states.astype(jnp.float16), mode="drop")
+    positions = recorded.decoder.at[rows, cursor[:, None] + offsets]
+    decoder = positions.set(output.hidden_states.astype(jnp.float16), mode="drop")
     return HiddenStates(recorded.memory, decoder)

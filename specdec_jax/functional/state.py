@@ -31,6 +31,8 @@ class HiddenStates:
 
 @flax.struct.dataclass
 class Output:
+    """The result of decoding a batch."""
+
     ids: Array  # [B, N]: without the start token, with the end token, and 0 past `lengths`
     lengths: Array  # [B]
     steps: Array  # [B]: the verifier's decoder passes

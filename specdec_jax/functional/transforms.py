@@ -1,4 +1,4 @@
-"""What lets the public functions run under the caller's own meshes and `jax.grad`."""
+"""Wrappers that let the public functions run under the caller's own meshes and `jax.grad`."""
 
 import functools
 import inspect

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from specdec_jax.errors import require
-from specdec_jax.functional.block import along, written
+from specdec_jax.functional.block import gather_along, write_at
 from specdec_jax.kernels import ranking
 from specdec_jax.kernels.limits import Limits
 from specdec_jax.kernels.protocol import Kernels, Normalization, Span
@@ -21,11 +21,15 @@ Apply = Callable[[Any, Source, Array], Array]
 
 
 def product_kernels(verifier: Verifier) -> Kernels:
-    """Returns the kernels with which the verifier multiplies, even if the loop cannot use them."""
+    """Returns the kernels with which the verifier's own layers multiply.
+
+    They can differ from `kernels_of`, since a `Network` need not be an `OptimizedVerifier`.
+    """
     return verifier.kernels if isinstance(verifier, Network) else kernels_of(verifier)
 
 
 def kernels_of(verifier: Verifier) -> Kernels:
+    """Returns the kernels that the loop may use for this verifier's cache and scores."""
     return verifier.kernels if isinstance(verifier, OptimizedVerifier) else XlaKernels()
 
 
@@ -78,7 +82,7 @@ def log_probabilities(
 
 @flax.struct.dataclass
 class UncachedVerifier:
-    """Keeps the source and the tokens in the place of a KV cache, and runs the whole model."""
+    """A verifier whose "cache" is the source and the tokens, so each step runs the whole model."""
 
     params: Any
     apply: Apply = flax.struct.field(pytree_node=False)
@@ -95,9 +99,9 @@ class UncachedVerifier:
         self, cache: tuple[Source, Array], tokens: Array, span: Span
     ) -> tuple[Array, tuple[Source, Array]]:
         source, earlier = cache
-        all_tokens = written(earlier, tokens, span.start)
+        all_tokens = write_at(earlier, tokens, span.start)
         logits = self.apply(self.params, source, all_tokens)
-        return along(logits, span.positions(tokens.shape[1])), (source, all_tokens)
+        return gather_along(logits, span.positions(tokens.shape[1])), (source, all_tokens)
 
 
 def from_logits(apply: Apply, params: Any, vocab_size: int) -> UncachedVerifier:

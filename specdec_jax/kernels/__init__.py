@@ -7,7 +7,7 @@ from typing import Any
 import jax
 
 from specdec_jax.errors import option, require, warn
-from specdec_jax.kernels.cpu import ROUNDING, CpuKernels, instruction_sets
+from specdec_jax.kernels.cpu import BF16_INSTRUCTIONS, CpuKernels, instruction_sets
 from specdec_jax.kernels.protocol import Kernels
 from specdec_jax.kernels.xla import XlaKernels
 from specdec_jax.kernels.xla_attention import FEW_PRODUCTS, VERY_FEW_PRODUCTS
@@ -16,19 +16,24 @@ from specdec_jax.kernels.xla_attention import FEW_PRODUCTS, VERY_FEW_PRODUCTS
 def choose_kernels(
     dtype: str = "float32", name: str | None = None, split: bool = False, bulk: bool = False
 ) -> Kernels:
-    """Returns the fastest kernels, or the one that is named here or in `SPECDEC_KERNELS`.
+    """Returns the fastest kernels, or those that `name` or `SPECDEC_KERNELS` asks for.
 
-    A model that is `split` over the mesh's `model` axis needs XLA's own operations. Rounding inputs
-    to bfloat16 doubles the speed of 32 rows and slows a few rows, so it is used only in `bulk`.
+    Args:
+        dtype: The type of the weights.
+        name: An instruction set, or "xla".
+        split: Whether the model is split over the mesh's `model` axis, which only XLA can do.
+        bulk: Whether the batches are large. Only then is AVX-512 BF16 used, because it doubles the
+            speed of a product with 32 positions and slows one with a few.
     """
-    paths = [*(instruction_sets() if jax.default_backend() == "cpu" else ()), "xla"]
-    best = next(path for path in paths if path != ROUNDING or (bulk and dtype == "bfloat16"))
+    paths = [*instruction_sets(), "xla"] if jax.default_backend() == "cpu" else ["xla"]
+    may_round = bulk and dtype == "bfloat16"
+    best = next(path for path in paths if path != BF16_INSTRUCTIONS or may_round)
     path = name or os.environ.get("SPECDEC_KERNELS") or best
     asker = "--kernels" if name else "SPECDEC_KERNELS"
     require(path in paths, f"{asker} is {path!r}, but this machine has: {', '.join(paths)}")
-    return (
-        xla_kernels(dtype, jax.local_devices()[0]) if split or path == "xla" else CpuKernels(path)
-    )
+    if split or path == "xla":
+        return xla_kernels(dtype, jax.local_devices()[0])
+    return CpuKernels(path)
 
 
 def xla_kernels(dtype: str, device: Any) -> XlaKernels:

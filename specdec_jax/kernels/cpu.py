@@ -4,7 +4,7 @@ import ctypes
 import dataclasses
 import functools
 import importlib.util
-import itertools
+import math
 import os
 from typing import Any
 
@@ -20,21 +20,34 @@ from specdec_jax.kernels.limits import Limits
 from specdec_jax.kernels.protocol import Dense, Matrix, Normalization, Span
 from specdec_jax.sharding import Axes
 
-PANEL = 16  # kPanel in csrc/jobs.h
-ROUNDING = "avx512bf16"  # the instruction set that rounds a bfloat16 matrix's input to that type
-_OPERATIONS = "linear rows normalize screen top_tokens log_probabilities argmax "
-_OPERATIONS += "attend_self attend keep empty follow take"
+PANEL = 16  # This must equal kPanel in csrc/jobs.h.
+BF16_INSTRUCTIONS = "avx512bf16"  # This instruction set rounds a product's input to bfloat16 too.
+_OPERATIONS = (
+    "linear",
+    "rows",
+    "normalize",
+    "screen",
+    "top_tokens",
+    "log_probabilities",
+    "argmax",
+    "attend_self",
+    "attend",
+    "store_kv",
+    "empty_kv",
+    "keep_path",
+    "copy_sequences",
+)
 
 
 @functools.cache
 def _library() -> Any:
-    """The kernels, made known to JAX; None if the install could not compile them."""
+    """Loads the kernels and registers them with JAX. Returns None if they were not compiled."""
     spec = importlib.util.find_spec("_specdec_kernels")
     if spec is None:
         return None
     try:
         library = ctypes.CDLL(spec.origin)
-        handlers = {f"specdec_{name}": library[f"specdec_{name}"] for name in _OPERATIONS.split()}
+        handlers = {f"specdec_{name}": library[f"specdec_{name}"] for name in _OPERATIONS}
     except (OSError, AttributeError) as error:  # A build from older sources lacks some handlers.
         warn(
             f"the CPU kernels do not load, so XLA does the work; install again: {error}",
@@ -49,34 +62,46 @@ def _library() -> Any:
 
 @functools.cache
 def instruction_sets() -> tuple[str, ...]:
-    """Those that the kernels have and this processor runs, best first."""
-    names = map(_library().specdec_isa, itertools.count()) if _library() else ()
-    return tuple(name.decode() for name in itertools.takewhile(bool, names))
+    """Returns the instruction sets that the kernels have and this processor runs, best first."""
+    library = _library()
+    names: list[str] = []
+    while library and (name := library.specdec_isa(len(names))):
+        names.append(name.decode())
+    return tuple(names)
 
 
 def limit_threads(count: int | None) -> None:
-    """XLA sizes its pool when JAX first runs. The kernels can take fewer of its threads later."""
+    """Limits the CPU threads of XLA and of the kernels.
+
+    XLA sizes its thread pool only when JAX first runs. The kernels can use fewer of them later.
+    """
     if count:
         os.environ["PJRT_NPROC"] = str(count)
         if _library():
             _library().specdec_limit_threads(count)
 
 
-def narrowest(weights: np.ndarray) -> np.ndarray:
-    """Many float32 checkpoints hold 16-bit values. In that type they give the same bits sooner."""
-    # A chunk at a time, so that other values are refused at once and the test takes little room.
+def narrowest_exact_type(weights: np.ndarray) -> np.ndarray:
+    """Returns float32 weights in a 16-bit type if that holds them exactly, or else unchanged.
+
+    Many float32 checkpoints hold 16-bit values, which give the same results and are read faster.
+    """
+    # Testing a chunk at a time takes little memory, and stops early for real float32 values.
     chunks = np.array_split(weights, weights.size // 2**18 + 1)
     for dtype in (jnp.bfloat16, np.float16):
-        with np.errstate(over="ignore"):
-            pairs = ((chunk.astype(dtype), chunk) for chunk in chunks)
-            exact = [*itertools.takewhile(lambda pair: np.array_equal(*pair), pairs)]
-        if len(exact) == len(chunks):
-            return np.concatenate([narrow for narrow, _ in exact])
+        narrowed = []
+        for chunk in chunks:
+            with np.errstate(over="ignore"):
+                narrowed.append(chunk.astype(dtype))
+            if not np.array_equal(narrowed[-1], chunk):
+                break
+        else:
+            return np.concatenate(narrowed)
     return weights
 
 
 def _call(name: str, result: Any, *arrays: Any, in_place: Any = None, **settings: Any) -> Any:
-    """A None among the arrays is passed as one with no elements."""
+    """Calls a C++ kernel. A None among the arrays is passed as an array with no elements."""
     given = [np.zeros(0, np.float32) if array is None else array for array in arrays]
     call = jax.ffi.ffi_call(f"specdec_{name}", result, input_output_aliases=in_place)
     return call(*given, **settings)
@@ -87,18 +112,24 @@ def _floats(*shape: int) -> jax.ShapeDtypeStruct:
 
 
 def _check(x: Array, dense: Dense, live: Array) -> None:
-    (columns, depth), weights = dense.shape, dense.weights
-    words = (-(-depth // 4), 4 * PANEL) if weights.dtype == jnp.int8 else (depth, PANEL)
-    chex.assert_shape([x, weights], [(len(live), None, depth), (-(-columns // PANEL), *words)])
-    chex.assert_shape(
-        [a for a in (dense.scale, dense.bias) if a is not None] or np.zeros(columns), (columns,)
-    )
+    """Checks the shapes of a product, since the C++ code trusts them."""
+    columns, depth = dense.shape
+    weights = dense.weights
+    panel = (math.ceil(depth / 4), 4 * PANEL) if weights.dtype == jnp.int8 else (depth, PANEL)
+    chex.assert_shape(x, (len(live), None, depth))
+    chex.assert_shape(weights, (math.ceil(columns / PANEL), *panel))
+    for vector in (dense.scale, dense.bias):
+        if vector is not None:
+            chex.assert_shape(vector, (columns,))
     assert weights.dtype in (jnp.float32, jnp.bfloat16, jnp.float16, jnp.int8)
 
 
 @dataclasses.dataclass(frozen=True)
 class CpuKernels:
-    """Weights are in panels of 16 columns, as csrc/jobs.h describes. A kv is `[B, H, 2, S, D]`."""
+    """The `Kernels` for one instruction set. protocol.py documents the methods.
+
+    Weights are kept in panels of 16 columns, as csrc/jobs.h describes. A kv is `[B, H, 2, S, D]`.
+    """
 
     isa: str
 
@@ -111,10 +142,15 @@ class CpuKernels:
         return np.int32(instruction_sets().index(self.isa))
 
     def lay_out(self, weights: Matrix, axes: Axes) -> tuple[Matrix, Axes]:
-        if isinstance(weights, np.ndarray) and weights.dtype == np.float32 and self.isa != ROUNDING:
-            weights = narrowest(weights)
-        word = 4 if weights.dtype == jnp.int8 else 1
-        if any(spare := (-len(weights) % PANEL, -weights.shape[1] % word)):
+        if (
+            isinstance(weights, np.ndarray)
+            and weights.dtype == np.float32
+            and self.isa != BF16_INSTRUCTIONS
+        ):
+            weights = narrowest_exact_type(weights)
+        word = 4 if weights.dtype == jnp.int8 else 1  # Four int8 weights are multiplied at once.
+        spare = -len(weights) % PANEL, -weights.shape[1] % word
+        if any(spare):
             weights = weights.__array_namespace__().pad(weights, [(0, count) for count in spare])
         panels = weights.reshape(len(weights) // PANEL, PANEL, -1, word).swapaxes(1, 2)
         return panels.reshape(len(panels), -1, PANEL * word), (*axes, None)
@@ -142,11 +178,16 @@ class CpuKernels:
         )
 
     def screen(self, head: Dense) -> Any:
-        """csrc/screen.h says what it holds. Its bound does not cover inputs that are rounded."""
-        if head.weights.dtype == jnp.int8 or self.isa == ROUNDING:
+        """Returns an int8 copy of the head, with the error bounds that csrc/screen.h describes.
+
+        An int8 head needs none, and the bounds do not hold if the inputs are rounded to bfloat16.
+        """
+        if head.weights.dtype == jnp.int8 or self.isa == BF16_INSTRUCTIONS:
             return None
         columns, depth = head.shape
-        rounded = jax.ShapeDtypeStruct((len(head.weights), -(-depth // 4), 4 * PANEL), jnp.int8)
+        rounded = jax.ShapeDtypeStruct(
+            (len(head.weights), math.ceil(depth / 4), 4 * PANEL), jnp.int8
+        )
         results = rounded, _floats(3, columns), _floats(2, depth), _floats(1)
         return tuple(_call("screen", results, head.weights))
 
@@ -163,8 +204,9 @@ class CpuKernels:
         _check(x, head, live)
 
         def joined(lists: tuple[Array, ...]) -> Array:
-            whole = (jnp.broadcast_to(ids, (*x.shape[:2], ids.shape[2])) for ids in lists)
-            return jnp.concatenate([jnp.zeros((*x.shape[:2], 0), "int32"), *whole], 2, "int32")
+            no_tokens = jnp.zeros((*x.shape[:2], 0), jnp.int32)
+            parts = [jnp.broadcast_to(ids, (*x.shape[:2], ids.shape[2])) for ids in lists]
+            return jnp.concatenate([no_tokens, *parts], axis=2, dtype=jnp.int32)
 
         if screen is None or normalize != "never":  # Normalising needs every token's score.
             screen = np.zeros(0, np.int8), None, None, None
@@ -196,20 +238,18 @@ class CpuKernels:
     def kv_dtype(self, weights: DTypeLike) -> DTypeLike:
         return jnp.float32
 
-    def keep(self, entries: Array, live: Array, slots: int, dtype: DTypeLike) -> Array:
+    def store_kv(self, entries: Array, live: Array, slots: int, dtype: DTypeLike) -> Array:
         chex.assert_shape(entries, (len(live), None, None, 2, None))
         batch, _, heads, _, dim = entries.shape
-        return _call("keep", _floats(batch, heads, 2, slots, dim), entries, live)
+        return _call("store_kv", _floats(batch, heads, 2, slots, dim), entries, live)
 
-    def empty(
+    def empty_kv(
         self, count: int, shape: tuple[int, int, int, int], dtype: DTypeLike
     ) -> tuple[Array, ...]:
         kv = _floats(*shape[:2], 2, *shape[2:])
-        return (
-            tuple(_call("empty", [kv] * count))
-            if kv.size
-            else (jnp.zeros(kv.shape, kv.dtype),) * count
-        )
+        if kv.size == 0:
+            return (jnp.zeros(kv.shape, kv.dtype),) * count
+        return tuple(_call("empty_kv", [kv] * count))
 
     def attend_self(
         self, qkv: Array, kv: Array, span: Span, causal: bool, bias: Array | None, scale: float
@@ -234,13 +274,17 @@ class CpuKernels:
         arrays, result = (queries, kv, filled, live), _floats(*queries.shape)
         return _call("attend", result, *arrays, scale=np.float32(scale), isa=self._index)
 
-    def follow(self, kv: Array, start: Array, path: Array) -> Array:
+    def keep_path(self, kv: Array, start: Array, path: Array) -> Array:
         chex.assert_equal_shape_prefix([kv, start, path], 1)
-        return _call("follow", _floats(*kv.shape), kv, start, path.astype("int32"), in_place={0: 0})
+        return _call(
+            "keep_path", _floats(*kv.shape), kv, start, path.astype("int32"), in_place={0: 0}
+        )
 
-    def take(self, kv: Array, other: Array, rows: Array, places: Array, filled: Array) -> Array:
+    def copy_sequences(
+        self, kv: Array, other: Array, rows: Array, places: Array, filled: Array
+    ) -> Array:
         chex.assert_shape(
             [other, places], [(len(filled), *kv.shape[1:3], None, kv.shape[4]), rows.shape]
         )
         arrays = kv, other, rows.astype("int32"), places.astype("int32"), filled
-        return _call("take", _floats(*kv.shape), *arrays, in_place={0: 0})
+        return _call("copy_sequences", _floats(*kv.shape), *arrays, in_place={0: 0})

@@ -4,37 +4,42 @@ import flax.struct
 import jax.numpy as jnp
 from jax import Array
 
-NONE = -1  # in a list of tokens
-_FEW = 8  # a list this short is compared with the vocabulary, and a longer one is scattered
+NONE = -1  # This pads a list of tokens.
+_FEW = 8  # A list of up to this many tokens is compared with all ids. A longer one is scattered.
 
 
 @flax.struct.dataclass
 class Limits:
+    """The tokens that are banned, and those that get the repetition penalty, at each position."""
+
     banned: tuple[Array, ...] = ()  # lists of tokens, each [B, T, any length]
     penalised: tuple[Array, ...] = ()
     penalty: float = flax.struct.field(pytree_node=False, default=1.0)
 
     def applied(self, scores: Array) -> Array:
-        """To `scores[B, T, V]`, element by element, so a sharded vocabulary is never gathered."""
+        """Returns `scores[B, T, V]` after the penalty and the bans.
+
+        It works element by element, so a sharded vocabulary is never gathered.
+        """
         if self.penalised:
             # XLA would turn a division by a constant into a product with its reciprocal, which
             # rounds differently from transformers and the CPU kernels. It leaves an array alone.
-            factors = jnp.where(listed(self.penalised, scores.shape), self.penalty, 1.0)
+            factors = jnp.where(is_listed(self.penalised, scores.shape), self.penalty, 1.0)
             scores = jnp.where(scores < 0, scores * factors, scores / factors)
-        return (
-            jnp.where(listed(self.banned, scores.shape), -jnp.inf, scores)
-            if self.banned
-            else scores
-        )
+        if self.banned:
+            scores = jnp.where(is_listed(self.banned, scores.shape), -jnp.inf, scores)
+        return scores
 
 
-def listed(lists: tuple[Array, ...], shape: tuple[int, ...]) -> Array:
-    """`[B, T, V]`: whether each token is on one of its position's lists."""
+def is_listed(lists: tuple[Array, ...], shape: tuple[int, ...]) -> Array:
+    """Returns `[B, T, V]`: whether each token is on one of its position's lists."""
     marks = jnp.zeros(shape, bool)
-    rows, places = jnp.indices((*shape[:2], 1), sparse=True)[:2]
+    rows, positions = jnp.indices((*shape[:2], 1), sparse=True)[:2]
     for ids in lists:
         if ids.shape[2] > _FEW:
-            marks = marks.at[rows, places, ids].set(True, mode="drop", wrap_negative_indices=False)
+            marks = marks.at[rows, positions, ids].set(
+                True, mode="drop", wrap_negative_indices=False
+            )
         else:
             for index in range(ids.shape[2]):
                 marks |= jnp.arange(shape[2]) == ids[:, :, index, None]

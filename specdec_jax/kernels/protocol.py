@@ -1,10 +1,11 @@
 """The operations that each backend supplies.
 
-Shapes: B rows of the batch, T positions, H heads, D the width of a head, S slots for keys.
-A `kv` holds one layer's keys and values for S slots, in arrays of the backend's choice.
+Shapes: B sequences in the batch, T positions, H heads, D the size of a head, S slots for keys. A
+`kv` holds one layer's keys and values for S slots, in arrays of the backend's choice.
 
-`live[B]` counts each row's leading positions that matter. The rest are padding or belong to
-finished rows. A backend may skip them, and then only `rows` and `normalize` give finite results.
+`live[B]` is the number of positions to compute at the start of each sequence. The others are
+padding, or belong to finished sequences. A backend may skip them, and then their results are
+undefined, except that those of `rows` and `normalize` are finite.
 """
 
 from typing import Any, Literal, Protocol, TypeVar
@@ -21,12 +22,13 @@ from specdec_jax.sharding import Axes
 Matrix = TypeVar("Matrix", np.ndarray, Array)
 # When scores are turned into log-probabilities: before the limits apply, after them, or both.
 Normalization = Literal["never", "before", "after", "before and after"]
-KV_AXES = ("batch", "heads", None, None)  # of XLA's arrays, which alone can be split by head
+# The logical axes of XLA's keys and values. Only XLA can split them by head.
+KV_AXES = ("batch", "heads", None, None)
 
 
 @flax.struct.dataclass
 class Span:
-    """Where a block of positions stands in each row, and how many of them matter.
+    """Where a block of positions stands in each sequence, and how many of them to compute.
 
     A block is a chain, or a tree whose nodes come after their ancestors. Node i has slot
     `start + i` of the cache, and stands at position `start + depths[i]` of the text.
@@ -35,8 +37,8 @@ class Span:
     `first_node` on, and the earlier nodes are in the cache already.
     """
 
-    start: Array  # [B]
-    live: Array  # [B]: the block's leading positions that matter; the others may be skipped
+    start: Array  # [B]: the position of the block's root in the output
+    live: Array  # [B]: the number of leading positions to compute; the others may be skipped
     depths: Array | None = None  # [B, nodes], for a tree
     sees: Array | None = None  # [B, T, nodes], for a tree: each node's ancestors, and itself
     first_node: Array | None = None  # [B], for a tree that began before this block
@@ -62,7 +64,7 @@ class Span:
 
 @flax.struct.dataclass
 class Dense:
-    """A matrix in the backend's layout, with int8's scale and any bias for each column."""
+    """A linear layer: its matrix in the backend's layout, its bias, and for int8 its scales."""
 
     weights: Array
     shape: tuple[int, int] = flax.struct.field(pytree_node=False)  # [out, in], without padding
@@ -79,17 +81,17 @@ class Kernels(Protocol):
         """Turns `[out, in]` weights and their logical axes into the one layout that is kept."""
 
     def rows(self, table: Dense, ids: Array, live: Array) -> Array:
-        """Rows `ids[B, T]` of the matrix, as float32 `[B, T, in]`, before any scale."""
+        """Looks up rows `ids[B, T]` of the matrix. Returns float32 `[B, T, in]`, with no scale."""
 
     def linear(
         self, x: Array, dense: Dense, live: Array, relu: bool = False, onto: Array | None = None
     ) -> Array:
-        """`x[B, T, in]` through the layer and perhaps a ReLU, and added to `onto[B, T, out]`."""
+        """Applies the layer to `x[B, T, in]`, then any ReLU, and then adds `onto[B, T, out]`."""
 
     def normalize(
         self, x: Array, weight: Array, bias: Array | None, epsilon: float, live: Array
     ) -> Array:
-        """LayerNorm over the last axis or, without a bias, RMSNorm."""
+        """Applies LayerNorm over the last axis or, without a bias, RMSNorm."""
 
     def screen(self, head: Dense) -> Any:
         """Returns what `top_tokens` needs in order to skip most of this head, or None."""
@@ -116,31 +118,43 @@ class Kernels(Protocol):
         """Returns the best index along the last axis, and the lowest of them in a tie."""
 
     def kv_dtype(self, weights: DTypeLike) -> DTypeLike:
-        """The type in which keys and values are kept, for weights of this type."""
+        """Returns the type in which keys and values are kept, for weights of this type."""
 
-    def keep(self, entries: Array, live: Array, slots: int, dtype: DTypeLike) -> Any:
-        """`entries[B, T, H, 2, D]` as a kv with that many slots."""
+    def store_kv(self, entries: Array, live: Array, slots: int, dtype: DTypeLike) -> Any:
+        """Returns a kv of `slots` slots that starts with the keys and values `[B, T, H, 2, D]`."""
 
-    def empty(
+    def empty_kv(
         self, count: int, shape: tuple[int, int, int, int], dtype: DTypeLike
     ) -> tuple[Any, ...]:
-        """That many kvs for `[B, H, S, D]`, whose slots must be written before they are read."""
+        """Returns `count` kvs for the shape `[B, H, S, D]`. Their contents are undefined."""
 
     def attend_self(
         self, qkv: Array, kv: Any, span: Span, causal: bool, bias: Array | None, scale: float
     ) -> tuple[Array, Any]:
-        """Writes the block's keys and values into the kv, and attends over it: `[B, T, H, D]`.
+        """Writes a block's keys and values into the kv, and attends over it.
 
-        `qkv` is `[B, T, H, 3, D]`, and `scale` is for its queries. What does not fit the kv is
-        dropped, and a kv with no slots leaves the block to attend to itself.
-        `bias[H, 2 * reach + 1]` is indexed by query position minus key position, clamped to reach.
+        Args:
+            qkv: `[B, T, H, 3, D]`, the block's queries, keys and values.
+            kv: The cache. What does not fit is dropped. If it has no slots, the block attends only
+                to itself.
+            span: Where the block stands.
+            causal: Whether a position is hidden from earlier ones.
+            bias: `[H, 2 * reach + 1]`, indexed by query position minus key position, clamped to
+                reach.
+            scale: The factor for the queries.
+
+        Returns:
+            The attention `[B, T, H, D]`, and the new kv.
         """
 
     def attend(self, queries: Array, kv: Any, filled: Array, live: Array, scale: float) -> Array:
-        """Attention of `queries[B, T, H, D]` over each row's first `filled[B]` slots."""
+        """Returns the attention of `queries[B, T, H, D]` over the first `filled[B]` slots."""
 
-    def follow(self, kv: Any, start: Array, path: Array) -> Any:
-        """Keeps one path of a tree: slot `start + i` becomes slot `start + path[:, i]`."""
+    def keep_path(self, kv: Any, start: Array, path: Array) -> Any:
+        """Keeps one path of a tree, by copying slot `start + path[:, i]` to slot `start + i`."""
 
-    def take(self, kv: Any, other: Any, rows: Array, places: Array, filled: Array) -> Any:
-        """The kv with these `rows` of another at `places`. Only their `filled` slots matter."""
+    def copy_sequences(self, kv: Any, other: Any, rows: Array, places: Array, filled: Array) -> Any:
+        """Copies the sequences `rows` of the `other` kv to the batch slots `places` of this one.
+
+        Only the first `filled` slots of each need to be copied.
+        """

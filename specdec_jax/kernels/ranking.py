@@ -1,4 +1,4 @@
-"""What follows the output head, in plain JAX: the best tokens, and log-probabilities."""
+"""The best tokens and the log-probabilities of given logits, in plain JAX."""
 
 import jax
 import jax.numpy as jnp

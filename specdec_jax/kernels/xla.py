@@ -9,30 +9,34 @@ from jax.typing import DTypeLike
 
 from specdec_jax.kernels import ranking
 from specdec_jax.kernels.limits import Limits
-from specdec_jax.kernels.products import in_integers, linear
+from specdec_jax.kernels.products import int8_linear, linear
 from specdec_jax.kernels.protocol import Dense, Matrix, Normalization, Span
 from specdec_jax.kernels.xla_attention import (
     CHUNK_SLOTS,
     FEW_PRODUCTS,
-    HIDDEN,
+    MASKED,
     VERY_FEW_PRODUCTS,
     CacheWrite,
-    mixed,
+    attention,
     self_offsets,
-    written,
+    write_cache,
 )
 from specdec_jax.sharding import Axes
 
-Kv = tuple[Array, ...]  # keys and values, each [B, H, S, D]; one array would be copied to split it
+# A kv is a pair of keys and values `[B, H, S, D]`. Splitting one array would copy it.
+Kv = tuple[Array, ...]
 
 
 def unit_rms(x: Array, epsilon: float = 1e-6) -> Array:
+    """Scales each vector along the last axis to a root mean square of 1."""
     return x * jax.lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + epsilon)
 
 
 @dataclasses.dataclass(frozen=True)
 class XlaKernels:
-    beside_int8: str = "float32"  # the type of keys and values, where the weights are int8
+    """The `Kernels` that any device can run. protocol.py documents the methods."""
+
+    kv_dtype_for_int8: str = "float32"  # The type of the KV cache if the weights are int8.
     # Without bfloat16 arithmetic, XLA would convert each matrix to float32 again in every step.
     has_bfloat16: bool = True
     few_products: int = FEW_PRODUCTS  # xla_attention.py explains this limit.
@@ -53,11 +57,14 @@ class XlaKernels:
     def linear(
         self, x: Array, dense: Dense, live: Array, relu: bool = False, onto: Array | None = None
     ) -> Array:
-        product = in_integers if dense.weights.dtype == jnp.int8 else linear
+        product = int8_linear if dense.weights.dtype == jnp.int8 else linear
         y = product(x, dense.weights)[..., : dense.shape[0]]
-        y = y if dense.scale is None else y * dense.scale
-        y = y if dense.bias is None else y + dense.bias
-        y = jax.nn.relu(y) if relu else y
+        if dense.scale is not None:
+            y *= dense.scale
+        if dense.bias is not None:
+            y += dense.bias
+        if relu:
+            y = jax.nn.relu(y)
         return y if onto is None else onto + y
 
     def normalize(
@@ -91,51 +98,56 @@ class XlaKernels:
     def kv_dtype(self, weights: DTypeLike) -> DTypeLike:
         if not self.has_bfloat16:
             return jnp.float32
-        return jnp.dtype(self.beside_int8) if weights == jnp.int8 else weights
+        return jnp.dtype(self.kv_dtype_for_int8) if weights == jnp.int8 else weights
 
-    def keep(self, entries: Array, live: Array, slots: int, dtype: DTypeLike) -> Kv:
-        entries, spare = entries.astype(dtype).swapaxes(1, 2), slots - entries.shape[1]
-        return tuple(
-            jnp.pad(entries[:, :, :, i], ((0, 0), (0, 0), (0, spare), (0, 0))) for i in (0, 1)
-        )
+    def store_kv(self, entries: Array, live: Array, slots: int, dtype: DTypeLike) -> Kv:
+        padding = (0, 0), (0, 0), (0, slots - entries.shape[1]), (0, 0)
+        by_head = entries.astype(dtype).swapaxes(1, 2)
+        return jnp.pad(by_head[:, :, :, 0], padding), jnp.pad(by_head[:, :, :, 1], padding)
 
-    def empty(
+    def empty_kv(
         self, count: int, shape: tuple[int, int, int, int], dtype: DTypeLike
     ) -> tuple[Kv, ...]:
-        return ((jnp.zeros(shape, dtype),) * 2,) * count
+        zeros = jnp.zeros(shape, dtype)
+        return tuple((zeros, zeros) for _ in range(count))
 
     def attend_self(
         self, qkv: Array, kv: Kv, span: Span, causal: bool, bias: Array | None, scale: float
     ) -> tuple[Array, Kv]:
         length = qkv.shape[1]
-        seen = self.keep(qkv[:, :, :, 1:], span.live, length, kv[0].dtype)
+        keys, values = self.store_kv(qkv[:, :, :, 1:], span.live, length, kv[0].dtype)
+        has_cache = kv[0].size > 0
         filled = None
-        if kv[0].size:
-            pairs = zip(kv, seen, strict=True)
-            seen = kv = tuple(written(*pair, span.first_slot, self.cache_write) for pair in pairs)
+        if has_cache:
+            keys = write_cache(kv[0], keys, span.first_slot, self.cache_write)
+            values = write_cache(kv[1], values, span.first_slot, self.cache_write)
+            kv = keys, values
             filled = jnp.where(span.live > 0, span.first_slot + span.live, 0).max()
-        offsets = self_offsets(span, length, seen[0].shape[2], causal, bias)
+        offsets = self_offsets(span, length, keys.shape[2], causal, bias)
         # An encoder runs only once for a source, so saving its launches is worth no compile time.
-        is_encoder = not kv[0].size and span.depths is None
+        is_encoder = not has_cache and span.depths is None
         few_products = VERY_FEW_PRODUCTS if is_encoder else self.few_products
-        return mixed(qkv[:, :, :, 0] * scale, seen[0], seen[1], offsets, filled, few_products), kv
+        return attention(qkv[:, :, :, 0] * scale, keys, values, offsets, filled, few_products), kv
 
     def attend(self, queries: Array, kv: Kv, filled: Array, live: Array, scale: float) -> Array:
         slots = kv[0].shape[2]
-        offsets = jnp.where(jnp.arange(slots) < filled[:, None, None, None], 0.0, HIDDEN)
-        # Only sentences share a batch with longer ones. A longer source fills half of its slots.
+        offsets = jnp.where(jnp.arange(slots) < filled[:, None, None, None], 0.0, MASKED)
+        # Only short sources share a batch with much longer ones, and so gain by stopping at the
+        # longest filled length. A long source fills at least half of its slots.
         longest = jnp.where(live > 0, filled, 0).max() if slots <= 2 * CHUNK_SLOTS else None
-        return mixed(queries * scale, kv[0], kv[1], offsets, longest, self.few_products)
+        return attention(queries * scale, kv[0], kv[1], offsets, longest, self.few_products)
 
-    def follow(self, kv: Kv, start: Array, path: Array) -> Kv:
+    def keep_path(self, kv: Kv, start: Array, path: Array) -> Kv:
         slots = (start[:, None] + path)[:, None, :, None]
         paths = (jnp.take_along_axis(cached, slots, 2, mode="clip") for cached in kv)
         pairs = zip(kv, paths, strict=True)
-        return tuple(written(*pair, start, self.cache_write) for pair in pairs)
+        return tuple(write_cache(*pair, start, self.cache_write) for pair in pairs)
 
-    def take(self, kv: Kv, other: Kv, rows: Array, places: Array, filled: Array) -> Kv:
+    def copy_sequences(self, kv: Kv, other: Kv, rows: Array, places: Array, filled: Array) -> Kv:
         if not other[0].size:
             return kv
-        corner = places, slice(None), slice(other[0].shape[2])
-        pairs = zip(kv, other, strict=True)
-        return tuple(own.at[corner].set(new[rows], unique_indices=True) for own, new in pairs)
+        slots = other[0].shape[2]
+        return tuple(
+            old.at[places, :, :slots].set(new[rows], unique_indices=True)
+            for old, new in zip(kv, other, strict=True)
+        )

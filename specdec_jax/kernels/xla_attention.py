@@ -17,29 +17,33 @@ from specdec_jax.kernels.protocol import Span
 
 # The two ways to write into the cache give the same bits. None means the platform's usual one.
 CacheWrite = Literal["scatter", "product"] | None
-# Over some keys: the best score, the sum of exp(score - best), and the values weighted by those.
+# An online softmax keeps the best score so far, the sum of exp(score - best), and the values
+# weighted by those.
 Partial = tuple[Array, Array, Array]
 
-HIDDEN = -1e30  # This is added to the score of a key that a query must not see.
+MASKED = -1e30  # This is added to the score of a key that a query must not see.
 CHUNK_SLOTS = 64
-# On a GPU, attention with up to this many multiplications is written as sums, which saves launches.
-# The larger number takes about as long as one launch. But XLA may fuse the sums into one Triton
-# kernel, whose tile grows with the work for each multiprocessor until it takes minutes to compile.
+# On a GPU, attention with up to FEW_PRODUCTS multiplications is written as elementwise products and
+# sums, which fuse and so save kernel launches. That much work takes about as long as one launch.
+# But XLA may fuse it into one Triton kernel, whose tile grows with the work for each multiprocessor
+# until it takes minutes to compile. So smaller cards get the smaller limit.
 FEW_PRODUCTS, VERY_FEW_PRODUCTS = 2**24, 2**20
 # A layer's keys are read in chunks from this size on. On a GPU, each trip of a loop waits for the
 # host, which takes as long as reading tens of megabytes.
 _CHUNKED_BYTES, _CHUNKED_BYTES_ON_GPU = 2**20, 2**26
 
 
-def written(cached: Array, block: Array, start: Array, how: CacheWrite = None) -> Array:
+def write_cache(cached: Array, block: Array, start: Array, how: CacheWrite = None) -> Array:
     """Returns `cached[B, H, S, D]` with `block[B, H, T, D]` at `start[B]` onward."""
-    places = start[:, None] + jnp.arange(block.shape[2])
+    positions = start[:, None] + jnp.arange(block.shape[2])
     if how is not None:
-        return (_by_scatter if how == "scatter" else _by_product)(cached, block, places)
-    return jax.lax.platform_dependent(cached, block, places, tpu=_by_product, default=_by_scatter)
+        return (_by_scatter if how == "scatter" else _by_product)(cached, block, positions)
+    return jax.lax.platform_dependent(
+        cached, block, positions, tpu=_by_product, default=_by_scatter
+    )
 
 
-def mixed(
+def attention(
     queries: Array,
     keys: Array,
     values: Array,
@@ -53,11 +57,11 @@ def mixed(
     """
 
     def in_chunks(*arrays: Array) -> Array:
-        return _mixed_in_chunks(*arrays, filled)
+        return _attention_in_chunks(*arrays, filled)
 
     small = keys.size * queries.shape[1] <= few_products
-    on_gpu: Callable[..., Array] = _mixed_by_sums if small else _mixed_by_products_on_gpu
-    elsewhere: Callable[..., Array] = _mixed_by_products
+    on_gpu: Callable[..., Array] = _attention_by_sums if small else _attention_by_products_on_gpu
+    elsewhere: Callable[..., Array] = _attention_by_products
     if filled is not None and _is_large(keys, _CHUNKED_BYTES_ON_GPU):
         on_gpu = in_chunks
     if filled is not None and _is_large(keys, _CHUNKED_BYTES):
@@ -85,37 +89,40 @@ def _safe_to_fuse(attended: Array) -> Array:
 
 
 def self_offsets(span: Span, length: int, size: int, causal: bool, bias: Array | None) -> Array:
-    """The mask and the bias of a block that attends over a cache of that size."""
+    """Returns what to add to a block's attention scores over `size` slots: the mask and bias.
+
+    The result broadcasts to `[B, H, T, S]`.
+    """
     slots, queries = jnp.arange(size), span.positions(length)[:, :, None]
     visible = slots < (span.first_slot + span.live)[:, None, None]
     if span.depths is None or span.sees is None:
-        visible &= slots <= queries if causal else True
+        if causal:
+            visible &= slots <= queries
         biases = 0.0 if bias is None else _by_distance(bias, span.start, length, size)
     else:
         node = slots - span.start[:, None]  # It is negative before the tree.
         inside = node.clip(0, span.depths.shape[1] - 1)
-        visible &= (node < 0)[:, None] | jnp.take_along_axis(
-            span.sees, inside[:, None], 2, mode="clip"
-        )
+        is_ancestor = jnp.take_along_axis(span.sees, inside[:, None], 2, mode="clip")
+        visible &= (node < 0)[:, None] | is_ancestor
         depth = jnp.take_along_axis(span.depths, inside, 1, mode="clip")
         distance = queries - jnp.where(node < 0, slots, span.start[:, None] + depth)[:, None]
         biases = 0.0 if bias is None else _looked_up(bias, distance)
-    offsets = jnp.where(visible[:, None], biases, HIDDEN)
+    offsets = jnp.where(visible[:, None], biases, MASKED)
     # The barrier stops the compiler from working these out again in each layer.
     return offsets if bias is None and span.sees is None else jax.lax.optimization_barrier(offsets)
 
 
 def _looked_up(bias: Array, distance: Array) -> Array:
-    """The bias for `distance[B, ...]`, as `[B, H, ...]`."""
+    """Returns the bias `[B, H, ...]` for each `distance[B, ...]`."""
     reach = bias.shape[1] // 2
     return bias[:, reach + distance.clip(-reach, reach)].swapaxes(0, 1)
 
 
 def _by_distance(bias: Array, start: Array, length: int, slots: int) -> Array:
-    """`[B, H, T, S]`: the bias for each query and slot.
+    """Returns the bias `[B, H, T, S]` for each query of a chain and each slot.
 
-    Gathers are slow on a TPU, so it looks up one value for each diagonal. Reading T copies of
-    those in rows that are one shorter shifts each row by one place.
+    Gathers are slow on a TPU, so it looks up one value for each diagonal. It then tiles those T
+    times and reshapes them into rows that are one shorter, which shifts each row by one position.
     """
     count = length + slots
     diagonals = _looked_up(bias, start[:, None] + length - 1 - jnp.arange(count))
@@ -123,25 +130,25 @@ def _by_distance(bias: Array, start: Array, length: int, slots: int) -> Array:
     return skewed.reshape(len(start), len(bias), length, count - 1)[..., :slots]
 
 
-def _by_scatter(cached: Array, block: Array, places: Array) -> Array:
-    if places.size == 1:  # a scatter of one position would take a GPU more kernels
+def _by_scatter(cached: Array, block: Array, positions: Array) -> Array:
+    if positions.size == 1:  # A scatter of one position would take more kernels on a GPU.
         return jax.lax.dynamic_update_slice_in_dim(
-            cached, block, places[0, 0], 2, allow_negative_indices=False
+            cached, block, positions[0, 0], 2, allow_negative_indices=False
         )
 
-    def of_a_head(cached: Array, block: Array, places: Array) -> Array:
-        return cached.at[places].set(
+    def of_a_head(cached: Array, block: Array, positions: Array) -> Array:
+        return cached.at[positions].set(
             block, mode="drop", unique_indices=True, wrap_negative_indices=False
         )
 
-    return jax.vmap(jax.vmap(of_a_head, (0, 0, None)))(cached, block, places)
+    return jax.vmap(jax.vmap(of_a_head, (0, 0, None)))(cached, block, positions)
 
 
-def _by_product(cached: Array, block: Array, places: Array) -> Array:
-    """Rewrites whole chunks, because a TPU would scatter one row's entries after another's."""
+def _by_product(cached: Array, block: Array, positions: Array) -> Array:
+    """Writes by a product with a one-hot matrix, because a TPU scatters one sequence at a time."""
 
     def rewritten(part: Array, first: Array | int) -> Array:
-        hits = places[:, :, None] == first + jnp.arange(part.shape[2])
+        hits = positions[:, :, None] == first + jnp.arange(part.shape[2])
         spread = multiply("bts,bhtd->bhsd", hits, block)
         return jnp.where(hits.any(1)[:, None, :, None], spread.astype(part.dtype), part)
 
@@ -153,8 +160,8 @@ def _by_product(cached: Array, block: Array, places: Array) -> Array:
         part = rewritten(jax.lax.dynamic_slice_in_dim(cached, first, CHUNK_SLOTS, 2), first)
         return jax.lax.dynamic_update_slice_in_dim(cached, part, first, 2)
 
-    last = jnp.minimum(places.max(), cached.shape[2] - 1)
-    lowest, highest = places.min() // CHUNK_SLOTS, last // CHUNK_SLOTS
+    last = jnp.minimum(positions.max(), cached.shape[2] - 1)
+    lowest, highest = positions.min() // CHUNK_SLOTS, last // CHUNK_SLOTS
     return jax.lax.fori_loop(lowest, highest + 1, rewrite_chunk, cached)
 
 
@@ -168,7 +175,7 @@ def _chunk_start(index: Array, slots: int) -> Array:
 
 
 @jax.custom_jvp
-def _mixed_in_chunks(
+def _attention_in_chunks(
     queries: Array, keys: Array, values: Array, offsets: Array, filled: Any
 ) -> Array:
     """Accumulates the softmax chunk by chunk, and rescales the sums when the best score rises."""
@@ -183,7 +190,7 @@ def _mixed_in_chunks(
 
         scores = multiply("bthd,bhsd->bhts", queries, chunk_of(keys, 2)) + chunk_of(offsets, 3)
         is_new = first + jnp.arange(CHUNK_SLOTS) >= index * CHUNK_SLOTS
-        scores = jnp.where(is_new, scores, HIDDEN)
+        scores = jnp.where(is_new, scores, MASKED)
         new_best = jnp.maximum(best, scores.max(axis=3, keepdims=True))
         weights, rescale = jnp.exp(scores - new_best), jnp.exp(best - new_best)
         total = total * rescale + weights.sum(axis=3, keepdims=True)
@@ -191,24 +198,26 @@ def _mixed_in_chunks(
         return new_best, total, sums
 
     zeros = jnp.zeros((batch, heads, length, 1), jnp.float32)
-    nothing = zeros + HIDDEN, zeros, jnp.zeros((batch, heads, length, dim), jnp.float32)
-    chunks = -(-filled.clip(1, keys.shape[2]) // CHUNK_SLOTS)
+    nothing = zeros + MASKED, zeros, jnp.zeros((batch, heads, length, dim), jnp.float32)
+    chunks = (filled.clip(1, keys.shape[2]) + CHUNK_SLOTS - 1) // CHUNK_SLOTS
     _, total, sums = jax.lax.fori_loop(0, chunks, add_chunk, nothing)
     return (sums / total).swapaxes(1, 2)
 
 
-def _mixed_by_products(queries: Array, keys: Array, values: Array, offsets: Array) -> Array:
+def _attention_by_products(queries: Array, keys: Array, values: Array, offsets: Array) -> Array:
     weights = jax.nn.softmax(multiply("bthd,bhsd->bhts", queries, keys) + offsets)
     return multiply("bhts,bhsd->bthd", weights, values)
 
 
-def _mixed_by_products_on_gpu(queries: Array, keys: Array, values: Array, offsets: Array) -> Array:
-    """Without the barrier, cuBLAS would add the offsets, and each layer would copy them for it."""
+def _attention_by_products_on_gpu(
+    queries: Array, keys: Array, values: Array, offsets: Array
+) -> Array:
+    """Adds a barrier, without which cuBLAS would add the offsets and each layer would copy them."""
     scores = jax.lax.optimization_barrier(multiply("bthd,bhsd->bhts", queries, keys))
     return multiply("bhts,bhsd->bthd", jax.nn.softmax(scores + offsets), values)
 
 
-def _mixed_by_sums(queries: Array, keys: Array, values: Array, offsets: Array) -> Array:
+def _attention_by_sums(queries: Array, keys: Array, values: Array, offsets: Array) -> Array:
     """Computes the same in one or two GPU kernels, where products would take up to five."""
     queries, keys, values = (
         a.astype(keys.dtype).astype("float32") for a in (queries, keys, values)
@@ -218,7 +227,7 @@ def _mixed_by_sums(queries: Array, keys: Array, values: Array, offsets: Array) -
     return (weights[..., None] * values[:, :, None]).sum(3).swapaxes(1, 2)
 
 
-@_mixed_in_chunks.defjvp
+@_attention_in_chunks.defjvp
 def _gradients_of_chunks(arguments: tuple[Any, ...], tangents: tuple[Any, ...]) -> Any:
     """`jax.grad` cannot reverse a loop of unknown length, so it goes through the plain form."""
-    return jax.jvp(_mixed_by_products, arguments[:4], tangents[:4])
+    return jax.jvp(_attention_by_products, arguments[:4], tangents[:4])

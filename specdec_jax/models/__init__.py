@@ -1,1 +1,1 @@
-"""One encoder-decoder, and an importer for each family of checkpoints."""
+"""The verifier's protocol, our encoder-decoder networks, and the importers of checkpoints."""

@@ -9,35 +9,39 @@ from jax import Array
 
 from specdec_jax.models.protocol import Source
 
-NOTHING = -1  # pads an output
+NO_TOKEN = -1  # This pads an output.
 
 
 @dataclasses.dataclass(frozen=True)
 class BatchShape:
     """What stays the same for all the batches of one length bucket."""
 
-    sentences: int  # in the whole batch, without the empty rows that make a mesh divide it
+    # The number in the whole batch, not counting the padding that lets a mesh divide it.
+    sentences: int
     source_slots: int
     output_slots: int
-    width: int  # of the recorded states
+    width: int  # The verifier's width if the batch holds its hidden states, or else 0.
     start_token: int
 
 
 @flax.struct.dataclass
 class Batch:
-    """B sentences. A drafter learns from A blocks in the output of each."""
+    """B sources with their outputs. A drafter learns from A blocks in each output."""
 
     source: Source
-    memory: Any  # [B, S, width]
+    memory: Any  # [B, S, width]: the verifier's encoder output
     output: Any  # [B, N], padded with NOTHING
-    cursor: Any  # [B, A]: output tokens before the block
-    states: Any  # [B, A, 2 * width]: the verifier's, when it chose the last of those
+    cursor: Any  # [B, A]: the number of output tokens before each block
+    states: Any  # [B, A, 2 * width]: the verifier's states as it chose the last of those
     shape: BatchShape = flax.struct.field(pytree_node=False)
 
     def around(self, before: int, after: int) -> Array:
-        """`[B, A, before + after]` tokens about each cursor; NOTHING past the output's end."""
-        places = self.cursor[:, :, None] + jnp.arange(-before, after)
+        """Returns the tokens `[B, A, before + after]` around each cursor.
+
+        Positions before the output hold the start token, and those past its end hold NOTHING.
+        """
+        positions = self.cursor[:, :, None] + jnp.arange(-before, after)
         tokens = jnp.take_along_axis(
-            self.output[:, None], places.clip(0), axis=2, mode="fill", fill_value=NOTHING
+            self.output[:, None], positions.clip(0), axis=2, mode="fill", fill_value=NO_TOKEN
         )
-        return jnp.where(places < 0, self.shape.start_token, tokens)
+        return jnp.where(positions < 0, self.shape.start_token, tokens)

@@ -1,7 +1,7 @@
 """How modules get their parameters.
 
-A module asks a Builder for each one by name. The value comes from a checkpoint or a random
-generator, and goes to the devices at once in its final type, layout and shards, so a host never
+A module asks a `Builder` for each parameter by name. The value comes from a checkpoint or a random
+generator. It goes to the devices at once, in its final type, layout and shards, so a host never
 holds the whole model.
 """
 
@@ -21,14 +21,14 @@ from specdec_jax.sharding import Axes, Layout
 
 Fill = Literal["normal", "zeros", "ones"]
 Shape = tuple[int, ...]
-# Gives an array, from its dotted name, its expected shape and the way to fill a new one.
+# This returns a weight, given its dotted name, its expected shape and how to initialise it.
 Fetch = Callable[[str, Shape, Fill], np.ndarray]
 
 _INT8_ROWS = 16  # Without a multiple of this many rows, a GPU pads an int8 matrix in every step.
 
 
 class Frozen(nnx.Variable):
-    """Set once, and not trained."""
+    """A variable that is set once, and is not trained."""
 
 
 def random_weights(seed: int, gain: float = 1.0) -> Fetch:
@@ -37,7 +37,7 @@ def random_weights(seed: int, gain: float = 1.0) -> Fetch:
     def fetch(name: str, shape: Shape, fill: Fill) -> np.ndarray:
         if fill == "normal":
             return generator.standard_normal(shape, np.float32) * (gain * shape[-1] ** -0.5)
-        return np.full(shape, fill == "ones", np.float32)
+        return np.ones(shape, np.float32) if fill == "ones" else np.zeros(shape, np.float32)
 
     return fetch
 
@@ -47,51 +47,53 @@ def given_weights(weights: Mapping[str, np.ndarray]) -> Fetch:
 
 
 def no_weights(name: str, shape: Shape, fill: Fill) -> Any:
-    """For building under `nnx.eval_shape`, where nothing is allocated."""
+    """Returns zeros, for building a model under `nnx.eval_shape`, which allocates nothing."""
     return jnp.zeros(shape, jnp.float32)
 
 
 def weight_name(path: jax.tree_util.KeyPath) -> str:
-    """The name of an array, from its path in an `nnx.State`."""
+    """Returns the dotted name of an array, from its path in an `nnx.State`."""
     return jax.tree_util.keystr(path[:-1], simple=True, separator=".")
 
 
 def is_matrix(name: str, shape: Shape) -> bool:
-    """Whether a module asked for this array by `Builder.matrix`."""
+    """Returns whether this array is one that a module gets from `Builder.matrix`."""
     return name.endswith("weight") and len(shape) == 2
 
 
 def named_weights(module: nnx.Module) -> dict[str, jax.Array]:
-    """A module's arrays, under the names by which it asked for them."""
+    """Returns a module's arrays, under the names by which it asked for them."""
     flat = nnx.to_flat_state(nnx.state(module))
     return {".".join(map(str, path)): variable[...] for path, variable in flat}
 
 
 def stored_as(matrix: Matrix, dtype: DTypeLike) -> tuple[Matrix, Matrix | None]:
-    """`[out, in]` weights in that type and, for int8, what one unit of each row is worth."""
+    """Returns `[out, in]` weights in this type and, for int8, the scale `[out]` of each row."""
     if dtype != jnp.int8:
         return matrix.astype(dtype, copy=False), None
-    xp, matrix = matrix.__array_namespace__(), matrix.astype(np.float32, copy=False)
-    steps = xp.maximum(abs(matrix).max(axis=1) / 127, np.finfo(np.float32).tiny)
-    return xp.round(matrix / steps[:, None]).astype(dtype), steps
+    xp = matrix.__array_namespace__()  # This is NumPy or jax.numpy.
+    matrix = matrix.astype(np.float32, copy=False)
+    scales = xp.maximum(abs(matrix).max(axis=1) / 127, np.finfo(np.float32).tiny)
+    return xp.round(matrix / scales[:, None]).astype(dtype), scales
 
 
 def dense_of(kernels: Kernels, matrix: jax.Array, dtype: DTypeLike, bias: jax.Array) -> Dense:
-    """A layer whose `[out, in]` weights have been computed, and not fetched."""
+    """Makes a linear layer from an `[out, in]` matrix that was computed, and not fetched."""
     weights, scale = stored_as(matrix, dtype)
-    return Dense(
-        kernels.lay_out(weights, (None, None))[0], (len(matrix), matrix.shape[1]), scale, bias
-    )
+    laid_out, _ = kernels.lay_out(weights, (None, None))
+    return Dense(laid_out, (len(matrix), matrix.shape[1]), scale, bias)
 
 
 @dataclasses.dataclass(frozen=True)
 class Builder:
+    """Fetches parameters and puts them on the devices. `build / "name"` is that of a submodule."""
+
     fetch: Fetch
     kernels: Kernels
-    dtype: DTypeLike = jnp.float32  # of matrices
-    layout: Layout | None = None  # without one, arrays go to the default device
-    vocab_multiple: int = 1  # a vocabulary's rows are padded to this, so that a mesh divides them
-    recompute: bool = False  # whether gradients compute each layer again, to save memory
+    dtype: DTypeLike = jnp.float32  # The type of the matrices.
+    layout: Layout | None = None  # Without one, arrays go to the default device.
+    vocab_multiple: int = 1  # The vocabulary is padded to this, so that a mesh divides it.
+    recompute: bool = False  # Whether the backward pass computes each layer again, to save memory.
     prefix: str = ""
 
     def __truediv__(self, name: str | int) -> "Builder":
@@ -107,7 +109,7 @@ class Builder:
         return value
 
     def matrix(self, name: str, shape: Shape, axes: Axes) -> tuple[nnx.Param, nnx.Param | None]:
-        """`[out, in]` weights in the model's type and the kernels' layout, and int8's scales."""
+        """Returns `[out, in]` weights in the kernels' layout and, for int8, their scales."""
         value, scale = stored_as(self.value(name, shape, "normal"), self.dtype)
         multiple = self.vocab_multiple * (_INT8_ROWS if scale is not None else 1)
         if axes[0] == "vocab" and (spare := -len(value) % multiple):
@@ -116,7 +118,7 @@ class Builder:
         return self._placed(*self.kernels.lay_out(value, axes)), scales
 
     def param(self, name: str, shape: Shape, axes: Axes, fill: Fill) -> nnx.Param:
-        """A small parameter, which stays in float32."""
+        """Returns a small parameter, which stays in float32."""
         return self._placed(self.value(name, shape, fill).astype(np.float32), axes)
 
     def frozen(self, name: str, shape: Shape, fill: Fill, dtype: DTypeLike = jnp.float32) -> Frozen:

@@ -1,4 +1,4 @@
-"""The shape of a model. Families differ only in these settings."""
+"""The sizes and settings of a model. Most families differ only in these."""
 
 import dataclasses
 import functools
@@ -28,8 +28,9 @@ class LayerConfig:
     activation: str = "relu"
     gated: bool = False
     biases: bool = False
-    norm_first: bool = True  # normalise a sublayer's input, or else the sum after it
-    rms_norm: bool = True  # or else LayerNorm, with a mean and an offset
+    # Whether the norm comes before each sublayer, or after its residual sum.
+    norm_first: bool = True
+    rms_norm: bool = True  # Whether norms are RMSNorm. Otherwise they are LayerNorm.
     epsilon: float = 1e-6
     scale_queries: bool = True
 
@@ -45,7 +46,7 @@ class RelativePositions:
     """T5's learned attention bias, by bucket of distance."""
 
     buckets: int
-    reach: int
+    reach: int  # All distances from this one on fall in the last bucket.
     for_each_layer: bool = False  # Whether each layer has a table. They are stored end to end.
 
 
@@ -68,7 +69,7 @@ def sinusoids(positions: np.ndarray, rates: np.ndarray) -> np.ndarray:
 
 
 def standard_positions(count: int, width: int) -> np.ndarray:
-    """The original Transformer's, with all the sines before the cosines."""
+    """Returns the original Transformer's position table, with all the sines before the cosines."""
     return sinusoids(np.arange(count), 1e4 ** -(np.arange(0, width, 2) / width))[:, :width]
 
 
@@ -82,8 +83,8 @@ class ModelConfig:
     decoder: StackConfig
     positions: RelativePositions | PositionTable | RotaryPositions
     tied_head: bool = True
-    tied_embeddings: bool = True  # the encoder's and the decoder's
-    source_vocab_size: int | None = None  # where the encoder has another vocabulary
+    tied_embeddings: bool = True  # Whether the encoder and the decoder use one table.
+    source_vocab_size: int | None = None  # This is set if the encoder has another vocabulary.
     embedding_norm: bool = False
     head_bias: bool = False
     embedding_scale: float = 1.0
@@ -95,20 +96,19 @@ class ModelConfig:
 
     @property
     def split_sizes(self) -> dict[str, int]:
-        """What the mesh's `model` axis must divide."""
+        """The sizes that the mesh's `model` axis must divide, under their names for a message."""
         encoder, decoder = self.encoder.layer, self.decoder.layer
         heads = {"attention heads": decoder.heads, "encoder heads": encoder.heads}
         return heads | {"MLP units": decoder.mlp_dim, "encoder MLP units": encoder.mlp_dim}
 
     @property
     def sizes(self) -> list[int]:
-        """What a drafter depends on, and fine-tuning does not change."""
-        stacks = (self.encoder, self.decoder)
-        each = (
-            (s.depth, s.layer.width, s.layer.heads, s.layer.head_dim, s.layer.mlp_dim)
-            for s in stacks
-        )
-        return [self.vocab_size, *(size for sizes in each for size in sizes)]
+        """The sizes that a drafter depends on, which fine-tuning does not change."""
+        sizes = [self.vocab_size]
+        for stack in (self.encoder, self.decoder):
+            layer = stack.layer
+            sizes += [stack.depth, layer.width, layer.heads, layer.head_dim, layer.mlp_dim]
+        return sizes
 
     @property
     def max_positions(self) -> int | None:

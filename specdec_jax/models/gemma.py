@@ -1,6 +1,6 @@
 """The architecture of T5Gemma and T5Gemma 2. It is a plain `Verifier`, with attention of its own.
 
-Beside T5's, its layers have rotary positions, fewer key and value heads than query heads, soft caps
+Unlike T5's, its layers have rotary positions, fewer key and value heads than query heads, soft caps
 on scores, sliding windows, and a norm after each sublayer as well as before it.
 
 Shapes: B sequences, T positions in a block, S slots for keys, H query heads, K key and value heads,
@@ -20,10 +20,10 @@ from jax import Array
 from specdec_jax.kernels.products import multiply
 from specdec_jax.kernels.protocol import Span
 from specdec_jax.kernels.xla import Kv, XlaKernels, unit_rms
-from specdec_jax.kernels.xla_attention import HIDDEN, self_offsets, written
+from specdec_jax.kernels.xla_attention import MASKED, self_offsets, write_cache
 from specdec_jax.models.builder import Builder
 from specdec_jax.models.config import LayerConfig, ModelConfig, StackConfig
-from specdec_jax.models.layers import Dropout, keep_all
+from specdec_jax.models.layers import Dropout, no_dropout
 from specdec_jax.models.network import Cache, Network
 from specdec_jax.models.protocol import DecoderOutput, Source
 from specdec_jax.models.sublayers import Context, Linear, Mlp
@@ -35,9 +35,8 @@ class Pattern:
 
     rotary_base: float
     rotary_stretch: float = 1.0  # Positions are divided by this.
-    window: tuple[int, int] | None = (
-        None  # A query sees this many positions before it and after it.
-    )
+    # A query sees this many positions before it and after it.
+    window: tuple[int, int] | None = None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -71,7 +70,7 @@ class View:
             before, after = pattern.window
             distance = positions[:, :, None] - _slot_positions(span, slots)[:, None]
             is_near = (distance <= before) & (-distance <= after)
-            offsets = jnp.where(is_near[:, None], offsets, HIDDEN)
+            offsets = jnp.where(is_near[:, None], offsets, MASKED)
         return cls(span, jnp.cos(angles), jnp.sin(angles), offsets)
 
     def rotated(self, x: Array) -> Array:
@@ -94,7 +93,7 @@ def _slot_positions(span: Span, slots: int) -> Array:
 
 
 def _source_offsets(lengths: Array, length: int, slots: int) -> Array:
-    offsets = jnp.where(jnp.arange(slots) < lengths[:, None, None, None], 0.0, HIDDEN)
+    offsets = jnp.where(jnp.arange(slots) < lengths[:, None, None, None], 0.0, MASKED)
     return jnp.broadcast_to(offsets, (len(lengths), 1, length, slots))
 
 
@@ -153,12 +152,12 @@ class Attention(nnx.Module):
             raw = multiply("btkgd,bksd->bkgts", grouped, keys)
             scores.append(_capped(raw, self.config.score_cap) + offsets[:, :, None])
         weights = jax.nn.softmax(jnp.concatenate(scores, axis=-1))
-        mixed, first = jnp.zeros_like(grouped), 0
+        attended, first = jnp.zeros_like(grouped), 0
         for (_, values), _ in seen:
             last = first + values.shape[2]
-            mixed += multiply("bkgts,bksd->btkgd", weights[..., first:last], values)
+            attended += multiply("bkgts,bksd->btkgd", weights[..., first:last], values)
             first = last
-        return self.out(mixed.reshape(batch, length, -1), live)
+        return self.out(attended.reshape(batch, length, -1), live)
 
     def _heads(self, x: Array, live: Array, norm: Norm | None, view: View | None) -> Array:
         heads = _zero_past(x, live).reshape(*x.shape[:2], -1, self.config.layer.head_dim)
@@ -180,9 +179,14 @@ class Layer(nnx.Module):
         )
 
     def __call__(
-        self, x: Array, view: View, own: Kv | None, source: tuple[Kv, Array] | None, drop: Dropout
+        self,
+        x: Array,
+        view: View,
+        self_kv: Kv | None,
+        source: tuple[Kv, Array] | None,
+        drop: Dropout,
     ) -> tuple[Array, Kv | None]:
-        """Returns the layer's output, and its `own` cache with the block written in.
+        """Returns the layer's output, and its `self_kv` cache with the block written in.
 
         `source` has the source's keys and values, and the offsets that hide its padding. Without a
         sublayer for them, they are attended to together with the layer's own.
@@ -194,9 +198,9 @@ class Layer(nnx.Module):
 
         y = norms["before_attention"](x)
         kv = self.attention.keys_and_values(y, live, view)
-        if own is not None and own[0].size:
-            pairs = zip(own, kv, strict=True)
-            own = kv = tuple(written(*pair, view.span.first_slot) for pair in pairs)
+        if self_kv is not None and self_kv[0].size:
+            pairs = zip(self_kv, kv, strict=True)
+            self_kv = kv = tuple(write_cache(*pair, view.span.first_slot) for pair in pairs)
         seen = [(kv, view.offsets)]
         if source is not None and self.cross is None:
             seen.append(source)
@@ -204,7 +208,7 @@ class Layer(nnx.Module):
         if source is not None and self.cross is not None:
             queries = self.cross.queries(norms["before_cross"](x), live)
             x = added("cross", self.cross(queries, [source], live))
-        return added("mlp", self.mlp(norms["before_mlp"](x), live)), own
+        return added("mlp", self.mlp(norms["before_mlp"](x), live)), self_kv
 
 
 class Stack(nnx.Module):
@@ -220,7 +224,8 @@ class Stack(nnx.Module):
     ) -> tuple[list[Array], tuple[Any, ...]]:
         """Returns `x` and each layer's output, and each layer's cache. An encoder has no cache."""
         length, dim, is_decoder = x.shape[1], self.config.layer.head_dim, cache is not None
-        slots = length if cache is None else cache.own[0][0].shape[2] or length
+        cache_slots = 0 if cache is None else cache.self_kv[0][0].shape[2]
+        slots = cache_slots or length  # With no slots, a block attends to its own positions.
         views = {
             pattern: View.of(pattern, span, length, slots, dim, causal=is_decoder)
             for pattern in dict.fromkeys(self.config.patterns)
@@ -233,14 +238,14 @@ class Stack(nnx.Module):
         for index, (layer, pattern) in enumerate(
             zip(self.layers, self.config.patterns, strict=True)
         ):
-            own = source = None
+            self_kv = source = None
             if cache is not None:
-                own, kv = cache.own[index], cache.source.kvs[index]
+                self_kv, kv = cache.self_kv[index], cache.source.kvs[index]
                 source = kv, _source_offsets(cache.source.lengths, length, kv[0].shape[2])
             function = jax.checkpoint(run) if self.recomputed else run
-            y, own = function(layer, outputs[-1], views[pattern], own, source)
+            y, self_kv = function(layer, outputs[-1], views[pattern], self_kv, source)
             outputs.append(y)
-            kvs.append(own)
+            kvs.append(self_kv)
         return outputs, tuple(kvs)
 
 
@@ -258,7 +263,7 @@ class T5Gemma(Network):
         )
 
     @jax.named_scope("encode")
-    def encode(self, source: Source, drop: Dropout = keep_all) -> Array:
+    def encode(self, source: Source, drop: Dropout = no_dropout) -> Array:
         x = self._embedded(self.source_embedding or self.embedding, source.ids, source.lengths)
         outputs, _ = self.encoder(x, Span.leading(source.lengths), None, drop)
         return self.encoder.norm(outputs[-1])
@@ -266,22 +271,26 @@ class T5Gemma(Network):
     def new_cache(self, memory: Array, source_lengths: Array, slots: int) -> Cache:
         layers, stack = self.decoder.layers, self.config.decoder
         shape = len(memory), stack.kv_heads, slots, stack.layer.head_dim
-        own = XlaKernels().empty(stack.depth, shape, layers[0].attention.kv_dtype)
+        self_kv = XlaKernels().empty_kv(stack.depth, shape, layers[0].attention.kv_dtype)
         readers = [layer.cross or layer.attention for layer in layers]
         kvs = tuple(reader.keys_and_values(memory, source_lengths) for reader in readers)
-        return Cache(own, Context(kvs, source_lengths))
+        return Cache(self_kv, Context(kvs, source_lengths))
 
     def decode(
-        self, cache: Cache, tokens: Array, span: Span, drop: Dropout = keep_all
+        self, cache: Cache, tokens: Array, span: Span, drop: Dropout = no_dropout
     ) -> tuple[DecoderOutput, Cache]:
         x = self._embedded(self.embedding, tokens, span.live)
-        outputs, own = self.decoder(x, span, cache, drop)
+        outputs, self_kv = self.decoder(x, span, cache, drop)
         last = self.decoder.norm(outputs[-1])
         states = self.states_for_drafters(outputs[len(outputs) // 2], last, span.live)
-        return DecoderOutput(self.logits(last, span.live), states, last), Cache(own, cache.source)
+        return DecoderOutput(self.logits(last, span.live), states, last), Cache(
+            self_kv, cache.source
+        )
 
     def keep_path(self, cache: Cache, start: Array, path: Array) -> Cache:
-        return Cache(tuple(XlaKernels().follow(kv, start, path) for kv in cache.own), cache.source)
+        return Cache(
+            tuple(XlaKernels().keep_path(kv, start, path) for kv in cache.self_kv), cache.source
+        )
 
     def logits(self, head_input: Array, live: Array) -> Array:
         return _capped(_zero_past(super().logits(head_input, live), live), self.config.logit_cap)

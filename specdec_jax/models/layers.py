@@ -19,17 +19,21 @@ from specdec_jax.models.sublayers import (
     all_live,
 )
 
-# Applied to what each sublayer adds. Only training passes one that drops anything.
+# This is applied to each sublayer's result. Only training passes one that drops anything.
 Dropout = Callable[[Array], Array]
-# Takes its input and what to add its result to. Gives that sum, and its new cache if it has one.
+# A sublayer takes its input, and any residual to add its result to. It returns that sum, and its
+# new KV cache if it has one.
 Sublayer = Callable[[Array, Array | None], tuple[Array, Any]]
 
 
-def keep_all(x: Array) -> Array:
+def no_dropout(x: Array) -> Array:
+    """The `Dropout` that drops nothing."""
     return x
 
 
 class Layer(nnx.Module):
+    """The self-attention and the MLP that encoder and decoder layers both have."""
+
     def __init__(self, build: Builder, config: LayerConfig):
         self.norm_first, self.recomputed = config.norm_first, build.recompute
         self.attention = SelfAttention(build / "attention", config)
@@ -37,21 +41,28 @@ class Layer(nnx.Module):
         self.mlp = Mlp(build / "mlp", config)
         self.mlp_norm = Norm(build / "mlp_norm", config)
 
-    def run(self, *arguments: Any, drop: Dropout = keep_all) -> Any:
-        """Calls it. A stack's layers have one shape, so `jax.jit` traces only the first of them."""
+    def run(self, *arguments: Any, drop: Dropout = no_dropout) -> Any:
+        """Calls the layer. A stack's layers have one shape, so `jax.jit` traces only the first."""
 
         def dropping(layer: Any, *arguments: Any) -> Any:
             return layer(*arguments, drop)
 
-        function = _called if drop is keep_all else dropping
-        return (jax.checkpoint(function) if self.recomputed else function)(self, *arguments)
+        function = _called if drop is no_dropout else dropping
+        if self.recomputed:
+            return jax.checkpoint(function)(self, *arguments)
+        return function(self, *arguments)
 
     def _residual(
         self, x: Array, norm: Norm, live: Array, drop: Dropout, sublayer: Sublayer
     ) -> tuple[Array, Any]:
-        y, kv = sublayer(norm(x, live) if self.norm_first else x, x if drop is keep_all else None)
-        y = y if drop is keep_all else x + drop(y)
-        return y if self.norm_first else norm(y, live), kv
+        """Runs a sublayer with its norm and its residual connection."""
+        inputs = norm(x, live) if self.norm_first else x
+        if drop is no_dropout:  # The kernels can then add the residual as they multiply.
+            y, kv = sublayer(inputs, x)
+        else:
+            y, kv = sublayer(inputs, None)
+            y = x + drop(y)
+        return (y if self.norm_first else norm(y, live)), kv
 
     def _attend_self(self, x: Array, kv: Any, view: View, drop: Dropout) -> tuple[Array, Any]:
         def attend(x: Array, onto: Array | None) -> tuple[Array, Any]:
@@ -68,7 +79,8 @@ class Layer(nnx.Module):
 
 class EncoderLayer(Layer):
     def __call__(self, x: Array, view: View, drop: Dropout) -> Array:
-        return self._feed_forward(self._attend_self(x, None, view, drop)[0], view.span.live, drop)
+        x, _ = self._attend_self(x, None, view, drop)
+        return self._feed_forward(x, view.span.live, drop)
 
 
 class DecoderLayer(Layer):
@@ -78,10 +90,14 @@ class DecoderLayer(Layer):
         self.cross_norm = Norm(build / "cross_norm", config)
 
     def __call__(
-        self, x: Array, view: View, own: Any, source: Any, lengths: Array, drop: Dropout
+        self, x: Array, view: View, self_kv: Any, source: Any, lengths: Array, drop: Dropout
     ) -> tuple[Array, Any]:
-        y, kv = self._attend_self(x, own, view, drop)
-        y = y.reshape(len(lengths), -1, x.shape[2])  # each source's blocks, one after another
+        """Returns the layer's output, and its `self_kv` KV cache with the block written in.
+
+        `source` holds the sources' keys and values, and `lengths[B]` their lengths.
+        """
+        y, kv = self._attend_self(x, self_kv, view, drop)
+        y = y.reshape(len(lengths), -1, x.shape[2])  # This puts each source's blocks end to end.
         live = view.span.live if len(x) == len(y) else all_live(y)
 
         def attend(x: Array, onto: Array | None) -> tuple[Array, None]:
@@ -93,7 +109,7 @@ class DecoderLayer(Layer):
 
 @jax.jit
 def _called(layer: Any, *arguments: Any) -> Any:
-    return layer(*arguments, keep_all)
+    return layer(*arguments, no_dropout)
 
 
 def run_decoder(
@@ -102,19 +118,27 @@ def run_decoder(
     views: View | Sequence[View],
     cache: Sequence[Any] | None,
     source: Context,
-    drop: Dropout = keep_all,
+    drop: Dropout = no_dropout,
 ) -> tuple[list[Array], tuple[Any, ...]]:
-    """Gives `x` and then each layer's output, and each layer's cache with the block written in.
+    """Runs a block through a decoder's layers.
 
-    `x[B * A, T, width]` has A blocks for each of the B sources; only drafters have more than one.
-    A block attends to its source, and to its own row of the cache or, with no cache, to itself.
-    `views` is one for all the layers, or one for each.
+    Args:
+        layers: The layers, in order.
+        x: `[B * A, T, width]`, with A blocks for each of B sources. Only drafters have more than
+            one.
+        views: One view for all the layers, or one for each.
+        cache: Each layer's KV cache. With None, a block attends only to itself and its source.
+        source: The sources' keys and values for each layer.
+        drop: The dropout to apply.
+
+    Returns:
+        A list of `x` and each layer's output, and each layer's cache with the block written in.
     """
     outputs, kvs = [x], []
     for index, (layer, cross) in enumerate(zip(layers, source.kvs, strict=True)):
-        own = cache[index] if cache else None
+        self_kv = cache[index] if cache else None
         view = views if isinstance(views, View) else views[index]
-        y, kv = layer.run(outputs[-1], view, own, cross, source.lengths, drop=drop)
+        y, kv = layer.run(outputs[-1], view, self_kv, cross, source.lengths, drop=drop)
         outputs.append(y)
         kvs.append(kv)
     return outputs, tuple(kvs)

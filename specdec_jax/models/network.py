@@ -3,6 +3,7 @@
 Decoding needs only the `Verifier` protocol. Trained drafters also read the tables here.
 """
 
+import abc
 import dataclasses
 from collections.abc import Sequence
 from typing import Any, Self
@@ -16,19 +17,24 @@ from jax import Array
 from specdec_jax.kernels.protocol import Dense, Span
 from specdec_jax.models.builder import Builder
 from specdec_jax.models.config import ModelConfig
-from specdec_jax.models.layers import Dropout, keep_all
+from specdec_jax.models.layers import Dropout, no_dropout
 from specdec_jax.models.protocol import DecoderOutput, Source
 from specdec_jax.models.sublayers import Context, Linear
 
 
 @flax.struct.dataclass
 class Cache:
-    own: tuple[Any, ...]  # It has each layer's keys and values for the output so far.
+    """The KV cache of a batch: that of its outputs so far, and that of its sources."""
+
+    self_kv: tuple[Any, ...]  # It has each layer's keys and values for the output so far.
     source: Context
 
 
 class Network(nnx.Module):
-    """A subclass builds the `encoder` and the `decoder`, each of which has `layers`."""
+    """The embeddings and the output head of a `Verifier`.
+
+    A subclass builds the `encoder` and the `decoder`, each of which has `layers`.
+    """
 
     drops_overflow = True
     encoder: Any
@@ -53,17 +59,19 @@ class Network(nnx.Module):
         # `output_ids` is kept as static bytes, because `jax.grad` refuses a pytree with integers.
         self._output_ids: bytes | None = None
 
-    def encode(self, source: Source, drop: Dropout = keep_all) -> Array:
-        raise NotImplementedError
+    @abc.abstractmethod
+    def encode(self, source: Source, drop: Dropout = no_dropout) -> Array:
+        """Returns the encoder's output `[B, S, width]`."""
 
+    @abc.abstractmethod
     def new_cache(self, memory: Array, source_lengths: Array, slots: int) -> Cache:
-        """With no `slots`, nothing is kept, and a block attends only to itself and the source."""
-        raise NotImplementedError
+        """Returns an empty KV cache. With no `slots`, `decode` keeps nothing in it."""
 
+    @abc.abstractmethod
     def decode(
-        self, cache: Cache, tokens: Array, span: Span, drop: Dropout = keep_all
+        self, cache: Cache, tokens: Array, span: Span, drop: Dropout = no_dropout
     ) -> tuple[DecoderOutput, Cache]:
-        raise NotImplementedError
+        """Does what `Verifier.decode` describes."""
 
     @property
     def vocab_size(self) -> int:
@@ -89,7 +97,7 @@ class Network(nnx.Module):
         self._output_ids = np.array(ids, np.int32).tobytes()
 
     def with_screen(self) -> Self:
-        """Returns this model with any table that makes finding its best tokens faster."""
+        """Returns this model with the screen that `Kernels.screen` describes, if it can use one."""
         return self
 
     def states_for_drafters(self, middle: Array, last: Array, live: Array) -> Array:

@@ -1,6 +1,7 @@
 """What the decoding loop needs from a verifier.
 
-Shapes: B sequences in the batch, S source positions, T positions in a block, V tokens.
+Shapes: B sequences in the batch, S source positions, T positions in a block, V tokens. `live[B]` is
+the number of positions to compute at the start of each sequence; the others are padding.
 """
 
 from typing import Any, Protocol, runtime_checkable
@@ -14,10 +15,10 @@ from specdec_jax.kernels.protocol import Kernels, Normalization, Span
 
 @flax.struct.dataclass
 class Source:
-    """A batch of token ids, padded on the right. It holds given outputs (targets) as well.
+    """A batch of token ids, padded on the right. The same type is used for given outputs.
 
-    The loop itself reads only `lengths`, so a verifier may put other inputs, such as audio
-    features `[B, S, F]`, in `ids`. The `copy` drafter needs tokens.
+    The loop itself reads only `lengths`, so a verifier may put other inputs, such as audio features
+    `[B, S, F]`, in `ids`. The `copy` drafter needs tokens.
     """
 
     ids: Array  # [B, S]
@@ -39,9 +40,12 @@ class Verifier(Protocol):
     The first axis of every array in its memory and its KV cache must be the batch. These members
     are optional:
 
-    `keep_path(cache, start, path)` turns on trees. `decode` must then honour `span.depths` and
-    `span.sees`. After a pass over a tree, `keep_path` moves the cache's slot `start + path[:, i]`
-    to slot `start + i`. Without it, a chain is verified wherever a tree was asked for.
+    `keep_path(cache, start, path)` turns on trees. `decode` must then place each node at its
+    `span.depths`, and let it attend only to the ancestors that `span.sees` marks. After a pass over
+    a tree, `keep_path` moves the cache's slot `start + path[:, i]` to slot `start + i`, where
+    `start` is `[B]` and `path` is `[B, depth + 1]`. Without it, a chain replaces any tree.
+
+    `as_output(ids)` maps source tokens to the output's vocabulary, for a model that has two.
 
     `drops_overflow = True` promises that `decode` ignores the positions of a block that lie past
     the end of the cache. Without it, the cache is made long enough for every block.
@@ -81,16 +85,21 @@ class OptimizedVerifier(Verifier, Protocol):
     def new_cache(
         self, memory: Array, source_lengths: Array, slots: int, source_slots: int = 0
     ) -> Any:
-        """Also leaves room for `source_slots` source positions.
+        """Returns an empty KV cache that also has room for `source_slots` source positions.
 
-        With no `slots`, nothing is kept, and a block attends only to itself and the source.
+        If `slots` is 0, nothing is kept, and a block attends only to itself and the source.
         """
 
     def empty_cache(self, batch: int, slots: int, source_slots: int) -> Any:
         """Returns a cache of this size that holds no source either."""
 
-    def take_rows(self, cache: Any, other: Any, rows: Array, places: Array, filled: Array) -> Any:
-        """Copies these `rows` of a smaller cache, as far as they are `filled`, to `places`."""
+    def copy_sequences(
+        self, cache: Any, other: Any, rows: Array, places: Array, filled: Array
+    ) -> Any:
+        """Copies the sequences at the batch indices `rows` of `other` to the indices `places`.
+
+        `other` may have fewer slots. Only the first `filled` slots of each sequence are needed.
+        """
 
     def logits(self, head_input: Array, live: Array) -> Array:
         """Applies the output head."""

@@ -20,8 +20,10 @@ from specdec_jax.sharding import Axes
 
 
 class Linear(nnx.Module):
+    """A linear layer, which can also serve as an embedding table."""
+
     def __init__(self, build: Builder, shape: tuple[int, int], axes: Axes, bias: bool = False):
-        """`shape` and `axes` are `[out, in]`."""
+        """`shape` and its logical `axes` are in the order `[out, in]`."""
         self.kernels, self.shape = build.kernels, shape
         self.weight, self.scale = build.matrix("weight", shape, axes)
         self.bias = build.param("bias", shape[:1], axes[:1], "zeros") if bias else None
@@ -77,10 +79,13 @@ class Mlp(nnx.Module):
         self.down = Linear(build / "down", shape[::-1], axes[::-1], config.biases)
 
     def __call__(self, x: Array, live: Array, onto: Array | None = None) -> Array:
-        relu = self.activation == "relu"  # which the kernels apply themselves
-        hidden = (self.gate or self.up)(x, live, relu)
-        hidden = hidden if relu else ACTIVATIONS[self.activation](hidden)
-        return self.down(hidden * self.up(x, live) if self.gate else hidden, live, onto=onto)
+        is_relu = self.activation == "relu"  # The kernels apply a ReLU as they multiply.
+        hidden = (self.gate or self.up)(x, live, is_relu)
+        if not is_relu:
+            hidden = ACTIVATIONS[self.activation](hidden)
+        if self.gate:
+            hidden *= self.up(x, live)
+        return self.down(hidden, live, onto=onto)
 
 
 class _Attention(nnx.Module):
@@ -93,14 +98,15 @@ class _Attention(nnx.Module):
         self.out = Linear(build / "out", shape, ("embed", "heads"), config.biases)
 
     def _projection(self, build: Builder, parts: int) -> Linear:
-        c = self.config
-        return Linear(build, (c.heads * parts * c.head_dim, c.width), ("heads", "embed"), c.biases)
+        config = self.config
+        shape = config.heads * parts * config.head_dim, config.width
+        return Linear(build, shape, ("heads", "embed"), config.biases)
 
     def _split(self, x: Array) -> Array:
         return x.reshape(*x.shape[:2], self.config.heads, -1, self.config.head_dim)
 
-    def _joined(self, mixed: Array, live: Array, onto: Array | None) -> Array:
-        return self.out(mixed.reshape(*mixed.shape[:2], -1), live, onto=onto)
+    def _joined(self, attended: Array, live: Array, onto: Array | None) -> Array:
+        return self.out(attended.reshape(*attended.shape[:2], -1), live, onto=onto)
 
     @property
     def _scale(self) -> float:
@@ -116,34 +122,36 @@ class SelfAttention(_Attention):
         super().__init__(build, config)
         self.qkv = self._projection(build / "qkv", 3)
 
-    def unwritten(self, count: int, batch: int, slots: int) -> tuple[Any, ...]:
-        """That many kvs, whose slots must be written before they are read."""
+    def empty_kvs(self, count: int, batch: int, slots: int) -> tuple[Any, ...]:
+        """Returns `count` kvs, whose contents are undefined until they are written."""
         shape = batch, self.config.heads, slots, self.config.head_dim
-        return self.kernels.empty(count, shape, self.kv_dtype)
+        return self.kernels.empty_kv(count, shape, self.kv_dtype)
 
     def zeros(self, batch: int, slots: int) -> Any:
-        return jax.tree.map(jnp.zeros_like, self.unwritten(1, batch, slots)[0])
+        return jax.tree.map(jnp.zeros_like, self.empty_kvs(1, batch, slots)[0])
 
     def __call__(self, x: Array, onto: Array | None, kv: Any, view: "View") -> tuple[Array, Any]:
-        """Attends over the kv with the block written in or, with none, over the block alone."""
+        """Attends over `kv` with the block written in. If it is None, over the block alone."""
         qkv, span = self._split(self.qkv(x, view.span.live)), view.span
-        given = self.unwritten(1, len(x), 0)[0] if kv is None else kv
-        mixed, kv = self.kernels.attend_self(qkv, given, span, view.causal, view.bias, self._scale)
-        return self._joined(mixed, span.live, onto), kv
+        given = self.empty_kvs(1, len(x), 0)[0] if kv is None else kv
+        attended, kv = self.kernels.attend_self(
+            qkv, given, span, view.causal, view.bias, self._scale
+        )
+        return self._joined(attended, span.live, onto), kv
 
 
 class CrossAttention(_Attention):
     def __init__(self, build: Builder, config: LayerConfig, borrows: bool = False):
-        """One that `borrows` is given another layer's keys and values, and makes none itself."""
+        """If it `borrows` another layer's keys and values, it has no projection for them."""
         super().__init__(build, config)
         self.q = self._projection(build / "q", 1)
         if not borrows:
             self.kv = self._projection(build / "kv", 2)
 
     def keys_and_values(self, memory: Array, lengths: Array, slots: int) -> Any:
-        """The source's keys and values, to be computed once."""
+        """Returns the sources' keys and values, which every step then uses."""
         entries = self._split(self.kv(memory, lengths))
-        return self.kernels.keep(entries, lengths, slots, self.kv_dtype)
+        return self.kernels.store_kv(entries, lengths, slots, self.kv_dtype)
 
     def __call__(self, x: Array, onto: Array | None, kv: Any, filled: Array, live: Array) -> Array:
         queries = self._split(self.q(x, live))[:, :, :, 0]
@@ -152,7 +160,7 @@ class CrossAttention(_Attention):
 
 @flax.struct.dataclass
 class View:
-    """How a block sees itself and the cache."""
+    """The position, mask and bias of a block's self-attention."""
 
     span: Span
     causal: bool = flax.struct.field(pytree_node=False, default=True)
@@ -161,9 +169,9 @@ class View:
 
 @flax.struct.dataclass
 class Context:
-    """A batch's sources, as a decoder's layers attend to them."""
+    """The sources' keys and values, to which a decoder's layers attend."""
 
-    kvs: tuple[Any, ...]  # for each layer
+    kvs: tuple[Any, ...]  # There is one for each layer.
     lengths: Array  # [B]
 
     @classmethod
@@ -174,4 +182,5 @@ class Context:
 
 
 def all_live(x: Array) -> Array:
+    """Returns the counts `live[B]`, each T, that ask for every position of `x[B, T, ...]`."""
     return jnp.full(len(x), x.shape[1], jnp.int32)

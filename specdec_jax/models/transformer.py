@@ -1,4 +1,4 @@
-"""The encoder-decoder that verifies drafts."""
+"""The encoder-decoder network of every model family but T5Gemma."""
 
 import copy
 from typing import Any, Generic, TypeVar
@@ -19,7 +19,7 @@ from specdec_jax.models.layers import (
     Dropout,
     EncoderLayer,
     Layer,
-    keep_all,
+    no_dropout,
     run_decoder,
 )
 from specdec_jax.models.network import Cache, Network
@@ -28,10 +28,10 @@ from specdec_jax.models.sublayers import Context, Norm, View
 
 
 def distance_buckets(positions: RelativePositions, causal: bool) -> np.ndarray:
-    """T5's bucket for each query-minus-key distance from -reach to reach.
+    """Returns T5's bucket for each query-minus-key distance from -reach to reach.
 
-    Near distances have a bucket each, and far ones share buckets that widen geometrically.
-    It computes in float32, as the checkpoints did, since rounding decides some boundaries.
+    Near distances have a bucket each, and the buckets of far ones widen geometrically. It computes
+    in float32, as the checkpoints did, since rounding decides some boundaries.
     """
     distance = np.arange(-positions.reach, positions.reach + 1)
     count = positions.buckets if causal else positions.buckets // 2
@@ -40,7 +40,7 @@ def distance_buckets(positions: RelativePositions, causal: bool) -> np.ndarray:
     octaves = np.log(size.clip(near).astype(np.float32) / near)
     far = near + (octaves / float(np.log(positions.reach / near)) * (count - near)).astype(int)
     buckets = np.where(size < near, size, far.clip(max=count - 1))
-    return buckets if causal else buckets + count * (distance < 0)
+    return buckets if causal else np.where(distance < 0, buckets + count, buckets)
 
 
 Kind = TypeVar("Kind", bound=Layer)
@@ -57,9 +57,10 @@ class Stack(nnx.Module, Generic[Kind]):
         )
         # `norm` comes after the last layer if layers normalise first, and otherwise after the
         # embeddings. mBART has a norm in both places.
-        norms = self.norm_first + model.embedding_norm
-        self.norm = Norm(build / "norm", config.layer) if norms else None
-        self.first_norm = Norm(build / "first_norm", config.layer) if norms == 2 else None
+        has_norm = self.norm_first or model.embedding_norm
+        has_both = self.norm_first and model.embedding_norm
+        self.norm = Norm(build / "norm", config.layer) if has_norm else None
+        self.first_norm = Norm(build / "first_norm", config.layer) if has_both else None
         self.positions: nnx.Variable
         if isinstance(model.positions, RelativePositions):
             tables = config.depth if model.positions.for_each_layer else 1
@@ -90,12 +91,13 @@ class Stack(nnx.Module, Generic[Kind]):
                 table = jax.lax.stop_gradient(table)
             x += table.at[span.positions(x.shape[1])].get(mode="clip")
         norm = self.first_norm if self.norm_first else self.norm
-        return norm(x, span.live) if norm else x, views
+        return (norm(x, span.live) if norm else x), views
 
     def leave(self, x: Array, live: Array) -> Array:
+        """Applies the norm after the last layer, if there is one."""
         return self.norm(x, live) if self.norm and self.norm_first else x
 
-    def encode(self, embedded: Array, lengths: Array, drop: Dropout = keep_all) -> Array:
+    def encode(self, embedded: Array, lengths: Array, drop: Dropout = no_dropout) -> Array:
         x, views = self.enter(embedded, Span.leading(lengths))
         x = drop(x)
         for layer, view in zip(self.layers, views, strict=True):
@@ -117,13 +119,12 @@ class EncoderDecoder(Network):
 
     @property
     def slot_bytes(self) -> int:
-        stack, dtype = self.config.decoder, self.kernels.kv_dtype(self.embedding.weight.dtype)
-        return (
-            stack.depth * stack.layer.heads * 2 * stack.layer.head_dim * jnp.dtype(dtype).itemsize
-        )
+        stack = self.config.decoder
+        dtype = jnp.dtype(self.kernels.kv_dtype(self.embedding.weight.dtype))
+        return stack.depth * stack.layer.heads * 2 * stack.layer.head_dim * dtype.itemsize
 
     @jax.named_scope("encode")
-    def encode(self, source: Source, drop: Dropout = keep_all) -> Array:
+    def encode(self, source: Source, drop: Dropout = no_dropout) -> Array:
         chex.assert_shape(source.ids, (len(source.lengths), None))
         embedded = (self.source_embedding or self.embedding).rows(source.ids, source.lengths)
         return self.encoder.encode(embedded, source.lengths, drop)
@@ -132,40 +133,40 @@ class EncoderDecoder(Network):
         self, memory: Array, source_lengths: Array, slots: int, source_slots: int = 0
     ) -> Cache:
         source = Context.of(self.decoder.layers, memory, source_lengths, source_slots)
-        return Cache(self._unwritten(len(source_lengths), slots), source)
+        return Cache(self._empty_kvs(len(source_lengths), slots), source)
 
     def empty_cache(self, batch: int, slots: int, source_slots: int) -> Cache:
-        source = Context(self._unwritten(batch, source_slots), jnp.zeros(batch, jnp.int32))
-        return Cache(self._unwritten(batch, slots), source)
+        source = Context(self._empty_kvs(batch, source_slots), jnp.zeros(batch, jnp.int32))
+        return Cache(self._empty_kvs(batch, slots), source)
 
-    def _unwritten(self, rows: int, slots: int) -> tuple[Any, ...]:
-        return self.decoder.layers[0].attention.unwritten(self.config.decoder.depth, rows, slots)
+    def _empty_kvs(self, rows: int, slots: int) -> tuple[Any, ...]:
+        return self.decoder.layers[0].attention.empty_kvs(self.config.decoder.depth, rows, slots)
 
-    def take_rows(
+    def copy_sequences(
         self, cache: Cache, other: Cache, rows: Array, places: Array, filled: Array
     ) -> Cache:
-        def taken(own: Any, new: Any, filled: Array) -> tuple[Any, ...]:
-            pairs = zip(own, new, strict=True)
-            return tuple(self.kernels.take(*pair, rows, places, filled) for pair in pairs)
+        def taken(self_kv: Any, new: Any, filled: Array) -> tuple[Any, ...]:
+            pairs = zip(self_kv, new, strict=True)
+            return tuple(self.kernels.copy_sequences(*pair, rows, places, filled) for pair in pairs)
 
         source, lengths = cache.source, other.source.lengths
         kvs = taken(source.kvs, other.source.kvs, lengths)
         source = Context(kvs, source.lengths.at[places].set(lengths[rows]))
-        return Cache(taken(cache.own, other.own, filled), source)
+        return Cache(taken(cache.self_kv, other.self_kv, filled), source)
 
     def decode(
-        self, cache: Cache, tokens: Array, span: Span, drop: Dropout = keep_all
+        self, cache: Cache, tokens: Array, span: Span, drop: Dropout = no_dropout
     ) -> tuple[DecoderOutput, Cache]:
         """To score a whole output at once, as training does, pass a cache with no slots."""
         chex.assert_shape([span.start, span.live], tokens.shape[:1])
         x, views = self.decoder.enter(self.embedding.rows(tokens, span.live), span)
-        outputs, own = run_decoder(
-            self.decoder.layers, drop(x), views, cache.own, cache.source, drop
+        outputs, self_kv = run_decoder(
+            self.decoder.layers, drop(x), views, cache.self_kv, cache.source, drop
         )
         x = self.decoder.leave(outputs[-1], span.live)
         states = self.states_for_drafters(outputs[len(outputs) // 2], x, span.live)
         x *= self.config.output_scale
-        return DecoderOutput(self.logits(x, span.live), states, x), Cache(own, cache.source)
+        return DecoderOutput(self.logits(x, span.live), states, x), Cache(self_kv, cache.source)
 
     def top_tokens(
         self, head_input: Array, limits: Limits, live: Array, count: int, normalize: Normalization
@@ -177,12 +178,14 @@ class EncoderDecoder(Network):
         return self.kernels.log_probabilities(head_input, self._head, tokens, live)
 
     def keep_path(self, cache: Cache, start: Array, path: Array) -> Cache:
-        return Cache(tuple(self.kernels.follow(kv, start, path) for kv in cache.own), cache.source)
+        return Cache(
+            tuple(self.kernels.keep_path(kv, start, path) for kv in cache.self_kv), cache.source
+        )
 
     def with_screen(self) -> "EncoderDecoder":
-        """Returns this model with the table that lets `top_tokens` skip most of the output head.
+        """Returns this model with a screen: an int8 table by which `top_tokens` skips most logits.
 
-        The screen is computed from the head's weights, and is wrong once those change.
+        The screen is computed from the output head's weights, and is wrong once those change.
         """
         screened = copy.copy(self)
         screened.screen = self.kernels.screen(self._head)
@@ -190,7 +193,7 @@ class EncoderDecoder(Network):
 
     def with_kernels(self, kernels: Kernels) -> "EncoderDecoder":
         """Returns this model on other kernels, which must lay out weights as its own do."""
-        changed = jax.tree.map(lambda array: array, self)
+        changed = jax.tree.map(lambda array: array, self)  # This copies the modules alone.
         changed.set_attributes(kernels=kernels)
         return changed
 

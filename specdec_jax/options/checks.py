@@ -22,7 +22,7 @@ from specdec_jax.errors import flag, nearest, require, shown
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-# For each of our options, what transformers and CTranslate2 call it.
+# For each of our options, these are the names that transformers and CTranslate2 use.
 _PEER_NAMES = {
     "num_beams": "beam_size",
     "temperature": "do_sample sampling_temperature",
@@ -58,7 +58,7 @@ class Range:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Options:
-    """A subclass that has more to check must call `super().__post_init__()` first."""
+    """The base of all option classes. A subclass's `__post_init__` must call this one first."""
 
     def __post_init__(self) -> None:
         options: type = type(self)

@@ -56,7 +56,7 @@ class SetupOptions(Options):
     revision: str | None = None
     """A branch, tag or commit of the model on the hub."""
     mesh: str | None = None
-    """As in data=4,model=2: rows go over `data`, the model over `model`. By default all `data`."""
+    """As in data=4,model=2: `data` splits the batch, and `model` the model. By default all data."""
     threads: Annotated[int | None, Range(1, 1024)] = None
     """The CPU threads that compute, for the whole process. By default one for each core."""
 
@@ -88,7 +88,7 @@ class HubOptions(Options):
     local_files_only: bool = False
 
     def __post_init__(self) -> None:
-        """These messages show no value, since it might be a secret."""
+        """Checks the types. The messages show no value, since it might be a secret."""
         require(isinstance(self.token, bool | str | None), "--token must be text, True or False")
         require(isinstance(self.cache_dir, os.PathLike | str | None), "--cache-dir must be a path")
 
@@ -98,7 +98,7 @@ class HostOptions(Options):
     distributed: bool = False
     """Run as one of many hosts, each given the same command. A TPU pod or Slurm needs no more."""
     coordinator: str | None = None
-    """Elsewhere: the first host's ADDRESS:PORT."""
+    """The first host's ADDRESS:PORT, where neither a TPU pod nor Slurm supplies it."""
     num_processes: Annotated[int | None, Range(1, 100_000)] = None
     """With --coordinator: the number of hosts."""
     process_id: Annotated[int | None, Range(0, 99_999)] = None
@@ -226,7 +226,7 @@ class DecodeOptions(RuleOptions, ScoreOptions):
     top_p: Annotated[float | None, Range(1e-6, 1)] = None
     """Sample among the fewest best tokens that have this much probability."""
     seed: Annotated[int, Range(0, 2**32 - 1)] = 0
-    """With the source and its row's number, decides what is sampled."""
+    """The seed of sampling. A sample also depends on its source and its row's number."""
     num_return_sequences: Annotated[int, BEAM_SIZES] = 1
     """Give this many of the best beams, or this many samples, as `alternatives`."""
     logprobs: bool = False

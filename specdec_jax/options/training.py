@@ -1,4 +1,4 @@
-"""The settings of distillation, and those that training runs share. Imports no JAX."""
+"""The settings of distillation, and those common to training runs. This imports no JAX."""
 
 import dataclasses
 import math
@@ -153,7 +153,7 @@ class TrainConfig(JobConfig):
     schedule: Literal["linear", "inverse-sqrt"] = "linear"
     """How the rate falls after the warm-up."""
     warmup: Annotated[float, Range(1e-6, 0.5)] = 0.03
-    """The share of the budget over which the rate rises."""
+    """The fraction of the budget over which the rate rises."""
     evaluations: Annotated[int, Range(1, MAX_COUNT)] = 10
     """The most times to measure on the held-out lines. The best network is the one saved."""
     average: Annotated[int, Range(1, 100)] = 1
@@ -173,12 +173,12 @@ class TrainConfig(JobConfig):
 
     @property
     def settings(self) -> dict[str, Any]:
-        """What a run's record holds."""
+        """The settings that a run's record holds."""
         return {name: value for name, value in vars(self).items() if name not in _NOT_RECORDED}
 
     @property
     def seconds(self) -> float | None:
-        """The budget, if it is a time."""
+        """The budget in seconds, or None if it is a number of updates."""
         return None if self.steps else 60 * (self.minutes or DEFAULT_MINUTES)
 
     def spent(self, steps: int, seconds: float, setup: float) -> float:
@@ -206,16 +206,17 @@ class TrainConfig(JobConfig):
         return min(0.1 * (self.seconds or 0), 40)
 
     def rows_for(self, slots: int) -> int:
-        """The sentences in a batch whose longer side has this many slots."""
+        """Returns the number of sentences in a batch whose longer side has this many slots."""
         return self.batch_size or max(1, self.batch_tokens // slots)
 
     def blocks_for(self, output_slots: int) -> int:
+        """Returns the number of blocks that a drafter learns from in each such output."""
         return 0
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class DrafterConfig(TrainConfig, DistillConfig):
-    """What every kind of drafter shares."""
+    """The settings that are common to every kind of drafter."""
 
     # By default the drafter learns from one block for every so many output tokens.
     SLOTS_FOR_A_BLOCK: ClassVar[int]

@@ -4,6 +4,7 @@ A source's shapes depend on its own length and never on its neighbours'. XLA's r
 shapes, so this is what gives a source the same output in every run, resumed or not.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -46,21 +47,28 @@ def bucket(length: int, shortest: int = _SHORTEST_BUCKET) -> int:
 
 def shard_batch_size(batch_size: int, shards: int, count: int | None = None) -> int:
     """Returns each data shard's part of the batch. A job of `count` requests may need less."""
-    size = -(-batch_size // shards)
-    return int(size if count is None else min(size, bucket(-(-count // shards), 1)))
+    size = math.ceil(batch_size / shards)
+    if count is None:
+        return size
+    return min(size, bucket(math.ceil(count / shards), shortest=1))
 
 
 def by_bucket(requests: Sequence[Request]) -> dict[Buckets, tuple[list[Request], int]]:
-    """Groups requests, longest first. With each group comes the largest that any host has."""
-    own: dict[Buckets, list[Request]] = {}
+    """Groups this host's requests by their padded lengths, longest first.
+
+    With each group comes the largest number of requests that any host has in it.
+    """
+    local: dict[Buckets, list[Request]] = {}
     for request in sorted(requests, key=lambda request: -len(request.source)):
-        own.setdefault(Buckets.of(request), []).append(request)
-    counts = sorted(hosts.pooled((key, len(group)) for key, group in own.items()))
-    return {key: (own.get(key, []), most) for key, most in reversed(dict(counts).items())}
+        local.setdefault(Buckets.of(request), []).append(request)
+    most: dict[Buckets, int] = {}
+    for key, count in hosts.all_gather((key, len(group)) for key, group in local.items()):
+        most[key] = max(count, most.get(key, 0))
+    return {key: (local.get(key, []), most[key]) for key in sorted(most, reverse=True)}
 
 
 def inputs_of(requests: Mapping[int, Request], size: int, buckets: Buckets) -> Inputs:
-    """Pads requests, each keyed by its index in a batch of `size`. Their ids are left at 0."""
+    """Pads requests, each keyed by its index in a batch of `size`. `request_ids` are left at 0."""
     placed = [requests.get(index, Request(None, ())) for index in range(size)]
     return Inputs(
         source=pad_sources([request.source for request in placed], size, buckets.source),

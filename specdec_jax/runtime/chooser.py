@@ -1,9 +1,9 @@
 """Chooses what a job drafts, once, from the costs of a step and the acceptance of its first rows.
 
-A job starts with the drafts that the costs favour. Its first rows are the pilot, and show how many
-drafts pass on this text. A few batches later the job switches to the drafts that are best at that
-acceptance, or to none, and keeps to them. So a row's drafts depend only on its number and on the
-`Choice`, which a job record can store.
+A row is one example of the job's input. A job starts with the drafts that the costs favour. Its
+first rows are the pilot, and show how many drafts pass on this text. A few batches later the job
+switches to the drafts that are best at that acceptance, or to none, and keeps to them. So a row's
+drafts depend only on its number and on the `Choice`, which a job record can store.
 """
 
 import dataclasses
@@ -17,7 +17,7 @@ from specdec_jax.runtime.tuning import Tuner
 
 _FEWEST_ROWS, _FEWEST_STEPS = 4, 32  # A smaller pilot would say too little.
 _BATCHES_AFTER_THE_PILOT = 7  # These keep the batch full while the pilot's rows finish.
-_TUNING_SHARE = 0.1  # A job spends at most this share of its expected time on tuning.
+_TUNING_FRACTION = 0.1  # A job spends at most this fraction of its expected time on tuning.
 _FEWEST_TRIALS = 4  # With time for fewer, tuning would add little to the first guess.
 
 
@@ -27,27 +27,29 @@ class Choice:
 
     drafter: str
     batch_size: int
-    first: Drafts
+    first: Drafts  # The drafts that the job starts with.
     later: Drafts | None  # The drafts after the pilot, or None until that is decided.
     reason: str
 
     def __str__(self) -> str:
         drafts = self.first if self.later is None else self.later
-        return (
-            f"drafter {self.drafter} with {drafts if drafts.size else 'no drafts'}: {self.reason}"
-        )
+        described = str(drafts) if drafts.size else "no drafts"
+        return f"drafter {self.drafter} with {described}: {self.reason}"
 
     def as_record(self) -> dict[str, Any]:
-        return vars(self) | {"first": list(self.first), "later": self.later and list(self.later)}
+        later = None if self.later is None else list(self.later)
+        return vars(self) | {"first": list(self.first), "later": later}
 
     @classmethod
     def from_record(cls, record: dict[str, Any]) -> "Choice":
-        later = record["later"] and Drafts(*record["later"])
+        later = None if record["later"] is None else Drafts(*record["later"])
         first = Drafts(*record["first"])
         return cls(record["drafter"], record["batch_size"], first, later, record["reason"])
 
 
 class DraftChooser:
+    """Observes the pilot's acceptance, and makes the `Choice` for the rest of the job."""
+
     def __init__(
         self,
         choice: Choice,
@@ -80,7 +82,7 @@ class DraftChooser:
 
     @property
     def cache_write(self) -> CacheWrite:
-        """Tuning may have found a faster way. It changes no bits, so no record needs to keep it."""
+        """The fastest way to write the KV cache. It changes no result, so it is not recorded."""
         return self._costs.cache_write if isinstance(self._costs, MeasuredCosts) else None
 
     @property
@@ -121,7 +123,7 @@ class DraftChooser:
         assert costs is not None
         if self._tuner is not None:
             trial = compiling + self._tuner.trial_size * seconds_for_a_request
-            budget, trial = hosts.highest([_TUNING_SHARE * seconds_left, trial]).tolist()
+            budget, trial = hosts.maximum([_TUNING_FRACTION * seconds_left, trial]).tolist()
             if budget >= _FEWEST_TRIALS * trial:
                 costs = self._costs = self._tuner.measure(first, budget)
         seen = Acceptance.total(self._seen.values())

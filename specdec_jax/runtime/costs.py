@@ -26,7 +26,8 @@ class Acceptance(NamedTuple):
 
     @classmethod
     def total(cls, parts: Any) -> "Acceptance":
-        return cls(*map(sum, zip(*parts, strict=True)))
+        columns = zip(*parts, strict=True)
+        return cls(*(sum(column) for column in columns))
 
     @property
     def tokens_per_step(self) -> float:
@@ -54,11 +55,11 @@ class StepCost:
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class MeasuredCosts:
-    """What tuning found. The first of `rows` has no drafts. It prints as a table."""
+    """The result of tuning, which prints as a table. The first of `rows` has no drafts."""
 
     setup: dict[str, Any]  # The device, model, drafter, type, batch size and source length.
     rows: tuple[StepCost, ...]
-    ragged: bool  # Whether a draft that is not offered costs nothing, as on the CPU kernels.
+    skips_padding: bool  # Whether a draft that is not offered costs nothing, as on the CPU kernels.
     cache_write: CacheWrite = None  # The faster way, on a device that has two worth trying.
     basis = "costs measured on this device"
 
@@ -80,7 +81,7 @@ class MeasuredCosts:
         for row in self.rows[1:]:
             tokens = _tokens(row.drafts, odds_factor * _odds(row.drafts, row.tokens_per_step))
             milliseconds = row.milliseconds
-            if self.ragged and not row.drafts.tree:
+            if self.skips_padding and not row.drafts.tree:
                 offered = min(row.offered_per_step * offered_factor, row.drafts.size)
                 milliseconds += (offered - row.offered_per_step) * self._milliseconds_for_a_draft()
             speedups[row.drafts] = tokens / max(milliseconds / greedy.milliseconds, 1.0)
@@ -112,7 +113,7 @@ class MeasuredCosts:
             StepCost(Drafts(**row["drafts"]), *(float(row[name]) for name in numbers))
             for row in record["rows"]
         ]
-        return cls(record["setup"], tuple(rows), record["ragged"], record["cache_write"])
+        return cls(record["setup"], tuple(rows), record["skips_padding"], record["cache_write"])
 
     def __repr__(self) -> str:
         setup, speedups, best = self.setup, self.speedups(), self.best()
@@ -142,11 +143,8 @@ class GuessedCosts:
         self._device, self._batch_size = engine.device, batch_size
         drafter, verifier = engine.drafter, engine.verifier
         self._drafter_costs = drafter.costs(verifier) if hasattr(drafter, "costs") else (0.0, 0.0)
-        if (
-            self._device.tree_cost is not None
-            and drafts_trees(drafter)
-            and verifies_trees(verifier)
-        ):
+        has_trees = drafts_trees(drafter) and verifies_trees(verifier)
+        if has_trees and self._device.tree_cost is not None:
             candidates = [Drafts(size, tree=True) for size in TREE_SIZES]
         else:
             candidates = chains_of(engine)
@@ -155,23 +153,25 @@ class GuessedCosts:
             self.drafts = stopping
 
     def stopping_chain(self, engine: Engine) -> Drafts | None:
-        """Returns the drafter's own chain with a probability at which it stops, if that can pay.
+        """Returns a chain that stops below some probability, if skipped drafts cost nothing.
 
-        Drafting should go on while the probability of acceptance exceeds draft cost / token cost,
-        and that ratio rises with the batch size.
+        Drafting should go on while the probability of acceptance exceeds draft cost / token cost.
+        That ratio rises with the batch size, and the formula below was fitted to it on a CPU.
         """
         drafter, size = engine.drafter, self._batch_size
-        if not (self._device.ragged and hasattr(drafter, "draft_likely")):
+        if not (self._device.skips_padding and hasattr(drafter, "draft_likely")):
             return None
         ratio = round(0.1 + 0.8 * size / (size + 4) + self._drafter_costs[1], 2)
         return Drafts(within_limit(drafter, drafter.block_size), min_probability=ratio)
 
     def best(self, observed: Observed | None = None) -> Drafts:
-        """Returns the guessed drafts, or none if they were observed not to pay."""
+        """Returns the guessed drafts, or none if their observed acceptance is below their cost."""
         if observed is None:
             return self.drafts
         drafts, seen = observed
-        cost = self._cost(drafts, seen.offered_per_step if self._device.ragged else drafts.size)
+        cost = self._cost(
+            drafts, seen.offered_per_step if self._device.skips_padding else drafts.size
+        )
         return drafts if seen.tokens_per_step >= cost else Drafts()
 
     def _cost(self, drafts: Drafts, count: float) -> float:
@@ -180,7 +180,7 @@ class GuessedCosts:
     def _assumed_speedup(self, drafts: Drafts) -> float:
         if not drafts.size:
             return 1.0
-        if drafts.tree:  # This fits the bundled drafter's trees on news.
+        if drafts.tree:  # This formula was fitted to the bundled drafter's trees on news.
             tokens = 1.4 + 0.62 * math.log2(drafts.size + 1)
         else:
             tokens = sum(_ASSUMED_ACCEPTANCE**count for count in range(drafts.size + 1))

@@ -28,18 +28,22 @@ _TPU_PCI_DEVICES = {"0x0027", "0x0056", "0x005e", "0x0062", "0x0063", "0x006f", 
 
 @dataclasses.dataclass(frozen=True)
 class Device:
+    """The default sizes and the guessed costs for one kind of device."""
+
     batch_size: int  # The default for each data shard.
     encoder_tokens: int  # This many are encoded together, padding included.
     window_batches: int  # This many batches of sentences are read ahead and sorted by length.
-    run_steps: int | None  # The most steps between the host's looks at the batch, if it looks.
-    free_positions: int  # Up to about this many, a pass costs only the reading of the weights.
+    # The loop returns to the host after at most this many steps. None means no limit.
+    run_steps: int | None
+    # A pass over up to about this many positions costs only the reading of the weights.
+    free_positions: int
     # The next three costs are in greedy steps.
     block_cost: float = 0.0  # The extra for a pass over more than one position.
     pass_cost: float = 0.02  # The least that one pass of a drafter's network costs.
     tree_cost: float | None = None  # The extra for a tree, where trees are the first guess.
-    # Whether a position's scores are the same in arrays of any shape, and padding costs nothing.
-    ragged: bool = False
-    cache_writes: tuple[CacheWrite, ...] = ()  # Tuning times these, where only a run can rank them.
+    # Whether padding costs nothing, and a position's scores are the same in arrays of any shape.
+    skips_padding: bool = False
+    cache_writes: tuple[CacheWrite, ...] = ()  # Tuning times these ways to write the KV cache.
 
     def step_cost(
         self, drafts: float, tree: bool, batch_size: int, drafter_costs: tuple[float, float]
@@ -59,7 +63,9 @@ class Device:
             arithmetic = batch_size * (for_a_block + for_a_draft * drafts) / self.free_positions
             passes = 3 if tree else 1 + drafts
             drafting = max(arithmetic, passes * max(self.pass_cost, for_a_draft))
-        choosing_a_path = (self.tree_cost or 0) if tree else 0
+        choosing_a_path = 0.0
+        if tree and self.tree_cost is not None:
+            choosing_a_path = self.tree_cost
         verifying = pass_over(batch_size * (1 + drafts))
         return (verifying + drafting + choosing_a_path) / pass_over(batch_size)
 
@@ -72,7 +78,7 @@ XLA_ON_CPU = Device(
     free_positions=20,
     block_cost=1.2,
 )
-CPU_KERNELS = dataclasses.replace(XLA_ON_CPU, free_positions=6, block_cost=0, ragged=True)
+CPU_KERNELS = dataclasses.replace(XLA_ON_CPU, free_positions=6, block_cost=0, skips_padding=True)
 # The costs of a pass and of a tree are kernel launches in t5-small, over those of a greedy step.
 ACCELERATOR = Device(
     batch_size=64,
@@ -111,7 +117,7 @@ def device_name(layout: Layout) -> str:
 
 @functools.cache
 def _processor() -> str:
-    """A virtual machine often has a vague name, so Linux's family and model numbers follow it."""
+    """Returns the processor's name, with its family and model since a virtual one's is vague."""
     description = pathlib.Path("/proc/cpuinfo")
     first_core = description.read_text().partition("\n\n")[0] if description.exists() else ""
     fields = dict(re.findall(r"^(.*?)\s*: (.*)", first_core, re.MULTILINE))
@@ -121,7 +127,7 @@ def _processor() -> str:
 
 
 def warn_of_idle_accelerator() -> None:
-    """JAX falls back to the CPU when its plugin for a device is missing or of another version."""
+    """Warns if JAX has fallen back to the CPU, as it does when a device's plugin is missing."""
     if jax.default_backend() != "cpu":
         return
     for name, extra in _installed_accelerators():

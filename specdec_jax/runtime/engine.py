@@ -63,7 +63,10 @@ class Outputs:
 
 @flax.struct.dataclass
 class Turnover:
-    """The outputs that left the batch since the last `admit`, and how many sources still wait."""
+    """The outputs that left the batch since the last `admit`, and how many sources still wait.
+
+    The two counts have the shape `[1]`, since each data shard has its own.
+    """
 
     replaced: Outputs  # For each admitted source, the finished sequence whose slot it took.
     waiting: Array  # [1]
@@ -84,16 +87,14 @@ class Engine:
         self.verifier, self.drafter, self.layout = verifier, drafter, layout
         self.drafter_name, self.drafter_origin = drafter_name, drafter_origin
         self.device = device_of(verifier, layout)
-        # Each chip holds the whole drafter. A drafter of mere shapes is only compiled for.
-        placed = jax.tree.map(
-            lambda part: (
-                part
-                if isinstance(part, jax.ShapeDtypeStruct)
-                else jax.device_put(part, layout.sharding())
-            ),
-            drafter,
-        )
-        self.programs = Programs((verifier, placed), layout)
+
+        def replicated(part: Any) -> Any:
+            """Puts an array whole on each chip. A mere shape is only compiled for, and stays."""
+            if isinstance(part, jax.ShapeDtypeStruct):
+                return part
+            return jax.device_put(part, layout.sharding())
+
+        self.programs = Programs((verifier, jax.tree.map(replicated, drafter)), layout)
         # This is the memory of a chip that JAX may use. A CPU has no such limit.
         platform = layout.mesh.devices.flat[0].platform
         chips = [chip for chip in jax.local_devices() if chip.platform == platform]
@@ -115,8 +116,9 @@ class Engine:
         return self.programs.call(admit, (inputs,), (policy,), source_slots=source_slots)
 
     def empty_batch(self, like: Batch, policy: Policy, size: int, source_slots: int) -> Batch:
-        sizes = {"size": size, "source_slots": source_slots}
-        return self.programs.call(empty_batch, (like,), (policy,), False, **sizes)
+        return self.programs.call(
+            empty_batch, (like,), (policy,), size=size, source_slots=source_slots
+        )
 
     def run(
         self,
@@ -137,7 +139,10 @@ class Engine:
 
 
 def slots_refilled_together(batch_size: int) -> int:
-    """Fewer would stop the loop more often, and more would leave finished slots idle for longer."""
+    """Returns how many batch slots must be free before the loop stops to refill them.
+
+    Fewer would stop it more often, and more would leave finished slots idle for longer.
+    """
     return max(1, batch_size // 16)
 
 
@@ -168,7 +173,7 @@ def empty_batch(
     size: int,
     source_slots: int,
 ) -> Batch:
-    """Returns a batch of `size` free slots, for such sequences as `like` holds."""
+    """Returns a batch of `size` free slots, for sequences of the shapes that `like` has."""
     batch = jax.tree.map(lambda part: jnp.zeros((size, *part.shape[1:]), part.dtype), like)
     state, done = batch.state, jnp.ones(size, bool)
     if isinstance(state, BeamState):
@@ -191,16 +196,31 @@ def run(
     drain: Array,
     cache_write: CacheWrite,
 ) -> tuple[Batch, Turnover, Outputs]:
-    """Steps until no source waits or, with `drain`, until all are done, or for `max_steps`.
+    """Repeats `step`, and gives each finished sequence's batch slot to a waiting source.
 
-    It also returns the outputs that are still in the batch, finished or not.
+    It stops once no source waits or, with `drain`, once every sequence is done.
+
+    Args:
+        verifier: The model.
+        drafter: The drafter, if any.
+        running: The batch, and the turnover since the last `admit`.
+        waiting: The sources that `admit` encoded.
+        policy: How to decode.
+        max_steps: It also stops after this many steps.
+        drain: Whether to go on until the batch is finished.
+        cache_write: How to write the KV cache, if not in the platform's usual way.
+
+    Returns:
+        The new batch and turnover, and the outputs that are in the batch, finished or not.
     """
     if cache_write is not None:
         assert isinstance(verifier, EncoderDecoder) and isinstance(verifier.kernels, XlaKernels)
         kernels = dataclasses.replace(verifier.kernels, cache_write=cache_write)
         verifier = verifier.with_kernels(kernels)
-    size, last_step = len(running[0].request_ids), running[1].steps[0] + max_steps
-    group, admitted = slots_refilled_together(size), (waiting.request_ids > 0).sum(dtype=jnp.int32)
+    size = len(running[0].request_ids)
+    last_step = running[1].steps[0] + max_steps
+    group = slots_refilled_together(size)
+    admitted = (waiting.request_ids > 0).sum(dtype=jnp.int32)
 
     def can_refill(carry: tuple[Batch, Turnover]) -> Array:
         batch, turnover = carry
@@ -217,10 +237,11 @@ def run(
             turnover.replaced,
             Outputs.of(batch),
         )
-        batch = _with_rows(verifier, batch, waiting, first + jnp.arange(group), slots)
+        batch = _with_sequences(verifier, batch, waiting, first + jnp.arange(group), slots)
         return batch, Turnover(replaced, turnover.waiting - group, turnover.steps)
 
     def slots_to_free(turnover: Turnover) -> Array:
+        """Returns how many sequences must be done for the steps to stop."""
         return jnp.where(turnover.waiting[0] > 0, group, jnp.where(drain, size, 0))
 
     def must_step(state: State | BeamState, steps: Array, wanted: Array) -> Array:
@@ -267,17 +288,17 @@ def _row_major(cache: Any) -> Any:
     return jax.tree.map(lambda array: pinned(array) if array.ndim >= 4 else array, cache)
 
 
-def _with_rows(
+def _with_sequences(
     verifier: Verifier, batch: Batch, waiting: Batch, rows: Array, slots: Array
 ) -> Batch:
-    """Returns the batch with these `rows` of the waiting sequences in these `slots`."""
+    """Returns the batch with the waiting sequences at `rows` in these batch `slots`."""
 
     def put(old: Any, new: Any) -> Any:
         return jax.tree.map(lambda a, b: a.at[slots].set(b[rows], unique_indices=True), old, new)
 
     old, new = batch.state, waiting.state
     if isinstance(verifier, OptimizedVerifier):
-        cache = verifier.take_rows(old.cache, new.cache, rows, slots, new.prefix_lengths)
+        cache = verifier.copy_sequences(old.cache, new.cache, rows, slots, new.prefix_lengths)
     else:
         cache = put(old.cache, new.cache)
     state = put(dataclasses.replace(old, cache=None), dataclasses.replace(new, cache=None))

@@ -58,40 +58,40 @@ def is_first() -> bool:
     return jax.process_index() == 0
 
 
-def highest(values: ArrayLike) -> np.ndarray:
+def maximum(values: ArrayLike) -> np.ndarray:
     """Returns the elementwise maximum over all hosts. Numbers are sent in 32 bits."""
-    return np.asarray(highest_later(values))
+    return np.asarray(maximum_later(values))
 
 
-def highest_later(values: ArrayLike) -> Any:
-    """Does what `highest` does, but returns an array that blocks only when it is read."""
+def maximum_later(values: ArrayLike) -> Any:
+    """Does what `maximum` does, but returns an array that blocks only when it is read."""
     values = np.asarray(values)
     if jax.process_count() == 1:
         return values
     each = NamedSharding(Mesh(np.array(jax.devices()), "devices"), PartitionSpec("devices"))
-    own = np.repeat(values[None], jax.local_device_count(), axis=0)
+    local = np.repeat(values[None], jax.local_device_count(), axis=0)
     greatest = jax.jit(_greatest, out_shardings=each.update(spec=PartitionSpec()))
-    return greatest(jax.make_array_from_process_local_data(each, own))
+    return greatest(jax.make_array_from_process_local_data(each, local))
 
 
-def _greatest(rows: jax.Array) -> jax.Array:
-    return rows.max(axis=0)
+def _greatest(by_device: jax.Array) -> jax.Array:
+    return by_device.max(axis=0)
 
 
-def pooled(items: Iterable[T]) -> Iterator[T]:
+def all_gather(items: Iterable[T]) -> Iterator[T]:
     """Returns the items of all hosts, in host order. A single process yields its own lazily."""
     if jax.process_count() == 1:
         return iter(items)
     data = pickle.dumps(list(items))
     # The size is rounded up to a power of two, because each size compiles a program.
-    size = 2 ** int(highest(len(data))).bit_length()
+    size = 2 ** int(maximum(len(data))).bit_length()
     rows = multihost_utils.process_allgather(np.frombuffer(data.ljust(size), np.uint8))
     return (item for row in rows for item in pickle.loads(row.tobytes()))
 
 
 def wait() -> None:
     """Returns once every host has come this far."""
-    highest(0)
+    maximum(0)
 
 
 def once(write: Callable[[], object]) -> None:

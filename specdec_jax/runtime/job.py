@@ -48,6 +48,7 @@ class _Pending:
 
     example: Example
     parts: list[Example] = dataclasses.field(default_factory=list)  # Its sentences, or itself.
+    # The text before, between and after the parts, which is not decoded.
     gaps: list[str] = dataclasses.field(default_factory=lambda: [""])
     sources: list[Encoded] = dataclasses.field(default_factory=list)  # One for each part.
     # Each request's key is the example's number, the part's index and the sample's index.
@@ -73,7 +74,10 @@ class Job:
         scoring: bool = False,
         resumable: bool = False,
     ):
-        """With `scoring` it scores each example's target. If `resumable`, its batch never grows."""
+        """Plans the job. With `scoring`, it scores each example's target and decodes nothing.
+
+        If it is `resumable`, its batch never grows, so that a later run can use the same.
+        """
         self.model, self.engine, self.options, self.encoder = model, engine, options, encoder
         self._policy, self._survey, self._scoring = policy, survey, scoring
         self._samples = options.num_return_sequences if options.samples else 1
@@ -113,7 +117,8 @@ class Job:
                         yield from self._collect(device.results(), pending)
                     self._decide(window.first, time.monotonic() - compiled, compiled - began)
 
-                # Without new sources, as among blank rows, a finished output would never leave.
+                # A finished output leaves the batch when a new source takes its slot. If none
+                # comes, as among blank rows, the batch must be drained.
                 is_overdue = next(iter(pending), window.first) < previous_first
                 drain = window.last or is_overdue or self.planner.full_batch == 1
                 device.start(self._schedule(requests, window.first, drain))
@@ -157,8 +162,8 @@ class Job:
         """Chooses the drafts from this row on. The speed so far shows if there is time to tune."""
         rows, parts = self._survey.rows or 0, self._survey.parts or 1
         seconds_for_a_row = seconds / max(self._decoded, 1)
-        # Hosts share a job's requests, but each of them decodes all of a trial's.
-        hosts_count = self.model.layout.share.count
+        # Hosts divide a job's requests, but each of them decodes all of a trial's.
+        hosts_count = self.model.layout.host_part.count
         seconds_for_a_request = seconds_for_a_row * hosts_count * rows / (parts * self._samples)
         seconds_left = max(rows - row, 0) * seconds_for_a_row
         self.planner.chooser.decide(seconds_left, seconds_for_a_request, compile_seconds)
@@ -174,7 +179,7 @@ class Job:
             yield window
 
     def _checked(self, example: Example) -> Example:
-        """A pipe has had no survey, so a long source is refused here, after the rows before it."""
+        """Refuses a piped source that is too long. A file's were all checked before the job."""
         if self._survey.rows is None and not example.is_blank:
             for part in self.encoder.split(example)[0]:
                 self.encoder.check_length(part)
@@ -191,12 +196,12 @@ class Job:
 
     def _tokenize(self, window: Window, pending: _PendingByNumber) -> list[Request]:
         """Adds the window's examples to `pending`, and returns the requests of this host's."""
-        share, requests = self.model.layout.share, []
+        host_part, requests = self.model.layout.host_part, []
         for number, example in enumerate(window.examples, window.first):
             if example.is_blank and not self._scoring:
                 pending[number] = _Pending(example)
                 self._finish(number, pending[number], *self._result(pending[number]))
-            elif number % share.count == share.index:
+            elif number % host_part.count == host_part.index:
                 pending[number] = self._prepare(number, example)
                 requests += pending[number].requests
             else:
@@ -233,12 +238,13 @@ class Job:
     def _collect(
         self, outputs: Iterable[tuple[Any, Decoded]], pending: _PendingByNumber
     ) -> Iterator[tuple[Example, Result]]:
-        """Turns the scheduler's outputs into results, and shares those between the hosts."""
-        for number, result, steps, seen in hosts.pooled(self._completed(outputs, pending)):
-            self._finish(number, pending[number], result, steps, seen)
-            if (
-                jax.process_count() == 1
-            ):  # Many hosts write later, once the devices have work again.
+        """Turns the scheduler's outputs into results, and exchanges those between the hosts."""
+        for number, result, steps, acceptance in hosts.all_gather(
+            self._completed(outputs, pending)
+        ):
+            self._finish(number, pending[number], result, steps, acceptance)
+            # Several hosts yield their results later, once the devices have work again.
+            if jax.process_count() == 1:
                 yield from self._ready(pending)
 
     def _completed(
@@ -251,17 +257,24 @@ class Job:
                 yield number, *self._result(entry)
 
     def _finish(
-        self, number: int, entry: _Pending, result: Result, steps: Steps | None, seen: Acceptance
+        self,
+        number: int,
+        entry: _Pending,
+        result: Result,
+        steps: Steps | None,
+        acceptance: Acceptance,
     ) -> None:
         if steps is not None:
             source = entry.example.source
             text = source if isinstance(source, str) else self.encoder.text_of(entry.example)
             result = with_trace(result, Trace(text, result.ids, steps, self.model.tokenizer))
         entry.result = result
-        self.planner.chooser.observe(number, seen)
-        self.acceptance = Acceptance.total([self.acceptance, seen])
-        self._decoded += result.finish_reason != "empty"
-        self._cut += result.truncated
+        self.planner.chooser.observe(number, acceptance)
+        self.acceptance = Acceptance.total([self.acceptance, acceptance])
+        if result.finish_reason != "empty":
+            self._decoded += 1
+        if result.truncated:
+            self._cut += 1
         self.on_finish()
 
     @staticmethod
@@ -287,12 +300,15 @@ class Job:
         result = self._with_alternatives([self._joined(entry, outputs) for outputs in ranked])
 
         best, prefix_length = ranked[0], len(entry.requests[0].target)
-        seen = [acceptance_of(best[0], prefix_length), *(acceptance_of(o, 0) for o in best[1:])]
+        acceptance = [
+            acceptance_of(best[0], prefix_length)
+        ]  # Only the first part has a target prefix.
+        acceptance += [acceptance_of(output, 0) for output in best[1:]]
         steps = None
         if histories := [output.history for output in best if output.history]:
             history = jax.tree.map(lambda *parts: np.concatenate(parts), *histories)
             steps = Steps(history.counts, history.drafts, prefix_length)
-        return result, steps, Acceptance.total(seen)
+        return result, steps, Acceptance.total(acceptance)
 
     def _with_alternatives(self, ranked: list[Result]) -> Result:
         if self.options.num_return_sequences == 1:
@@ -311,7 +327,8 @@ class Job:
             )
             texts.append(text.strip() if options.split else text)
         reasons = [
-            self._finish_reason(o.ids, s) for o, s in zip(outputs, entry.sources, strict=True)
+            self._finish_reason(output.ids, source)
+            for output, source in zip(outputs, entry.sources, strict=True)
         ]
         logprobs = [value for output in outputs for value in output.logprobs or ()]
         return Result(
@@ -326,12 +343,15 @@ class Job:
         )
 
     def _shown_ids(self, ids: list[int]) -> list[int]:
-        """Returns the ids that make the text. The end token stays out even of special tokens."""
+        """Returns the ids to turn into text. The end token is left out even with special tokens."""
         has_end = ids and ids[-1] in self._policy.rules.end_tokens
         return ids[:-1] if has_end and self.options.keep_special_tokens else ids
 
     def _finish_reason(self, ids: list[int], source: Encoded) -> Literal["eos", "length"]:
-        """An end token that was forced at the cap counts as `length`."""
+        """Returns why an output ended.
+
+        An end token that was forced at the cap counts as `length`.
+        """
         rules = self._policy.rules
         was_forced = rules.forced_last and len(ids) == rules.cap(len(source.ids))
         has_ended = ids and ids[-1] in rules.end_tokens and not was_forced

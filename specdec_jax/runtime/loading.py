@@ -16,6 +16,8 @@ DrafterChoice = str | os.PathLike[str] | Drafter | None
 
 @dataclasses.dataclass(frozen=True)
 class Loading:
+    """The arguments of `SpecDec.from_pretrained`, and any weights that replaced the model's."""
+
     name: str
     subfolder: str
     options: LoadOptions
@@ -40,7 +42,7 @@ class Loading:
         return model, drafters
 
     def pinned(self, model: Pretrained, drafters: Drafters) -> "Loading":
-        """Returns a form for pickling, which loads this very model and holds no token.
+        """Returns a form for pickling, which loads this very model and holds no hub token.
 
         It differs for models that could give different results, so a hash of it can key a cache.
         """

@@ -39,12 +39,14 @@ from specdec_jax.text.tokenizer import Tokenizer
 
 
 class Pairing(NamedTuple):
+    """The engine that runs a model with one drafter."""
+
     engine: Engine
-    prefix: str | None = None  # What a trained drafter's sources began with.
+    prefix: str | None = None  # The prefix that a trained drafter's sources began with.
 
 
 class Drafters:
-    """The drafter that the user chose or, for "auto", `copy` and the bundled ones, with engines."""
+    """The drafters that a model may use: the user's, or for "auto" `copy` and bundled ones."""
 
     def __init__(
         self,
@@ -67,13 +69,16 @@ class Drafters:
             return self.name
         choices = []
         for folder, card in self._bundled_cards():
-            if not card.prefix:  # It takes every source.
+            if not card.prefix:  # This drafter suits every source.
                 return f"auto ({folder.name})"
             choices.append(f"{folder.name} for {card.prefix!r}")
         return f"auto ({', or else '.join([*choices, 'copy'])})"
 
     def for_sources(self, sources: Sequence[str]) -> Pairing:
-        """With "auto", a bundled drafter takes over if most of the sources have its prefix."""
+        """Returns the pairing for these sources.
+
+        With "auto", a bundled drafter is used if most of the sources have its prefix.
+        """
         for folder, card in self._bundled_cards():
             count = sum(source.lstrip().startswith(card.prefix.strip()) for source in sources)
             if 2 * count > len(sources):
@@ -82,9 +87,8 @@ class Drafters:
 
     def main(self) -> Pairing:
         """Returns the pairing to use where the task is not known."""
-        for folder, card in self._bundled_cards():
-            return self._load_bundled(folder, card)
-        return self._chosen
+        bundled = self._bundled_cards()
+        return self._load_bundled(*bundled[0]) if bundled else self._chosen
 
     def for_model(self, model: Pretrained) -> "Drafters":
         """Returns the same drafters beside other weights."""
@@ -96,12 +100,12 @@ class Drafters:
         return drafters
 
     def reuse_programs(self, other: "Drafters") -> None:
-        for own in (self._chosen, *self._bundled.values()):
+        for pairing in (self._chosen, *self._bundled.values()):
             for theirs in (other._chosen, *other._bundled.values()):
-                own.engine.programs.reuse(theirs.engine.programs)
+                pairing.engine.programs.reuse(theirs.engine.programs)
 
     def _bundled_cards(self) -> list[tuple[Path, Card]]:
-        """A bundled drafter reads the hidden states of the model that it was trained for."""
+        """Returns the bundled drafters that "auto" may pick: those trained for these weights."""
         if not (self.automatic and isinstance(self._model.verifier, EncoderDecoder)):
             return []
         fingerprint = self._model.identity.fingerprint
@@ -156,6 +160,7 @@ def within_drafters_limit(
 
 
 def require_pytree(given: Any, methods: Sequence[str], what: str) -> None:
+    """Refuses an object that is no pytree or lacks a method. The message starts with `what`."""
     require(
         all(hasattr(given, name) for name in methods) and not jax.tree_util.all_leaves([given]),
         f"{what} a pytree, such as a flax.struct.dataclass, that has "
@@ -183,11 +188,15 @@ def _origin_of(folder: Path) -> str:
 
 
 def design_of(config: ModelConfig, tokenizer: Tokenizer) -> str:
+    """Returns a description of a model's sizes and vocabulary, which fine-tuning keeps."""
     return f"{'-'.join(map(str, config.sizes))} {tokenizer.digest}"
 
 
 def check_model(folder: Path, card: Card, model: Pretrained) -> bool:
-    """Refuses a model of another shape or vocabulary. Says whether it has the very same weights."""
+    """Returns whether a drafter was trained for these very weights.
+
+    It refuses a model of another shape or vocabulary.
+    """
     if card.fingerprint == model.identity.fingerprint:
         return True
     require(
@@ -200,7 +209,7 @@ def check_model(folder: Path, card: Card, model: Pretrained) -> bool:
 
 
 def _design_by_name(name: str) -> str | None:
-    """For a card of version 2, which has only its model's name."""
+    """Looks up a model's design, for a card of version 2, which stores only the model's name."""
     if not (Path(name).is_dir() or is_hub_id(name)):
         return None
     try:

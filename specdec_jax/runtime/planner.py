@@ -28,7 +28,10 @@ class Planner:
         """Plans for `count` requests, or for any number.
 
         Args:
+            engine: The model and the drafter.
+            policy: How to decode.
             batch_size: The user's, for the whole mesh. None means the device's default.
+            count: The number of requests, if it is known.
             sample: Some of the requests. Without any, measured costs are not looked up.
             may_grow: Whether a batch for an unknown count may start small, and grow with the input.
             default_size: The default for each data shard, in the place of the device's.
@@ -38,7 +41,7 @@ class Planner:
         default_size = default_size or engine.device.batch_size
         self.full_batch = batch_size or default_size * engine.layout.data
         # With XLA, and among many hosts, a batch's size can change the rounding of its results.
-        size_is_harmless = engine.device.ragged and jax.process_count() == 1
+        size_is_harmless = engine.device.skips_padding and jax.process_count() == 1
         self._grows = may_grow and count is None and size_is_harmless
         self._batch_size = self._shard_size(1 if self._grows else count)
         self.chooser = self._new_chooser(first_row=0)

@@ -1,4 +1,4 @@
-"""A checkpoint, loaded: its model, tokenizer and rules."""
+"""A loaded checkpoint: its model, its tokenizer and its generation rules."""
 
 import dataclasses
 import os
@@ -31,7 +31,7 @@ from specdec_jax.models.transformer import EncoderDecoder
 from specdec_jax.options.decoding import DecodeOptions, HubOptions, LoadOptions, TaskOptions
 from specdec_jax.runtime.compilation_cache import keep_compiled_code
 from specdec_jax.runtime.device import warn_of_idle_accelerator
-from specdec_jax.sharding import Layout, make_mesh, put
+from specdec_jax.sharding import Layout, make_mesh, put_on_mesh
 from specdec_jax.text.tokenizer import Tokenizer
 from specdec_jax.text.vocabulary import Frame
 
@@ -49,7 +49,7 @@ def smaller_model_advice() -> str:
 
 
 def require_no_fork() -> None:
-    """JAX's threads do not survive a fork, so a forked child would wait for them for ever."""
+    """Refuses to run in a forked child, which would wait for JAX's lost threads for ever."""
     global _first_process
     _first_process = _first_process or os.getpid()
     require(
@@ -80,7 +80,7 @@ class Conventions:
 
     @staticmethod
     def read(checkpoint: Checkpoint) -> tuple["Conventions", Fetch]:
-        """Also gives the function that fetches the weights."""
+        """Returns a checkpoint's conventions, and the function that fetches its weights."""
         tokenizer, generation = load_tokenizer(checkpoint), read_generation_config(checkpoint)
         config, fetch = import_model(checkpoint)
         return Conventions(checkpoint.name, config, tokenizer, generation), fetch
@@ -96,14 +96,14 @@ class Conventions:
         return self.generation.for_options(options).overridden(changes)
 
     def target_frame(self, rules: Rules) -> Frame:
-        """The special tokens that the model writes before a text, and after it."""
+        """Returns the special tokens that the model writes before a text, and after it."""
         usual = []
         if self.tokenizer.kind.opens_outputs and not self.tokenizer.languages:
             usual = self.tokenizer.frame(TaskOptions())[0]
         return list(rules.forced_first[:1]) or usual, list(rules.end_tokens[:1])
 
     def rules(self, options: DecodeOptions) -> Rules:
-        """Returns the rules for a job that decodes nothing, which no unsupported setting stops."""
+        """Returns the generation rules without refusing unsupported settings, as scoring needs."""
         return policy_of(self.generation_for(options), options, self.config.max_positions).rules
 
     def policy(self, options: DecodeOptions, acceptance: AcceptanceRule | None = None) -> Policy:
@@ -122,8 +122,10 @@ class Conventions:
 
 @dataclasses.dataclass(frozen=True)
 class Pretrained(Conventions):
+    """A checkpoint whose weights are on the devices."""
+
     verifier: Any  # A `Network`, unless the user has replaced it with another `Verifier`.
-    identity: Identity  # Of the weights as they were loaded.
+    identity: Identity  # The checksums of the weights as they were loaded.
     layout: Layout
     commit: str | None = None  # The hub's commit, unless the checkpoint is a folder.
 
@@ -137,7 +139,7 @@ class Pretrained(Conventions):
         hub: HubOptions | None = None,
         subfolder: str = "",
     ) -> "Pretrained":
-        """`mesh` replaces the options' mesh. `bulk` picks the kernels for large batches."""
+        """Loads a checkpoint. `mesh` replaces the options' mesh, and `bulk` means large batches."""
         require_no_fork()
         options = options or LoadOptions()
         limit_threads(options.threads)
@@ -182,7 +184,7 @@ class Pretrained(Conventions):
             f"the new verifier has {verifier.vocab_size} tokens, "
             f"and the tokenizer of {self.name} is for {self.config.vocab_size}",
         )
-        verifier = put(verifier, self.layout.shardings(verifier))
+        verifier = put_on_mesh(verifier, self.layout.shardings(verifier))
         if isinstance(verifier, EncoderDecoder):
             verifier = verifier.with_screen()
         return dataclasses.replace(self, verifier=verifier)

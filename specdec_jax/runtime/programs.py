@@ -12,13 +12,15 @@ from jax.sharding import PartitionSpec
 
 from specdec_jax.kernels.protocol import KV_AXES
 from specdec_jax.models.network import Cache
-from specdec_jax.sharding import Layout, shaped
+from specdec_jax.sharding import Layout, abstract_like
 
 # Programs that span devices must reach them all in the same order, whichever thread calls.
 _DISPATCHING = threading.Lock()
 
 
 class Programs:
+    """The compiled programs of one verifier and one drafter."""
+
     def __init__(self, models: tuple[Any, Any], layout: Layout):
         """`models` are the verifier and the drafter."""
         # Flattening hundreds of modules takes as long as a decoder step, so it is done once.
@@ -61,7 +63,7 @@ class Programs:
             self.compile_seconds += time.perf_counter() - began
         program = self.compiled[key]
         if isinstance(leaves[0], jax.ShapeDtypeStruct):
-            return shaped(program.out_info, program.output_shardings)
+            return abstract_like(program.out_info, program.output_shardings)
         with _DISPATCHING:
             return program(*arguments)
 
@@ -74,34 +76,34 @@ def _jitted(
     structure: Any,
     layout: Layout,
 ) -> Any:
-    """Models of one shape share this, so that each program is traced and compiled only once."""
+    """Returns the jitted program. Models of one shape share it, so it is traced only once."""
 
     def on_a_shard(weights: list[Any], first: Any, rest: Any, shared: Any) -> Any:
         models = jax.tree.unflatten(structure, weights)
         return function(*models, first, *rest, *shared, **dict(static))
 
     def on_the_mesh(*arguments: Any) -> Any:
-        each, same = PartitionSpec("data"), PartitionSpec()
+        by_shard, replicated = PartitionSpec("data"), PartitionSpec()
         mapped = jax.shard_map(
             on_a_shard,
             mesh=layout.mesh,
-            in_specs=(same, each, each, same),
-            out_specs=each,
+            in_specs=(replicated, by_shard, by_shard, replicated),
+            out_specs=by_shard,
             axis_names={"data"},  # The compiler splits the work over `model`.
             check_vma=False,
         )
         return _pinned(mapped(*arguments), layout)
 
-    alone = layout.mesh.size == 1
-    program = on_a_shard if alone else on_the_mesh
+    is_one_device = layout.mesh.size == 1
+    program = on_a_shard if is_one_device else on_the_mesh
     program.__name__ = function.__name__
     # Without a place for its result, a program that uses no argument goes to the default device.
-    place = layout.sharding() if alone else None
+    place = layout.sharding() if is_one_device else None
     return jax.jit(program, donate_argnums=(1,) if donate else (), out_shardings=place)
 
 
 def _pinned(result: Any, layout: Layout) -> Any:
-    """One program's result is the next one's input, so all must agree on its sharding."""
+    """Fixes a result's sharding, since it is the next program's input and all must agree."""
 
     def pin(array: jax.Array, in_cache: bool) -> jax.Array:
         axes = KV_AXES if in_cache and array.ndim == len(KV_AXES) else ("batch",)

@@ -21,7 +21,7 @@ from specdec_jax.functional.state import HiddenStates, History, Output
 from specdec_jax.kernels.xla_attention import CacheWrite
 from specdec_jax.runtime.batching import Buckets, Request, bucket, by_bucket, inputs_of
 from specdec_jax.runtime.engine import Engine, Inputs, Outputs, slots_refilled_together
-from specdec_jax.sharding import own_rows
+from specdec_jax.sharding import local_part
 
 # Sources of up to this length share one batch, so that it need not drain between their buckets.
 SENTENCE_SLOTS = 128
@@ -44,7 +44,7 @@ class Decoded:
 class Plan(NamedTuple):
     """How a job wants its requests to be run."""
 
-    batch_size: int  # Of each data shard.
+    batch_size: int  # The batch slots of each data shard.
     drafts: Drafts = Drafts()
     cache_write: CacheWrite = None
 
@@ -52,7 +52,7 @@ class Plan(NamedTuple):
 class BatchShape(NamedTuple):
     """What stays the same for as long as a batch lives. Each value has its own programs."""
 
-    size: int  # Of each data shard.
+    size: int  # The batch slots of each data shard.
     source_slots: int
     output_slots: int
     drafts: Drafts
@@ -63,7 +63,10 @@ Finished = list[tuple[Any, Decoded]]  # Each request's key, with its output.
 
 
 class Scheduler:
-    """Each host runs its own requests in its own slots, and all hosts make the same calls."""
+    """Feeds requests to the engine's programs, and reads back their outputs.
+
+    Each host runs its own requests in its own batch slots, and all hosts make the same calls.
+    """
 
     def __init__(
         self, engine: Engine, policy: Policy, fit_memory: bool = False, timed: bool = False
@@ -75,14 +78,14 @@ class Scheduler:
         self._timed = timed or engine.device.run_steps is not None
         self._engine, self._fit_memory = engine, fit_memory
         self._policy = jax.tree.map(_in_32_bits, policy)
-        self._shards = len(engine.layout.share.shards)  # The data shards of this host.
+        self._shards = len(engine.layout.host_part.shards)  # The data shards of this host.
         self._request_ids = itertools.count(1)
-        self._keys: dict[int, Any] = {}  # By id, for the requests that are under way.
+        self._keys: dict[int, Any] = {}  # The key of each request that is under way, by its id.
         self._shape: Any = None
         self._batch: Any = None
         self._waiting: Any = None  # This is None once the batch has drained.
         self._turnover: Any = None
-        self._counted_steps = 0  # Of the turnover's steps.
+        self._counted_steps = 0  # This many of the turnover's steps have been added to `steps`.
         self.steps: collections.Counter[Drafts] = collections.Counter()
         self.slot_steps = 0  # The steps times the batch's slots, in use or not.
         self.run_seconds = 0.0  # The time in the loop, without the encoder's and the compiler's.
@@ -99,10 +102,10 @@ class Scheduler:
         shapes = {buckets: self.shape_for(buckets.source, plan) for buckets in groups}
         # The buckets that fit the running batch go first.
         for buckets in sorted(groups, key=lambda buckets: shapes[buckets] != self._shape):
-            (own, most), shape = groups[buckets], shapes[buckets]
+            (local, most), shape = groups[buckets], shapes[buckets]
             count, policy = self._encoded_together(shape), self._policy_for(shape)
             for first in range(0, most, count * self._shards):
-                inputs = self._inputs(own[first : first + count * self._shards], count, buckets)
+                inputs = self._inputs(local[first : first + count * self._shards], count, buckets)
                 if shape != self._shape:
                     yield from self._drain()
                     self._shape, self._batch = shape, None  # This frees the earlier KV cache.
@@ -114,7 +117,11 @@ class Scheduler:
                     sizes = shape.size, shape.source_slots
                     self._batch = self._engine.empty_batch(self._waiting, policy, *sizes)
                 elif admitted:
-                    yield self._read_replaced()
+                    finished = self._read_replaced()
+                    # The caller may stop here, and a process crashes if it exits under a kernel.
+                    if self._timed:
+                        jax.block_until_ready(self._waiting)
+                    yield finished
                 self._turnover, self._counted_steps, admitted = turnover, 0, True
         if drain:
             yield from self._drain(every)
@@ -124,22 +131,28 @@ class Scheduler:
 
     def score(self, requests: Sequence[Request], plan: Plan) -> Iterator[Finished]:
         """Yields each request's target as its output, with log-probabilities."""
-        for buckets, (own, most) in by_bucket(requests).items():
+        for buckets, (local, most) in by_bucket(requests).items():
             count = self._scored_together(buckets, plan)
             for first in range(0, most, count * self._shards):
-                inputs = self._inputs(own[first : first + count * self._shards], count, buckets)
+                inputs = self._inputs(local[first : first + count * self._shards], count, buckets)
                 yield self._read(self._engine.score(inputs, self._policy))
 
     def compile(self, all_buckets: Iterable[Buckets], plan: Plan) -> Any:
-        """Compiles what `decode` needs for these buckets. Returns the shapes that it would keep."""
+        """Compiles what `decode` needs for these buckets.
+
+        It returns the shapes of the arrays that the largest of them keeps on the devices.
+        """
         engine, kept = self._engine, None
         for buckets in sorted(all_buckets):
             shape = self.shape_for(buckets.source, plan)
             policy, count = self._policy_for(shape), self._encoded_together(shape)
-            inputs = engine.layout.spread_shapes(inputs_of({}, count, buckets))
+            inputs = engine.layout.global_shapes(inputs_of({}, count, buckets))
             waiting, turnover = engine.admit(inputs, policy, shape.source_slots)
             batch = engine.empty_batch(waiting, policy, shape.size, shape.source_slots)
-            kept = engine.run(batch, turnover, waiting, policy, 0, False, plan.cache_write), waiting
+            results = engine.run(
+                batch, turnover, waiting, policy, 0, drain=False, cache_write=plan.cache_write
+            )
+            kept = results, waiting
         return kept
 
     def shape_for(self, source_bucket: int, plan: Plan) -> BatchShape:
@@ -165,7 +178,10 @@ class Scheduler:
         return min(plan.batch_size, fitting or plan.batch_size)
 
     def _encoded_together(self, shape: BatchShape) -> int:
-        """Returns a count for each data shard. `run` needs it to be a multiple of its group."""
+        """Returns how many sources each data shard encodes at once.
+
+        `run` needs that to be a multiple of the number of slots that it refills together.
+        """
         count = min(shape.size, self._engine.device.encoder_tokens // shape.source_slots)
         group = slots_refilled_together(shape.size)
         return max(count // group, 1) * group
@@ -182,13 +198,13 @@ class Scheduler:
         for index, request in dealt.items():
             inputs.request_ids[index] = request_id = next(self._request_ids)
             self._keys[request_id] = request.key
-        return self._engine.layout.spread(inputs)
+        return self._engine.layout.global_batch(inputs)
 
     def _run_until_none_waits(self) -> Iterator[Finished]:
         """On a CPU this yields now and then, so that the job can be interrupted."""
         max_steps = self._engine.device.run_steps
         self._run(max_steps, drain=False)
-        while max_steps and (own_rows(self._turnover.waiting) > 0).any():
+        while max_steps and (local_part(self._turnover.waiting) > 0).any():
             yield []
             self._run(max_steps, drain=False)
 
@@ -202,7 +218,7 @@ class Scheduler:
             yield finished
 
     def _has_unfinished(self) -> bool:
-        on_device = [own_rows(batch.request_ids) for batch in (self._batch, self._waiting)]
+        on_device = [local_part(batch.request_ids) for batch in (self._batch, self._waiting)]
         return not self._keys.keys().isdisjoint(np.concatenate(on_device).tolist())
 
     def _run(self, max_steps: int | None, drain: bool) -> Outputs:
@@ -228,14 +244,14 @@ class Scheduler:
 
     def _read_replaced(self) -> Finished:
         """Returns the outputs whose slots the latest sources took, and counts the new steps."""
-        steps = int(own_rows(self._turnover.steps).max())
+        steps = int(local_part(self._turnover.steps).max())
         new_steps, self._counted_steps = steps - self._counted_steps, steps
         self.steps[self._shape.drafts] += new_steps
         self.slot_steps += new_steps * self._shape.size * self._shards
         return self._read(self._turnover.replaced)
 
     def _read(self, outputs: Outputs, unfinished_too: bool = False) -> Finished:
-        request_ids, done = own_rows(outputs.request_ids).tolist(), own_rows(outputs.done)
+        request_ids, done = local_part(outputs.request_ids).tolist(), local_part(outputs.done)
         wanted = [
             index
             for index, request_id in enumerate(request_ids)
@@ -243,7 +259,7 @@ class Scheduler:
         ]
         if not wanted:
             return []
-        on_host, finished = jax.tree.map(own_rows, outputs.output), []
+        on_host, finished = jax.tree.map(local_part, outputs.output), []
         for index in wanted:
             request_id = request_ids[index]
             key = self._keys.pop(request_id) if done[index] else self._keys[request_id]
@@ -267,5 +283,9 @@ def _decoded(outputs: Output, index: int) -> Decoded:
 
 
 def _in_32_bits(number: Any) -> Any:
-    """A Python number's type in JAX would depend on the 64-bit setting of the calling thread."""
-    return {int: np.int32, float: np.float32}.get(type(number), lambda same: same)(number)
+    """Fixes a Python number's type, which JAX would take from the thread's 64-bit setting."""
+    if type(number) is int:
+        return np.int32(number)
+    if type(number) is float:
+        return np.float32(number)
+    return number

@@ -14,6 +14,8 @@ from specdec_jax.text.tokenizer import Encoded
 
 
 class SourceEncoder:
+    """Splits, tokenizes and checks the sources of one job."""
+
     def __init__(self, model: Conventions, options: DecodeOptions):
         """Checks the options against the model at once."""
         self._model, self._options, tokenizer = model, options, model.tokenizer
@@ -65,9 +67,9 @@ class SourceEncoder:
             source = self._given_ids(example.source, example.place)
         if source.truncated and not self._options.cuts_sources:
             raise self._too_long(example)
+        vocab_size = model.config.source_vocab_size or model.config.vocab_size
         require(
-            max(source.ids, default=0)
-            < (model.config.source_vocab_size or model.config.vocab_size),
+            max(source.ids, default=0) < vocab_size,
             f"{example.place} has a token that the model of {model.name} lacks",
         )
         return source
@@ -76,7 +78,9 @@ class SourceEncoder:
         """Encodes each example, and at the end warns of those that were cut."""
         count = cut = 0
         for source in map(self.encode, examples):
-            count, cut = count + 1, cut + source.truncated
+            count += 1
+            if source.truncated:
+                cut += 1
             yield source
         self.warn_of_cuts(cut, count)
 
@@ -99,9 +103,9 @@ class SourceEncoder:
         require(ids, f"{place} has no token ids")
         if len(ids) <= self.limit:
             return Encoded(list(ids), truncated=False)
-        closing = (
-            self._frame[1] if list(ids[len(ids) - len(self._frame[1]) :]) == self._frame[1] else []
-        )
+        closing = self._frame[1]
+        if list(ids[len(ids) - len(closing) :]) != closing:
+            closing = []
         return Encoded([*ids[: self.limit - len(closing)], *closing], truncated=True)
 
     def _too_long(self, example: Example) -> SpecDecError:
@@ -118,9 +122,8 @@ def whole_target(model: Conventions, rules: Rules, target: str | TokenIds, place
     """Returns the ids of an output that is to be scored. A text gets the end token."""
     limit = model.config.max_positions or MAX_NEW_TOKENS
     if isinstance(target, str):
-        target = tuple(
-            model.tokenizer.encode_target(target.strip(), limit + 1, model.target_frame(rules)).ids
-        )
+        frame = model.target_frame(rules)
+        target = tuple(model.tokenizer.encode_target(target.strip(), limit + 1, frame).ids)
     require(target, f"the target of {place} is empty")
     return _checked_target(model, target, limit, place, advice="")
 
@@ -133,8 +136,8 @@ def target_prefix(
     if isinstance(prefix, str):
         if is_blank(prefix):
             return []
-        frame = model.target_frame(rules)[0], list[int]()
-        prefix = tuple(model.tokenizer.encode_target(prefix.strip(), limit + 1, frame).ids)
+        opening, _ = model.target_frame(rules)
+        prefix = tuple(model.tokenizer.encode_target(prefix.strip(), limit + 1, (opening, [])).ids)
     return _checked_target(model, prefix, limit, place, "; raise --max-new-tokens, which counts it")
 
 

@@ -12,12 +12,16 @@ _SAMPLE_SIZE = 100
 
 @dataclasses.dataclass(frozen=True)
 class Survey:
-    """A part is a source that is decoded by itself: an example, or one of its sentences."""
+    """What is known of the input before decoding.
 
-    rows: int | None  # The examples, or None for input that can be read only once.
+    A part is a source that is decoded by itself: an example, or one of its sentences.
+    """
+
+    rows: int | None  # The number of examples, or None for input that can be read only once.
     parts: int | None
     sample: list[Example]  # The first parts. They show the task, and tuning times them.
-    largest: list[Example]  # The longest part of each size class, to compile for ahead.
+    # The longest part of each size class, whose shapes are compiled before the job starts.
+    largest: list[Example]
 
     @classmethod
     def of(cls, examples: Iterable[Example], encoder: SourceEncoder) -> "Survey":
@@ -39,7 +43,7 @@ class Survey:
 
     @classmethod
     def of_a_pipe(cls, first: Example | None, encoder: SourceEncoder) -> "Survey":
-        """For input that can be read only once, of which only the first example is known."""
+        """Returns the survey of input that can be read only once, from its `first` example."""
         sample = [] if first is None else _parts_of(first, encoder)
         return cls(rows=None, parts=None, sample=sample, largest=[])
 

@@ -30,21 +30,25 @@ from specdec_jax.runtime.scheduler import SENTENCE_SLOTS, Decoded, Plan, Schedul
 
 FORMAT_VERSION = 1
 _TREE_SIZES = (7, 15, 31, 63)
+_HOPELESS = 0.6  # After a tree below this fraction of the best speed, no larger one is tried.
 _FEWEST_OUTPUTS = 12  # Each trial finishes at least this many outputs, and at least one batch.
-_CLOSE = 0.8  # Drafts that reach this share of the best speed are timed a second time.
-_WORTH_GROWING = 0.95  # Larger drafts are tried until one falls under this share of their best.
+_CLOSE = 0.8  # Drafts that reach this fraction of the best speed are timed a second time.
+# Larger drafts of one kind are tried until they fall below this fraction of that kind's best.
+_WORTH_GROWING = 0.95
 
 
 def acceptance_of(output: Decoded, prefix_length: int) -> Acceptance:
+    """Returns an output's totals, without its target prefix and the pass that read that."""
     if output.history is None:
-        return Acceptance(len(output.ids) - prefix_length, output.steps - bool(prefix_length))
+        steps = output.steps - 1 if prefix_length else output.steps
+        return Acceptance(len(output.ids) - prefix_length, steps)
     counts, drafts = output.history.counts[prefix_length:], output.history.drafts[prefix_length:]
     offered = int((drafts[counts > 0] >= 0).sum())
     return Acceptance(int(counts.sum()), int(np.count_nonzero(counts)), offered)
 
 
 class Tuner:
-    """Every host must make the same calls, and all of them get the same costs."""
+    """Measures the costs of one job's steps. All hosts must call it alike, and get the same."""
 
     def __init__(
         self,
@@ -68,7 +72,7 @@ class Tuner:
     @property
     def trial_size(self) -> int:
         """The requests that each host decodes in one trial. The last batch of them never ends."""
-        batch = self._batch_size * len(self._engine.layout.share.shards)
+        batch = self._batch_size * len(self._engine.layout.host_part.shards)
         return batch + max(batch, _FEWEST_OUTPUTS)
 
     def stored(self) -> MeasuredCosts | None:
@@ -77,26 +81,26 @@ class Tuner:
             costs = MeasuredCosts.from_record(read_record(self._path(), FORMAT_VERSION)[0])
         except (OSError, SpecDecError, LookupError, TypeError):  # Tuning again replaces the entry.
             costs = None
-        return next(hosts.pooled([costs]))
+        return next(hosts.all_gather([costs]))
 
     def measure(self, first: Drafts, seconds: float = math.inf) -> MeasuredCosts:
         """Times greedy decoding, the `first` drafts, and then others for as long as time allows.
 
         A search that ran to its end is stored.
         """
-        rows: dict[Drafts, StepCost] = {}
+        timed: dict[Drafts, StepCost] = {}
         began, longest_trial = time.monotonic(), 0.0
         cache_write = self._fastest_cache_write(first)
-        for drafts in self._trials(first, rows):
-            elapsed = float(hosts.highest(time.monotonic() - began))
-            if len(rows) >= 2 and elapsed + longest_trial > seconds:
-                return self._costs(rows, cache_write)
+        for drafts in self._trials(first, timed):
+            elapsed = float(hosts.maximum(time.monotonic() - began))
+            if len(timed) >= 2 and elapsed + longest_trial > seconds:
+                return self._costs(timed, cache_write)
             cost = self._time(drafts, cache_write)
-            if drafts not in rows or cost.milliseconds < rows[drafts].milliseconds:
-                rows[drafts] = cost
-            now = float(hosts.highest(time.monotonic() - began))
+            if drafts not in timed or cost.milliseconds < timed[drafts].milliseconds:
+                timed[drafts] = cost
+            now = float(hosts.maximum(time.monotonic() - began))
             longest_trial = max(longest_trial, now - elapsed)
-        costs = self._costs(rows, cache_write)
+        costs = self._costs(timed, cache_write)
         if hosts.is_first():
             self._store(costs)
         return costs
@@ -107,17 +111,17 @@ class Tuner:
             return None
         return min(ways, key=lambda way: self._time(drafts, way).milliseconds)
 
-    def _trials(self, first: Drafts, rows: dict[Drafts, StepCost]) -> Iterator[Drafts]:
-        """Yields the drafts to time. The caller adds each result to `rows` before the next."""
+    def _trials(self, first: Drafts, timed: dict[Drafts, StepCost]) -> Iterator[Drafts]:
+        """Yields the drafts to time. The caller adds each result to `timed` before the next."""
 
         def speed(drafts: Drafts) -> float:
-            return rows[drafts].tokens_per_step / rows[drafts].milliseconds
+            return timed[drafts].tokens_per_step / timed[drafts].milliseconds
 
         engine = self._engine
         yield from dict.fromkeys([Drafts(), first])
         families = [chains_of(engine)]
         if stopping := GuessedCosts(engine, self._batch_size).stopping_chain(engine):
-            thresholds = [round(stopping.min_probability * share, 2) for share in (1, 0.6, 0.3)]
+            thresholds = [round(stopping.min_probability * factor, 2) for factor in (1, 0.6, 0.3)]
             families.insert(0, [stopping._replace(min_probability=p) for p in thresholds])
         if drafts_trees(engine.drafter) and verifies_trees(engine.verifier):
             trees = [Drafts(size, tree=True) for size in _TREE_SIZES]
@@ -125,14 +129,14 @@ class Tuner:
         for family in families:
             best = 0.0
             for drafts in family:
-                if drafts not in rows:
+                if drafts not in timed:
                     yield drafts
                 best = max(best, speed(drafts))
-                is_hopeless = drafts.tree and speed(drafts) < 0.6 * max(map(speed, rows))
+                is_hopeless = drafts.tree and speed(drafts) < _HOPELESS * max(map(speed, timed))
                 if is_hopeless or speed(drafts) < _WORTH_GROWING * best:
                     break
-        fastest = max(map(speed, rows))
-        yield from [d for d in rows if not d.size or speed(d) >= _CLOSE * fastest]
+        fastest = max(map(speed, timed))
+        yield from [each for each in timed if not each.size or speed(each) >= _CLOSE * fastest]
 
     def _time(self, drafts: Drafts, cache_write: CacheWrite) -> StepCost:
         """Decodes with a full batch, and leaves out the encoder and the final drain."""
@@ -142,17 +146,17 @@ class Tuner:
         lists = scheduler.decode(requests, Plan(self._batch_size, drafts, cache_write), drain=False)
         finished = itertools.chain.from_iterable(lists)
         parts = (acceptance_of(output, len(chosen[key].target)) for key, output in finished)
-        seen = Acceptance.total(list(hosts.pooled(parts)))
+        seen = Acceptance.total(list(hosts.all_gather(parts)))
         milliseconds = 1000 * scheduler.run_seconds / max(scheduler.steps.total(), 1)
-        milliseconds = float(hosts.highest(milliseconds))
+        milliseconds = float(hosts.maximum(milliseconds))
         return StepCost(drafts, milliseconds, seen.tokens_per_step, seen.offered_per_step)
 
-    def _costs(self, rows: dict[Drafts, StepCost], cache_write: CacheWrite) -> MeasuredCosts:
-        order = sorted(
-            rows, key=lambda d: (d.tree, d.min_probability > 0, d.size, -d.min_probability)
-        )
-        ordered = tuple(rows[drafts] for drafts in order)
-        return MeasuredCosts(self._setup(), ordered, self._engine.device.ragged, cache_write)
+    def _costs(self, timed: dict[Drafts, StepCost], cache_write: CacheWrite) -> MeasuredCosts:
+        def table_order(drafts: Drafts) -> tuple[Any, ...]:
+            return drafts.tree, drafts.min_probability > 0, drafts.size, -drafts.min_probability
+
+        ordered = tuple(timed[drafts] for drafts in sorted(timed, key=table_order))
+        return MeasuredCosts(self._setup(), ordered, self._engine.device.skips_padding, cache_write)
 
     def _setup(self) -> dict[str, Any]:
         """Returns all that a step's cost depends on. Other weights of one shape cost the same."""

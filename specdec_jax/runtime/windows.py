@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from specdec_jax.files.examples import Example
 
-_SENTENCE_CHARACTERS = 128
+_SENTENCE_CHARACTERS = 128  # A window's size is counted in sentences of this length.
 _FEWEST_BATCHES = 4  # A window has at least this many batches, however long its sources are.
 
 

@@ -13,7 +13,7 @@ T = TypeVar("T")
 
 
 class Worker(Generic[T]):
-    """As a context manager, it stops its work after the current list on leaving."""
+    """Runs through an iterator of lists in a thread. Leaving its context stops it after a list."""
 
     def __init__(self) -> None:
         self._thread = concurrent.futures.ThreadPoolExecutor(1, "specdec-device")

@@ -7,7 +7,6 @@ The second spelling also ends longer words, so it is banned only after a token t
 import dataclasses
 import functools
 import heapq
-import itertools
 import unicodedata
 from collections.abc import Sequence
 
@@ -36,6 +35,8 @@ class BannedWords:
 
 
 class Speller:
+    """Finds the token sequences with which a vocabulary can spell a phrase."""
+
     def __init__(self, vocabulary: Vocabulary):
         self._vocabulary = vocabulary
         self._ids = {p: i for p, i in vocabulary.ids.items() if p not in vocabulary.special}
@@ -48,11 +49,13 @@ class Speller:
         count = min(_RESPELLINGS_OF_A_WORD, _RESPELLINGS_OF_A_LIST // len(phrases))
         anywhere, after_boundary, unspelt = set[Spelling](), set[Spelling](), []
         for phrase in phrases:
-            free, bound = self._spellings(phrase.strip())
-            if not free and not bound:
+            anywhere_ids, boundary_ids = self._spellings(phrase.strip())
+            if not anywhere_ids and not boundary_ids:
                 unspelt.append(phrase)
-            anywhere.update(*(self._respelt(ids, count) for ids in free))
-            after_boundary.update(*(self._respelt(ids, count) for ids in bound - free))
+            anywhere.update(*(self._respelt(ids, count) for ids in anywhere_ids))
+            after_boundary.update(
+                *(self._respelt(ids, count) for ids in boundary_ids - anywhere_ids)
+            )
         if unspelt:
             warn(
                 f"--bad-words cannot ban {shown(unspelt)}, because the model's vocabulary has no "
@@ -65,18 +68,17 @@ class Speller:
 
     def _spellings(self, phrase: str) -> tuple[set[Spelling], set[Spelling]]:
         """Returns the tokenizer's spellings to ban anywhere, and those to ban after a boundary."""
-        free, bound = {tuple(self._vocabulary.encode(f" {phrase}"))}, set[Spelling]()
+        anywhere_ids, boundary_ids = {tuple(self._vocabulary.encode(f" {phrase}"))}, set[Spelling]()
         for context, context_ids in self._contexts.items():
             ids = self._vocabulary.encode(context + phrase)
-            same = (a == b for a, b in zip(context_ids, ids, strict=False))
-            shared = len(list(itertools.takewhile(bool, same)))
+            shared = _common_prefix_length(context_ids, ids)
             # If the context's tokens changed, the spelling holds the punctuation mark itself.
             if shared == len(context_ids) and _continues_words(phrase[0]):
-                bound.add(tuple(ids[shared:]))
+                boundary_ids.add(tuple(ids[shared:]))
             else:
-                free.add(tuple(ids[shared:]))
-        usable = {ids for ids in free | bound if ids and not self._has_unknown(ids)}
-        return free & usable, bound & usable
+                anywhere_ids.add(tuple(ids[shared:]))
+        usable = {ids for ids in anywhere_ids | boundary_ids if ids and not self._has_unknown(ids)}
+        return anywhere_ids & usable, boundary_ids & usable
 
     def _has_unknown(self, ids: Spelling) -> bool:
         return self._vocabulary.unknown in map(self._vocabulary.piece, ids)
@@ -101,6 +103,13 @@ class Speller:
         return tuple(
             sorted(token for token, text in texts.items() if not _continues_words(text[-1:] or " "))
         )
+
+
+def _common_prefix_length(first: Sequence[int], second: Sequence[int]) -> int:
+    for index, (one, other) in enumerate(zip(first, second, strict=False)):
+        if one != other:
+            return index
+    return min(len(first), len(second))
 
 
 def _continues_words(character: str) -> bool:

@@ -27,7 +27,7 @@ _FAIRSEQ_SPECIAL = ["<s>", "<pad>", "</s>", "<unk>"]
 
 @dataclasses.dataclass(frozen=True)
 class SentencePieceKind(TokenizerKind):
-    """One that was converted from a SentencePiece model. By default it has fairseq's ids."""
+    """A tokenizer that was converted from a SentencePiece model, by default with fairseq's ids."""
 
     file: str = "sentencepiece.bpe.model"
     strip: bool = False  # Whether spaces at the end of a text are dropped.

@@ -8,14 +8,16 @@ import langcodes
 
 @dataclasses.dataclass(frozen=True)
 class Languages:
-    spelling: str = "{}"  # of a language's token
-    default: str | None = None  # the source's; None if sources carry no token of their own
-    last: bool = False  # whether the source's token follows the end token, or else comes first
+    """Where a tokenizer puts the tokens that name the source's language and the target's."""
+
+    spelling: str = "{}"  # This formats a language's code as its token.
+    default: str | None = None  # The source's language, or None if sources have no such token.
+    last: bool = False  # Whether the source's token follows the end token, or else comes first.
     # The generation setting that takes the target's token, or "source" if it leads the source.
     target: str = "forced_bos_token_id"
 
 
-# No file of a checkpoint need hold these codes. In this order, they follow its vocabulary.
+# A checkpoint's files may not list these codes. Their ids follow its vocabulary, in this order.
 _M2M100 = (
     "af am ar ast az ba be bg bn br bs ca ceb cs cy da de el en es et fa ff fi fr fy ga gd gl "
     "gu ha he hi hr ht hu hy id ig ilo is it ja jv ka kk km kn ko lb lg ln lo lt lv mg mk ml "

@@ -12,8 +12,9 @@ from specdec_jax.files.examples import is_blank
 from specdec_jax.text.enclosures import Enclosure, Marks, find_marks, is_mark
 from specdec_jax.text.languages import iso_code
 
-# A quotation or a parenthesis stays in one piece up to this many characters, if its sentence goes
-# on at both of its ends or at one. A model would drop sentences from a longer one.
+# A quotation or a parenthesis is not cut, up to the first length in characters if its sentence goes
+# on at both of its ends, and up to the second if at one. A model would drop sentences from a longer
+# one.
 _LONGEST_INLINE = 80
 _LONGEST_ATTACHED = 20
 _NEXT_LETTER = re.compile(r"\W{0,8}(\w)")
@@ -41,7 +42,10 @@ def sentences_of(text: str, language: str | None = None) -> tuple[list[str], lis
 
 
 def joined(sentences: Sequence[str], gaps: Sequence[str]) -> str:
-    """Chinese has no space between sentences, so one is added where the new script needs it."""
+    """Joins sentences with the gaps that `sentences_of` found.
+
+    Chinese has no space between sentences, so one is added where the output's script needs it.
+    """
     parts = [gaps[0]]
     for number, (sentence, gap) in enumerate(zip(sentences, gaps[1:], strict=True), 1):
         if not gap and number < len(sentences) and _needs_space_after(sentence):
@@ -80,9 +84,9 @@ def _cuts(line: str, language: str) -> list[int]:
         followed = _sentence_goes_on(line, enclosure)
         if followed or (is_aside and first < following and line[content[following - 1]] in ".!?"):
             inside_a_sentence.add(following)
-        if (preceded and followed and length <= _LONGEST_INLINE) or (
-            (preceded or followed) and length <= _LONGEST_ATTACHED
-        ):
+        is_inline = preceded and followed and length <= _LONGEST_INLINE
+        is_attached = (preceded or followed) and length <= _LONGEST_ATTACHED
+        if is_inline or is_attached:
             inside_a_sentence.update(range(first + 1, following))
     kept = sorted(starts - inside_a_sentence - {0, len(content)})
     return [_with_opening_marks(content[start - 1], content[start], marks) for start in kept]

@@ -1,4 +1,4 @@
-"""Recognises a task that is typed at the start of a source, so that each sentence can have it."""
+"""Recognises a task prefix that the user wrote in a source, to repeat it for each sentence."""
 
 import re
 from collections.abc import Iterable
@@ -18,12 +18,12 @@ class SentenceSplitter:
         """`prefixes` are the checkpoint's own task prefixes and language tokens."""
         longest_first = sorted({prefix.strip() for prefix in prefixes} - {""}, key=len)[::-1]
         # A prefix that ends in a letter must not match the start of a longer word.
-        own = [rf"{re.escape(prefix)}(?:(?<!\w)|(?!\w))" for prefix in longest_first]
-        self._task = re.compile(rf"(?:(?:{'|'.join([*own, *_USUAL_TASKS])})\s*)+")
+        checkpoints = [rf"{re.escape(prefix)}(?:(?<!\w)|(?!\w))" for prefix in longest_first]
+        self._task = re.compile(rf"(?:(?:{'|'.join([*checkpoints, *_USUAL_TASKS])})\s*)+")
         self._language = language
 
     def split(self, text: str) -> tuple[list[str], list[str]]:
-        """Returns the sentences, each led by the typed task, and the gaps around them.
+        """Returns n sentences, each led by the task, and the n + 1 stretches of space around them.
 
         "translate English to French: Hi. Go." gives "translate English to French: Hi." and
         "translate English to French: Go.". A sentence with a task of its own changes the task.
@@ -33,12 +33,13 @@ class SentenceSplitter:
         sentences, gaps = sentences_of(body.removeprefix(task), self._language)
         if not sentences:  # The text is blank, or is nothing but a task.
             return sentences_of(text, self._language)
-        gaps[0] = text.removesuffix(body) + gaps[0]
+        leading_space = text[: len(text) - len(body)]
+        gaps[0] = leading_space + gaps[0]
         sources = []
         for sentence in sentences:
-            own = self._task_of(sentence)
-            task = own or task
-            sources.append(task + sentence.removeprefix(own))
+            new_task = self._task_of(sentence)
+            task = new_task or task
+            sources.append(task + sentence.removeprefix(new_task))
         return sources, gaps
 
     def _task_of(self, text: str) -> str:

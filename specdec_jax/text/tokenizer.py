@@ -21,8 +21,9 @@ from specdec_jax.text.vocabulary import Frame, Vocabulary
 
 # `clean_up_tokenization_spaces` takes the spaces out of each of these, in this order.
 _TIGHTENED = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
-# The end of a text that the next tokens may still change: half a character, or the start of those.
-_UNSETTLED = re.compile("(\N{REPLACEMENT CHARACTER}| n'?| '[vr]?| )+$")
+# This matches the end of a text that later tokens may still change: half a character, or the start
+# of one of the patterns above.
+_MAY_CHANGE = re.compile("(\N{REPLACEMENT CHARACTER}| n'?| '[vr]?| )+$")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,6 +33,8 @@ class Encoded:
 
 
 class Tokenizer:
+    """A checkpoint's tokenizer. Its source and output vocabularies may differ."""
+
     def __init__(
         self,
         model: str,
@@ -39,7 +42,10 @@ class Tokenizer:
         find: Find,
         more_kinds: Mapping[str, TokenizerKind] | None = None,
     ):
-        """`kind` is transformers' name for its class, unless its own config has one."""
+        """Reads the tokenizer of `model`, whose files `find` locates.
+
+        `kind` is transformers' name for its class, which its own config may overrule.
+        """
         files = TokenizerFiles(model, kind, find, {**KINDS, **(more_kinds or {})})
         self._source, self._target = files.vocabularies()
         self.kind, self.files, self._cleans_spaces = files.kind, files.used, files.cleans_spaces
@@ -61,7 +67,7 @@ class Tokenizer:
 
     @functools.cached_property
     def digest(self) -> str:
-        """The same for tokenizers that give each piece the same id."""
+        """A hash that is the same for tokenizers that give each piece the same id."""
         sides = [sorted(side.ids.items()) for side in dict.fromkeys((self._source, self._target))]
         return hashlib.sha256(json.dumps(sides).encode()).hexdigest()[:16]
 
@@ -78,7 +84,7 @@ class Tokenizer:
         return self._source.ids["</s>"]
 
     def language(self, code: str, option: str) -> int:
-        """The token of a language, which the user gave as `option`."""
+        """Returns the token of a language whose code the user gave for this `option`."""
         codes = self._language_tokens
         require(codes, f"this model has no language tokens for {flag(option)}")
         require(
@@ -92,7 +98,7 @@ class Tokenizer:
         return token in self._language_tokens.values()
 
     def frame(self, task: TaskOptions) -> Frame:
-        """The special tokens about each source."""
+        """Returns the special tokens that go before each source, and those that go after it."""
         style = self.languages
         if style and style.default:
             token = self.language(task.source_lang or style.default, "source_lang")
@@ -112,11 +118,11 @@ class Tokenizer:
         return self._source.frame
 
     def encode(self, text: str) -> list[int]:
-        """The ids of a source text, with the special tokens that the model expects around it."""
+        """Returns a source text's ids, with the special tokens that the model expects around it."""
         return self.encode_source(text, sys.maxsize, self.frame(TaskOptions())).ids
 
     def encode_source(self, text: str, limit: int, frame: Frame | None = None) -> Encoded:
-        """At most `limit` ids. A text that is cut keeps its special tokens."""
+        """Returns at most `limit` ids. A text that is cut keeps its special tokens."""
         return self._framed(self._source, text, limit, frame or self._source.frame)
 
     def encode_target(self, text: str, limit: int, frame: Frame) -> Encoded:
@@ -146,7 +152,7 @@ class Tokenizer:
         return Encoded([*before, *kept, *after], extra > 0)
 
     def output_ids(self, size: int) -> list[int]:
-        """For each of `size` source ids, the output's id of the same piece, or -1."""
+        """Returns, for each of `size` source ids, the output's id of the same piece or -1."""
         ids = self._target.ids
         return [ids.get(self._source.piece(token), -1) for token in range(size)]
 
@@ -171,21 +177,23 @@ class Tokenizer:
         if not typed:
             return "", text
         # A forced token, such as the language's, may come before the typed ones.
-        own = target.encode(typed)
-        places = (n for n in range(len(ids) + 1) if list(ids[n : n + len(own)]) == own)
+        typed_ids = target.encode(typed)
+        places = (n for n in range(len(ids) + 1) if list(ids[n : n + len(typed_ids)]) == typed_ids)
         if (first := next(places, None)) is None:
             return "", text
         forced = target.decode(ids[:first], GAP, keep_special)
-        decoded = target.decode(ids[: first + len(own)], GAP, keep_special)
+        decoded = target.decode(ids[: first + len(typed_ids)], GAP, keep_special)
         if forced and decoded.startswith(f"{forced} "):
             forced += " "
         if not keep_special:
-            for name in target.special.intersection(map(target.piece, own)) - {target.unknown}:
+            for name in target.special.intersection(map(target.piece, typed_ids)) - {
+                target.unknown
+            }:
                 typed = re.sub(rf" {re.escape(name)}(?!\S)|{re.escape(name)}", "", typed).strip()
         return forced + typed, text[len(decoded) :]
 
     def decode_known(self, ids: Sequence[int]) -> str:
-        """The text of the known tokens alone, with their spaces as they are."""
+        """Returns the text of the known tokens alone, with their spaces as they are."""
         return self._target.decode(ids, gap="")
 
     def decode_source(self, ids: Sequence[int]) -> str:
@@ -197,13 +205,13 @@ class Tokenizer:
         return text
 
     def _gaps_in(self, source: str) -> tuple[str, list[str]]:
-        """The source as the model reads it, and the text in each of its gaps."""
+        """Returns the source with a GAP for each unknown token, and the text that each replaced."""
         vocabulary, tokens = self._source, self._source.split(source)
         lost = [text for token, text in tokens if vocabulary.piece(token) == vocabulary.unknown]
         return vocabulary.decode([token for token, _ in tokens]), lost
 
     def whole_characters(self, ids: Sequence[int]) -> str:
-        """The tokens' own text, without a last character whose bytes have not all come."""
+        """Returns the tokens' text, without a last character whose bytes have not all come."""
         return self.decode_known(ids).rstrip("\N{REPLACEMENT CHARACTER}")
 
     def pieces_of(
@@ -213,14 +221,14 @@ class Tokenizer:
         keep_special: bool = False,
         typed: str = "",
     ) -> Iterator[str]:
-        """Yields the text that each of a series of growing outputs adds to `decode`'s."""
+        """Yields the new text of each in a series of growing outputs. It joins to `decode`'s."""
         ids: Sequence[int] = ()
         given, fillable = 0, bool(self._gaps_in(source)[1])
         for ids in outputs:
             start, text = self._typed_and_rest(ids, typed, keep_special)
             # What fills a gap can depend on the whole output, and the next token may widen it.
             text = text.partition(GAP)[0] if fillable else text.rstrip(GAP)
-            text = _UNSETTLED.sub("", text) if self._cleans_spaces else text.rstrip("\ufffd")
+            text = _MAY_CHANGE.sub("", text) if self._cleans_spaces else text.rstrip("\ufffd")
             if piece := fill_gaps(start + self._cleaned(text))[given:]:
                 given += len(piece)
                 yield piece

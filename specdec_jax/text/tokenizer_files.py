@@ -20,7 +20,7 @@ from specdec_jax.text.vocabulary import (
     read_sentencepiece,
 )
 
-Find = Callable[[str], Path | None]  # a checkpoint's file by its name, if it has one
+Find = Callable[[str], Path | None]  # This returns a checkpoint's file by name, if it has one.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -105,7 +105,15 @@ class TokenizerFiles:
         present: dict[int, AddedToken] | None = None,
         strip: bool = False,
     ) -> dict[int, AddedToken]:
-        """The added and special tokens. `marks` that no file numbers follow `ids`, in order."""
+        """Returns the added and special tokens, by id.
+
+        Args:
+            ids: The vocabulary's pieces.
+            marks: Special tokens that take the ids after those, in order, unless a file numbers
+                them.
+            present: The added tokens that `tokenizer.json` has.
+            strip: Whether a special token swallows the spaces around it.
+        """
         marks, added = list(marks), dict(present or {})
         special = dict.fromkeys(marks) | self._special()
         if "added_tokens_decoder" in self.config:
@@ -148,6 +156,7 @@ class TokenizerFiles:
         return token if isinstance(token, str) else token["content"]
 
     def use(self, name: str) -> Path | None:
+        """Returns a file's path if it exists, and notes it for saving with a fine-tuned model."""
         path = self._find(name)
         return path and self.used.setdefault(name, path)
 

@@ -1,6 +1,6 @@
-"""The speculation as a page: for each step, the drafts that passed and failed, and the model's own.
+"""Shows decoding as an HTML page: each step's accepted and rejected drafts, and its own token.
 
-Each kind has a mark of its own as well as a colour, and the page loads nothing.
+Each kind of token has a style of its own as well as a colour, and the page loads nothing.
 """
 
 import collections
@@ -15,7 +15,7 @@ from specdec_jax.files.output import open_growing
 from specdec_jax.files.paths import Path
 from specdec_jax.text.tokenizer import Tokenizer
 
-# Colours are washes over the page's own, so that they suit any notebook's theme.
+# The colours are translucent, so that they suit any notebook's theme.
 _STYLE = """<style>
 .specdec { display: flex; flex-direction: column; font: 15px/2.2 system-ui, sans-serif }
 .specdec header { order: -1 }
@@ -81,14 +81,14 @@ class Trace:
 
 
 def as_html(trace: Trace) -> str:
-    """For a notebook."""
+    """Returns one output's trace as HTML, for a notebook."""
     counts = collections.Counter(len(step.accepted) for step in trace.steps())
     return f'{_STYLE}<div class="specdec">{_section(trace)}{_header(counts, _decoded(trace))}</div>'
 
 
 @contextlib.contextmanager
 def open_page(path: Path, label: str) -> Iterator[Callable[[int, Trace], None]]:
-    """Gives a function that adds a numbered row. The page is whole however the job ends."""
+    """Yields a function that adds a numbered output. The page is closed however the job ends."""
     counts: collections.Counter[int] = collections.Counter()
     tokens = 0
 
@@ -129,7 +129,7 @@ def _section(trace: Trace, label: str = "") -> str:
 
 
 def _added(tokenizer: Tokenizer, before: list[int], tokens: list[int]) -> str:
-    """The text that tokens add, with special ones spelled out."""
+    """Returns the text that `tokens` add after those `before`, with special ones spelled out."""
     ids, added = before[-8:], ""
     text = tokenizer.whole_characters(ids)
     for token in tokens:

@@ -8,16 +8,17 @@ import collections
 import re
 from collections.abc import Hashable, Iterator, Sequence
 
-GAP = "\ufdd0"  # stands for the unknown token; Unicode reserves it, so that no text has it
+GAP = "\ufdd0"  # This stands for the unknown token. Unicode reserves it, so no text has it.
 MARK = "\N{DOUBLE QUESTION MARK}"
 _GAPS = re.compile(f"{GAP}+")
-_REACH = 40  # characters on each side of a gap that can tell what it is
+_REACH = 40  # This many characters on each side of a gap help to identify it.
 
 
 def fill_gaps(output: str, source: str = "", lost: Sequence[str] = ()) -> str:
-    """`source` has a GAP for each text in `lost`. An output's gap that is unclear gets MARK.
+    """Replaces each GAP of the output with the source's text, or with MARK if that is unclear.
 
-    With the source `dose _ 5 mg` and `lost` ["<"], `Dosis _ 5 mg f_r _rzte` has one clear gap.
+    `source` has a GAP for each text in `lost`. Writing _ for a GAP, take the source `dose _ 5 mg`
+    and `lost` ["<"]. In `Dosis _ 5 mg f_r _rzte`, only the first gap can then be filled.
     """
     texts = iter(lost)
     known = collections.defaultdict(list)
@@ -37,7 +38,10 @@ def fill_gaps(output: str, source: str = "", lost: Sequence[str] = ()) -> str:
 
 
 def _clues(gap: re.Match[str]) -> Iterator[Hashable]:
-    """Ways to recognise a gap, the surest first. Each needs the same letters to touch it."""
+    """Yields keys that recognise a gap by the words around it, the most reliable first.
+
+    `left` and `right` are the letters that touch it, and `earlier` and `later` are the next words.
+    """
     before = gap.string[max(gap.start() - _REACH, 0) : gap.start()].casefold()[::-1]
     after = gap.string[gap.end() : gap.end() + _REACH].casefold()
     (left, earlier), (right, later) = _words(before), _words(after)
@@ -52,7 +56,7 @@ def _clues(gap: re.Match[str]) -> Iterator[Hashable]:
 
 
 def _words(text: str) -> tuple[str, str]:
-    """The word that `text` starts with, if any, and the next one."""
+    """Returns the word that `text` starts with, if any, and the next word."""
     match = re.match(r"(\w*)\W*(\w*)", text)
     assert match
     return match[1], match[2]

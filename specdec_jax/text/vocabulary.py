@@ -15,8 +15,8 @@ from specdec_jax.errors import explained, require
 from specdec_jax.files.paths import Path
 from specdec_jax.text.unknown import GAP
 
-Frame = tuple[list[int], list[int]]  # the special tokens before a text, and after it
-Added = Mapping[int, AddedToken]  # by id: tokens that are found in a text before it is split
+Frame = tuple[list[int], list[int]]  # These are the special tokens before a text, and after it.
+Added = Mapping[int, AddedToken]  # These tokens, by id, are found in a text before it is split.
 
 _BYTE_PIECE = re.compile("<0x[0-9A-F]{2}>")
 _INVALID_BYTE = re.compile("[\udc80-\udcff]")  # Python's `surrogateescape` gives these.
@@ -25,8 +25,8 @@ _INVALID_BYTE = re.compile("[\udc80-\udcff]")  # Python's `surrogateescape` give
 class Vocabulary(abc.ABC):
     frame: Frame
     ids: Mapping[str, int]
-    special: set[str]  # left out of decoded text
-    unknown: str  # the piece for text that it has no other for
+    special: set[str]  # These pieces are left out of decoded text.
+    unknown: str  # This piece stands for text that has no other.
 
     @abc.abstractmethod
     def split_special_tokens(self) -> None:
@@ -34,20 +34,21 @@ class Vocabulary(abc.ABC):
 
     @abc.abstractmethod
     def split(self, text: str) -> list[tuple[int, str]]:
-        """Each token, without the frame, and the text that it stands for."""
+        """Returns each token of the text, without special ones, and the text that it stands for."""
 
     @abc.abstractmethod
-    def join(self, pieces: list[str]) -> str: ...
+    def join(self, pieces: list[str]) -> str:
+        """Returns the text that the pieces spell."""
 
     @abc.abstractmethod
     def piece(self, token: int) -> str:
-        """Empty for an id that only pads the model's tables."""
+        """Returns a token's piece, which is empty for an id that only pads the model's tables."""
 
     def encode(self, text: str) -> list[int]:
         return [token for token, _ in self.split(text)]
 
     def decode(self, ids: Sequence[int], gap: str = GAP, keep_special: bool = False) -> str:
-        """With `gap` for each unknown token."""
+        """Returns the text of the ids, with `gap` for each unknown token."""
         pieces = (gap if piece == self.unknown else piece for piece in map(self.piece, ids))
         left_out = () if keep_special else self.special
         kept = [piece for piece in pieces if piece and piece not in left_out]
@@ -126,7 +127,9 @@ def split_as_sentencepiece(backend: tokenizers.Tokenizer, strip: bool, by_word: 
                 steps.append(normalizers.Strip(left=False, right=True))
             steps += [normalizers.Replace(tokenizers.Regex(" {2,}"), " ")]
             backend.normalizer = normalizers.Sequence(steps)
-    splits = [pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace()][not by_word :]
+    splits: list[pre_tokenizers.PreTokenizer] = [pre_tokenizers.Metaspace()]
+    if by_word:
+        splits.insert(0, pre_tokenizers.WhitespaceSplit())
     backend.pre_tokenizer, backend.decoder = pre_tokenizers.Sequence(splits), decoders.Metaspace()
 
 
@@ -152,7 +155,7 @@ class _ListedVocabulary(Vocabulary):
     def split(self, text: str) -> list[tuple[int, str]]:
         pieces: list[str] = []
         for place, part in enumerate(self._pattern.split(text)):
-            if place % 2:
+            if place % 2:  # `re.split` puts what the pattern matched at the odd places.
                 pieces.append(part if part in self._added else part.strip())
             else:
                 pieces += self.pieces_in(part)
@@ -205,7 +208,7 @@ class PieceVocabulary(_ListedVocabulary):
 
 
 class TranslationVocabulary(PieceVocabulary):
-    """Marian's and M2M100's. A text may start with a language, as in `>>fra<<`."""
+    """The vocabulary of Marian and M2M100. A text may start with a language, as in `>>fra<<`."""
 
     def pieces_in(self, text: str) -> list[str]:
         language = re.match(">>.*?<<", text)
@@ -213,12 +216,12 @@ class TranslationVocabulary(PieceVocabulary):
         return lead + super().pieces_in(text.removeprefix("".join(lead)))
 
     def join(self, pieces: list[str]) -> str:
-        # It leaves the mark of a space in pieces that are the other language's alone.
+        # SentencePiece leaves its space mark in pieces that only the other language's model has.
         return self._model.decode_pieces(pieces).replace("▁", " ").strip()
 
 
 class ByteVocabulary(_ListedVocabulary):
-    """ByT5's, with a piece for each byte."""
+    """The vocabulary of ByT5, which has a piece for each byte."""
 
     def pieces_in(self, text: str) -> list[str]:
         return list(text.encode().decode("latin-1"))

@@ -1,1 +1,1 @@
-"""Distillation, the objectives, and the Optax loop that trains a drafter."""
+"""Distillation, and the Optax loop that trains a drafter or a verifier."""

@@ -32,6 +32,8 @@ class CheckpointWriteError(SpecDecError):
 
 @dataclasses.dataclass
 class RunState:
+    """Everything that a checkpoint holds, from which a run can resume."""
+
     trained: nnx.State
     frozen: nnx.State
     moments: optax.OptState
@@ -66,7 +68,7 @@ class Checkpoints:
     @classmethod
     @contextlib.contextmanager
     def open(cls, run: Path) -> Iterator["Checkpoints"]:
-        """On any exit, it waits for a save that is under way."""
+        """Opens a run's checkpoints. On any exit, it waits for a save that is under way."""
         options = ocp.CheckpointManagerOptions(max_to_keep=2, cleanup_tmp_directories=True)
         handler, folder = ocp.StandardCheckpointHandler(), absolute(run) / _FOLDER
         with contextlib.ExitStack() as stack:
@@ -80,7 +82,7 @@ class Checkpoints:
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:
-        """A save goes on in the background, so its error comes out of a later call."""
+        """Explains a failed save. Saving is asynchronous, so a later call raises its error."""
         try:
             yield
         except Exception as error:
@@ -127,7 +129,7 @@ class Checkpoints:
                 raise
             problems.append(str(error))
             state = self._read_with_retries(steps[-2], shapes)
-        problems = list(hosts.pooled(problems))
+        problems = list(hosts.all_gather(problems))
         if not problems:
             return state
         if jax.process_count() > 1:  # Some hosts may have read the later step, and all must agree.
@@ -201,7 +203,7 @@ class Checkpoints:
 
 
 def _move(source: Path, destination: Path) -> None:
-    """A bucket cannot rename a folder, so there the files are moved one by one."""
+    """Moves a folder. A bucket cannot rename one, so there the files are moved one by one."""
     if is_remote(source) and source.is_dir():
         for child in list(source.iterdir()):
             _move(child, destination / child.name)
@@ -213,7 +215,7 @@ def _move(source: Path, destination: Path) -> None:
 
 
 def _is_out_of_device_memory(error: Exception) -> bool:
-    """Tells a full device from a storage service's rate limit, which has the same error code."""
+    """Returns whether a device is full. A storage service's rate limit has the same code."""
     cause = _innermost(error)
     said = str(cause)
     from_jax = isinstance(cause, jax.errors.JaxRuntimeError) or "memory" in said.lower()
@@ -221,7 +223,7 @@ def _is_out_of_device_memory(error: Exception) -> bool:
 
 
 def _innermost(error: BaseException) -> BaseException:
-    """Orbax wraps a storage error in errors of its own, which do not repeat the cause."""
+    """Returns an error's root cause, which Orbax's own errors wrap and do not repeat."""
     while error.__cause__ is not None:
         error = error.__cause__
     return error

@@ -1,4 +1,4 @@
-"""Takes a folder for a job that all hosts run together."""
+"""Locks a folder for a job that all hosts run together."""
 
 import contextlib
 from collections.abc import Iterator
@@ -11,7 +11,10 @@ from specdec_jax.training.records import Record, require_ours
 
 @contextlib.contextmanager
 def claimed(folder: Path, record: Record) -> Iterator[None]:
-    """Refuses a folder of someone's other files, or one that another run is writing."""
+    """Locks the folder for a run or for distilled data, whichever the `record` stands for.
+
+    It refuses a folder with files that no such job wrote, and one that another job is writing.
+    """
     require_ours(folder, record)
     with lock_folder(folder) if hosts.is_first() else contextlib.nullcontext():
         hosts.wait()

@@ -18,7 +18,10 @@ _MOST_CHARACTERS, _MOST_VALUES = 100_000, 10_000
 
 
 def parse_yaml(text: str, where: object) -> Any:
-    """Aliases let a few lines stand for billions of values, so the values are counted first."""
+    """Parses YAML.
+
+    Aliases let a few lines stand for billions of values, so it counts them first.
+    """
     require(len(text) <= _MOST_CHARACTERS, f"{where} is over {_MOST_CHARACTERS:,} characters")
     try:
         waiting, count = [yaml.compose(text, yaml.SafeLoader)], 0
@@ -32,11 +35,11 @@ def parse_yaml(text: str, where: object) -> Any:
                 paired = isinstance(node, yaml.MappingNode)
                 waiting += itertools.chain.from_iterable(node.value) if paired else node.value
         values = yaml.safe_load(text)
-        repr(values)  # this raises for a number too huge to print
+        repr(values)  # This raises an error for a number that is too large to print.
         return values
     except SpecDecError:
         raise
-    except Exception as error:  # a bad date, a huge number and deep nesting each have their own
+    except Exception as error:  # Bad dates, huge numbers and deep nesting each raise another type.
         problem = textwrap.shorten(str(error), 300)
         raise SpecDecError(f"{where} is not valid YAML: {problem}") from error
 
@@ -49,7 +52,7 @@ def read_yaml(path: Path) -> dict[Any, Any]:
 
 
 def checked(values: dict[Any, Any], where: object, *configs: type) -> dict[str, Any]:
-    """The values that are set, each under the name of a field of one of the dataclasses."""
+    """Returns the values that are set, and refuses a key that none of the `configs` has."""
     types = {name: kind for config in configs for name, kind in option_types(config).items()}
     settings = {}
     for key, value in values.items():
@@ -68,7 +71,7 @@ def checked(values: dict[Any, Any], where: object, *configs: type) -> dict[str, 
 
 
 def typed(config: type, values: dict[str, Any]) -> dict[str, Any]:
-    """The values in their fields' types. YAML has no paths, and reads 1e-4 as text."""
+    """Converts values to their fields' types. YAML has no paths, and reads 1e-4 as text."""
     types = option_types(config)
     return {name: _converted(name, value, types[name]) for name, value in values.items()}
 

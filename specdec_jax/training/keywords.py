@@ -43,7 +43,7 @@ def train_from_keywords(keywords: Mapping[str, Any]) -> Path | pathlib.Path:
 
 
 def _checked(name: str, value: Any) -> Any:
-    """Refuses an object, which would otherwise be taken for the text that it prints as."""
+    """Returns a keyword's value, and refuses an object, which would be read as its `str`."""
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if isinstance(value, str):

@@ -45,7 +45,7 @@ def recorded_source_limit(manifest: dict[str, Any], max_positions: int | None) -
 
 
 def _old_run(path: Path) -> dict[str, Any]:
-    """Returns a `run.json` of an earlier version as it is stored. Any other gives nothing."""
+    """Returns a `run.json` as it is stored if it is of an earlier version, or else nothing."""
     if not path.exists() or json.loads(path.read_bytes())["format_version"] > _LAST_OLD_RUN_VERSION:
         return {}
     return read_record(path, _LAST_OLD_RUN_VERSION)[0]

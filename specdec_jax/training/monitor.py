@@ -1,4 +1,4 @@
-"""A run's progress, shown by the first host: a bar, lines of text, and TensorBoard's scalars."""
+"""Shows a run's progress on the first host, as a bar, lines of text and TensorBoard scalars."""
 
 import contextlib
 from collections.abc import Iterator

@@ -14,8 +14,11 @@ _TABLES = ("embedding.weight", "head.weight", "positions")
 
 
 def new_optimizer(config: TrainConfig) -> optax.GradientTransformation:
-    """Its learning rate is 1: the schedule may follow the clock, so the trainer scales updates."""
-    if config.optimizer == "adam":  # the paper's
+    """Returns the optimiser, with a learning rate of 1.
+
+    The schedule may follow the clock, so the trainer scales each update by `learning_rate`.
+    """
+    if config.optimizer == "adam":  # These settings are the paper's.
         adam = optax.adamw(1.0, b2=config.adam_beta2, eps=1e-6, weight_decay=0.01)
         parts = [optax.clip_by_global_norm(5.0), adam]
     else:
@@ -50,7 +53,7 @@ def _new_matrices(copied: tuple[str, ...], weights: nnx.State) -> nnx.State:
 
 
 def learning_rate(config: TrainConfig, spent: float) -> float:
-    """The rate once this fraction of the budget is spent."""
+    """Returns the learning rate once this fraction of the budget is spent."""
     rising = spent / config.warmup + 0.01
     if config.schedule == "linear":
         return config.learning_rate * min(rising, 1 - spent)

@@ -1,4 +1,4 @@
-"""The records that say what a run's folder or a folder of distilled data holds. Imports no JAX."""
+"""The records that say what a run or distilled data holds. This module imports no JAX."""
 
 import dataclasses
 from typing import Any, ClassVar, NamedTuple
@@ -22,6 +22,8 @@ from specdec_jax.training.run_kinds import CONFIGS
 
 
 class Record(NamedTuple):
+    """One kind of record: `RUN` for a training run, or `DATA` for distilled data."""
+
     file: str
     version: int
     """The format version of the record, and of the files beside it."""
@@ -33,12 +35,12 @@ class Record(NamedTuple):
 
 _PACING = "minutes", "steps", "learning_rate", "evaluations", "checkpoint_seconds"
 _DISTILLING = "distill_batch_size", "distill_dtype"
-_CUTTING = "truncate", "max_source_tokens"  # the input's digest shows any change that these make
+_CUTTING = "truncate", "max_source_tokens"  # The input's digest shows any change from these.
 RUN = Record("run.json", 4, "another run", ("model", *_DISTILLING, *_PACING, *_CUTTING))
 DATA = Record(
     "distilled.json", 4, "other distilled data", ("model", "lines", "shards", "states", *_CUTTING)
 )
-OWN_DATA = "distilled"  # where a run keeps the data that it distils itself
+OWN_DATA = "distilled"  # A run keeps the data that it distils itself in this subfolder.
 _OLDEST_VERSION = 2
 # Beside its settings, a run's record holds these fields.
 _RUN_FIELDS = {"input": str, "fingerprint": str, "digest": str, "network": dict, "one_shape": bool}
@@ -65,15 +67,15 @@ class Manifest:
     max_new_tokens: int | None
     num_beams: int
     length_penalty: float
-    input: str  # a digest of the sources' ids
+    input: str  # This is a digest of the sources' ids.
     lines: int
     shards: int
     source_lang: str | None = None
     target_lang: str | None = None
-    digest: str | None = None  # of the model's weights; version 2 has none
-    max_source_tokens: int | None = None  # where sources are cut, if they may be
-    states: bool = True  # whether they are stored, if its kind of drafter reads them
-    sample: int | None = None  # the lines taken from the input, if not all
+    digest: str | None = None  # This is of the model's weights. Version 2 has none.
+    max_source_tokens: int | None = None  # Sources are cut to this length, if they may be cut.
+    states: bool = True  # Whether the hidden states are stored, if the drafter reads them.
+    sample: int | None = None  # The number of lines that were taken from the input, if not all.
     task: str | None = None
     min_new_tokens: int | None = None
     no_repeat_ngram_size: int | None = None
@@ -137,7 +139,7 @@ def recorded(folder: Path, record: Record) -> dict[str, Any]:
 
 
 def require_ours(folder: Path, record: Record) -> None:
-    """Refuses to write among someone's other files."""
+    """Refuses a folder that holds files which are not those of such a record."""
     prepare_for_writing(folder)
     require(
         _is_ours(folder, record),
@@ -165,7 +167,7 @@ def _is_ours(folder: Path, record: Record) -> bool:
 
 
 def check(folder: Path, record: Record, values: dict[str, Any]) -> None:
-    """Refuses a folder whose record differs from `values`, other than in its free names."""
+    """Refuses a folder whose record differs from `values`, in a setting that may not change."""
     changes = differences(recorded(folder, record), values, record.free)
     require(not changes, f"{folder} holds {record.what} ({changes}); give --output a new folder")
 

@@ -54,7 +54,7 @@ def inherited(stored: dict[str, Any], flags: list[str]) -> tuple[str, dict[str, 
     if "distilled" in given and given.get("kind", run.get("kind")) != "verifier":
         manifest = Manifest.read(path_of(str(given["distilled"])))
         values |= {name: getattr(manifest, name) for name in ("model", *Manifest.SETTINGS)}
-    run.pop("input", None)  # the record holds a digest of the input, not its path
+    run.pop("input", None)  # The record holds a digest of the input, not its path.
     values = without_displaced(values | run, [*stored, *flag_names(flags)])
     kind = given.get("kind", values.get("kind", "attached"))
     require(kind in CONFIGS, f"--kind must be one of {', '.join(CONFIGS)}, not {kind!r}")
@@ -88,6 +88,7 @@ def from_keywords(keywords: dict[str, Any]) -> tuple[TrainConfig, set[str]]:
 
 
 def without_displaced(values: dict[str, Any], given: list[str]) -> dict[str, Any]:
+    """Returns the values without those that a `given` setting excludes, as steps do minutes."""
     displaced = {name for pair in _EITHER if pair.intersection(given) for name in pair}
     return {name: value for name, value in values.items() if name not in displaced}
 

@@ -1,4 +1,4 @@
-"""The training loop: what happens at which point of the budget."""
+"""The training loop, which updates, measures and saves until the budget is spent."""
 
 import collections
 import contextlib
@@ -40,11 +40,19 @@ def fit(
     baseline_metric: str | None,
     started: float,
 ) -> RunState:
-    """Trains until the budget is spent, resuming if it can.
+    """Trains until the budget is spent, resuming from a checkpoint if there is one.
 
-    `consider` measures each candidate, and keeps the best. With a `baseline_metric` the first
-    weights are a candidate, so the result is never worse than they are, and their value of that
-    metric becomes the state's `baseline`. `started` is when the run began, by `time.monotonic`.
+    Args:
+        config: The run's settings.
+        updater: Makes each update.
+        stream: The training batches.
+        consider: Measures a candidate network on the held-out lines, and saves it if it is best.
+        baseline_metric: If set, the first weights are a candidate too, so the result is never worse
+            than they are. Their value of this metric becomes the state's `baseline`.
+        started: When the run began, by `time.monotonic`.
+
+    Returns:
+        The state after the last update.
     """
 
     def evaluate(averaged: bool = False) -> Measurement:
@@ -53,17 +61,18 @@ def fit(
         monitor.measured(state.steps, "average" if averaged else "held_out", figures)
         return figures
 
+    # Each entry has an update's number, the fraction spent, its loss and its learning rate.
     unread: collections.deque[tuple[int, float, jax.Array, float]] = collections.deque()
 
-    # Their median leaves out the updates that had to compile, or that followed a measurement.
+    # The median of these times leaves out the updates that compiled, or followed a measurement.
     recent_seconds: collections.deque[float] = collections.deque(maxlen=25)
 
     def read_losses(leaving: int) -> None:
-        """Reading a loss waits for its update, so the latest is left while training goes on."""
+        """Checks and logs all but the last `leaving` losses. Reading one waits for its update."""
         while len(unread) > leaving:
             steps, point, loss, rate = unread.popleft()
             if not math.isfinite(loss):
-                checkpoints.discard(steps - 1)  # the weights that gave this loss
+                checkpoints.discard(steps - 1)  # It holds the weights that gave this loss.
                 raise SpecDecError(
                     f"the loss is {float(loss)} at step {steps}; the last good checkpoint is kept, "
                     "so run the command again with a lower --learning-rate"
@@ -83,8 +92,8 @@ def fit(
             say("measuring the first weights on the held-out lines")
             state.baseline = evaluate().scalars()[baseline_metric]
         began, saved = time.monotonic() - state.seconds, state.seconds
-        agreed, evaluations = None, config.evaluations
-        if config.seconds:  # measuring must not take a short run's time
+        previous, evaluations = None, config.evaluations
+        if config.seconds:  # Measuring must not take most of a short run's time.
             evaluations = min(evaluations, math.ceil(config.seconds / _SECONDS_FOR_AN_EVALUATION))
         if spent < 1:
             say("compiling the training step")
@@ -93,14 +102,16 @@ def fit(
             drawn = list(itertools.islice(batches, config.accumulate))
             loss, earlier_seconds = updater.step(state, drawn, spent), state.seconds
             if state.steps == 1:  # The time of compiling must not count towards the warm-up.
-                state.setup = float(hosts.highest(time.monotonic() - started))
+                state.setup = float(hosts.maximum(time.monotonic() - started))
                 began = time.monotonic()
-            # Hosts must act alike, so they share one clock and one signal. They act on the last
-            # update's, since asking for this one's would leave the devices idle.
-            news = hosts.highest_later([time.monotonic() - began, terminated.is_set()])
-            state.seconds, stopping = np.asarray(news if agreed is None else agreed).tolist()
+            # Hosts must act alike, so they use the highest of their clocks and of their stop flags.
+            # They use the previous update's, since waiting for this one's would idle the devices.
+            clock_and_signal = hosts.maximum_later([time.monotonic() - began, terminated.is_set()])
+            state.seconds, stopping = np.asarray(
+                clock_and_signal if previous is None else previous
+            ).tolist()
             recent_seconds.append(state.seconds - earlier_seconds)
-            agreed = news if jax.process_count() > 1 else None
+            previous = clock_and_signal if jax.process_count() > 1 else None
             before, spent = spent, config.spent(state.steps, state.seconds, state.setup)
             unread.append((state.steps, spent, loss, rate))
             _average(state, config.average, before, spent)
@@ -120,7 +131,7 @@ def fit(
         evaluate()
         if state.averaged > 1:
             evaluate(averaged=True)
-        if hosts.highest(terminated.is_set()):
+        if hosts.maximum(terminated.is_set()):
             raise SystemExit(128 + signal.SIGTERM)
     return state
 
@@ -129,7 +140,7 @@ def fit(
 def _deferred(number: signal.Signals) -> Iterator[threading.Event]:
     """Sets an event when the signal comes, in the place of its usual effect."""
     received = threading.Event()
-    if threading.current_thread() is not threading.main_thread():  # only that one gets signals
+    if threading.current_thread() is not threading.main_thread():  # Others get no signals.
         yield received
         return
     earlier = signal.signal(number, lambda *_: received.set())
@@ -145,9 +156,9 @@ def _marks(spent: float, count: int) -> int:
 
 
 def _average(state: RunState, count: int, before: float, spent: float) -> None:
-    """Keeps the mean of the weights at the last `count` hundredths of the budget."""
+    """Updates the mean of the weights, which samples each of the budget's last `count` percent."""
     if _marks(spent, 100) <= 100 - count or count == 1:
-        state.average, state.averaged = None, 0  # a raised budget discards the old average
+        state.average, state.averaged = None, 0  # A raised budget discards the old average.
     elif _marks(spent, 100) > _marks(before, 100):
         state.averaged += 1
         earlier = state.average or jax.tree.map(jnp.zeros_like, state.trained)

@@ -13,37 +13,38 @@ from jax import Array
 from specdec_jax.models.batch import Batch
 from specdec_jax.models.builder import is_matrix, weight_name
 from specdec_jax.options.training import TrainConfig
-from specdec_jax.sharding import Layout, put
+from specdec_jax.sharding import Layout, put_on_mesh
 from specdec_jax.training.checkpoints import RunState
 from specdec_jax.training.optimizer import learning_rate, new_optimizer
 
-# A loss takes the network, the fixed weights, a batch, a random key and the fraction of the budget
-# that is spent. It gives a weighted sum, and the sum of the weights.
+# A loss takes the network, any weights that are not trained, a batch, a random key and the fraction
+# of the budget that is spent. It returns the sum over the batch's targets, and their total weight.
 Loss = Callable[[Any, Any, Batch, Array, float], tuple[Array, Array]]
-# What a loss gives, and the gradients of its sum.
+# These are a loss's two results, and the gradients of its sum.
 _Totals = tuple[tuple[Array, Array], nnx.State]
 
 
 class Updater:
-    """The gradients are compiled for each length bucket, and the optimiser's step only once."""
+    """Computes gradients, compiled for each length bucket, and applies the optimiser to them."""
 
     def __init__(
         self, config: TrainConfig, layout: Layout, network: nnx.Module, loss: Loss, fixed: Any
     ):
-        """`fixed` is what the loss reads and does not train: a drafter's verifier."""
+        """`fixed` holds weights that the loss reads and does not train: a drafter's verifier."""
         self._config, self._layout, self._loss, self.fixed = config, layout, loss, fixed
         self._graph, *self._first = nnx.split(network, nnx.Param, ...)
-        self.optimizer, whole = new_optimizer(config), layout.sharding()
+        self.optimizer = new_optimizer(config)
+        replicated = layout.sharding()
         weights = layout.shardings(self._first[0])
         self._moments = layout.shardings(jax.eval_shape(self.optimizer.init, self._first[0]))
-        self.gradients = jax.jit(self._gradients, out_shardings=(whole, weights))
+        self.gradients = jax.jit(self._gradients, out_shardings=(replicated, weights))
         self._add = jax.jit(optax.tree.add, donate_argnums=0)
         self.apply = jax.jit(
-            self._applied, donate_argnums=(0, 1), out_shardings=(weights, self._moments, whole)
+            self._applied, donate_argnums=(0, 1), out_shardings=(weights, self._moments, replicated)
         )
 
     def first_state(self) -> RunState:
-        trained, frozen = put(self._first, self._layout.shardings(self._first))
+        trained, frozen = put_on_mesh(self._first, self._layout.shardings(self._first))
         moments = jax.jit(self.optimizer.init, out_shardings=self._moments)(trained)
         key = jax.random.key_data(jax.random.key(self._config.seed % 2**31))
         return RunState(trained, frozen, moments, np.asarray(key))
@@ -52,7 +53,10 @@ class Updater:
         return nnx.merge(self._graph, trained, frozen)
 
     def step(self, state: RunState, batches: Sequence[Batch], spent: float) -> Array:
-        """Advances `state`. Gives the mean loss, or NaN if any gradient is not finite."""
+        """Makes one update of `state`.
+
+        Returns the mean loss, or NaN if a gradient is not finite.
+        """
         totals = None
         for index, batch in enumerate(batches):
             inputs = self.fixed, batch, state.key, (state.steps, index), float(spent)
@@ -83,7 +87,8 @@ class Updater:
 
         def loss(trained: nnx.State) -> tuple[Array, Array]:
             used = jax.tree.map_with_path(cast, trained)
-            # Gather the weights that are split over `data`, or the compiler might gather the rows.
+            # This gathers weights that are split over `data`, or XLA might gather the batch
+            # instead.
             used = jax.lax.with_sharding_constraint(used, Layout(self._layout.mesh).shardings(used))
             return self._loss(self.network(used, frozen), fixed, batch, key, spent)
 

@@ -52,7 +52,7 @@ def test_a_student_with_nothing_to_learn_from_is_refused(refused, tmp_path):
 
 
 def test_tfds_knows_each_dataset_and_field_with_nothing_prepared(tmp_path, monkeypatch):
-    monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path))
+    monkeypatch.setattr("tensorflow_datasets.core.constants.DATA_DIR", str(tmp_path))
     found = set()
     for recipe in RECIPES:
         fields = set(re.findall(r"field: (\w+)", recipe.read_text()))

@@ -114,12 +114,12 @@ def test_the_candidates_estimate_the_whole_softmax():
     scores, totals = np.log(shares) + random.normal(size=len(shares)), []
     for seed in range(20):
         needed = jnp.append(random.choice(len(shares), 700, p=shares), -1)
-        places, log_chances = training.candidates(
+        places, logprobs = training.candidates(
             jax.random.key(seed), needed, jnp.array(shares), 1024
         )
         assert len(places) == 1024
         assert np.isin(needed[:-1], places).all()
-        totals.append(np.exp(scores[places] - log_chances).sum())
+        totals.append(np.exp(scores[places] - logprobs).sum())
     assert np.mean(totals) == pytest.approx(np.exp(scores).sum(), rel=0.03)
 
 

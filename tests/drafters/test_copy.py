@@ -8,7 +8,7 @@ from specdec_jax.runtime.batching import pad_sources
 
 
 def draft_after(source, output, k=3, method="draft", *more):
-    """Settles the output a token at a time, and drafts."""
+    """Accepts the output a token at a time, and drafts."""
     drafter = CopyDrafter()
     state = drafter.start(None, pad_sources([source], 1), None, 0)
     tokens = jnp.array([[0, *output, 9, 9]])

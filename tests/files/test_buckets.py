@@ -41,7 +41,7 @@ def test_decoding_reads_and_resumes_in_a_bucket(cli, bucket, t5_folder, source_f
 
 def test_rows_and_their_record_reach_a_bucket_before_the_job_ends(bucket, monkeypatch):
     monkeypatch.setattr(job_output, "_UPLOAD_SECONDS", 0)
-    monkeypatch.setattr(job_output, "_UPLOAD_SHARE", float("inf"))
+    monkeypatch.setattr(job_output, "_UPLOAD_FRACTION", float("inf"))
     path, source = Path("gs://b/out"), JobInput(Rows(Path("gs://b/source.txt")))
     with job_output.JobOutput(path) as output:
         output.start({"format": "text"}, source)

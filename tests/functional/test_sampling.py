@@ -17,24 +17,24 @@ from specdec_jax.kernels import XlaKernels, choose_kernels
 from specdec_jax.models.builder import Builder, given_weights, named_weights
 from specdec_jax.models.transformer import EncoderDecoder
 
-CHANCES = np.array([0.4, 0.05, 0.3, 0.1, 0.15])
+PROBABILITIES = np.array([0.4, 0.05, 0.3, 0.1, 0.15])
 TEXTS = tiny.sentences(12)
 
 
 @pytest.mark.parametrize(
     ("settings", "expected"),
     [
-        ({}, CHANCES),
-        ({"temperature": 2.0}, CHANCES**0.5),
-        ({"top_k": 3}, CHANCES * [1, 0, 1, 0, 1]),
-        ({"top_p": 0.9}, CHANCES * [1, 0, 1, 1, 1]),
-        ({"top_k": 3, "top_p": 0.8}, CHANCES * [1, 0, 1, 0, 0]),  # of what top-k leaves
+        ({}, PROBABILITIES),
+        ({"temperature": 2.0}, PROBABILITIES**0.5),
+        ({"top_k": 3}, PROBABILITIES * [1, 0, 1, 0, 1]),
+        ({"top_p": 0.9}, PROBABILITIES * [1, 0, 1, 1, 1]),
+        ({"top_k": 3, "top_p": 0.8}, PROBABILITIES * [1, 0, 1, 0, 0]),  # of what top-k leaves
     ],
     ids=str,
 )
 def test_frequencies_are_the_verifiers_despite_a_bad_drafter(settings, expected):
     """Counted in pairs of neighbours, so that it also shows if two positions share their noise."""
-    verifier, rows = ScriptedVerifier(jnp.tile(np.log(CHANCES), (128, 1))), 50
+    verifier, rows = ScriptedVerifier(jnp.tile(np.log(PROBABILITIES), (128, 1))), 50
     drafter, counts = ScriptedDrafter.of([[2, 1, 1, 3] * 3] * rows), np.zeros((5, 5))
     for seed in range(40):
         policy = Policy(Rules(8), drafts=Drafts(3), sampling=Sampling(np.uint32(seed), **settings))

@@ -132,33 +132,37 @@ def test_an_extended_tree_holds_the_likeliest_paths_that_stray_once(size):
     given = [(), (1,), (2,), (1, 0), (7,), (2, 2), (1, 0, 1), (7, 1)]  # 7 is nobody's successor
     paths = np.array([[(*path, *[-1] * (4 - len(path))) for path in [*given, ()]]])
     successors = random.permuted(np.tile(np.arange(3), (1, 9, 1)), axis=2)
-    chances = np.log(random.dirichlet(np.ones(4), (1, 9))[..., 1:], dtype="f4")
+    logprobs = np.log(random.dirichlet(np.ones(4), (1, 9))[..., 1:], dtype="f4")
     found = {(): 0}
     for node, stem in enumerate(given):
-        for token, chance in zip(successors[0, node].tolist(), chances[0, node], strict=True):
-            found |= {(*stem, token): found[stem] + chance} if stem in found else {}
-    tree = jax.jit(lattice.extended, static_argnums=3)(paths, successors, chances, size)
+        for token, logprob in zip(successors[0, node].tolist(), logprobs[0, node], strict=True):
+            found |= {(*stem, token): found[stem] + logprob} if stem in found else {}
+    tree = jax.jit(lattice.best_extensions, static_argnums=3)(paths, successors, logprobs, size)
     assert spelled(tree) == sorted(found, key=found.get, reverse=True)[1 : size + 1]
 
 
 def test_an_accelerator_ranks_as_a_cpu_does():
     values = np.random.default_rng(0).choice([-np.inf, -1, 0, 0.5, 3], (4, 50))
-    np.testing.assert_array_equal(lattice.highest_by_pairs(values, 45), lattice.highest(values, 45))
+    np.testing.assert_array_equal(
+        lattice.top_indices_by_pairs(values, 45), lattice.top_indices(values, 45)
+    )
 
 
 @pytest.mark.parametrize(("depth", "count", "size"), [(3, 4, 10), (4, 3, 31), (2, 2, 9)])
 def test_the_tree_from_a_lattice_holds_its_likeliest_paths(depth, count, size):
     random = np.random.default_rng(size)
-    chances = np.log(random.dirichlet(np.ones(count + 1), (1, depth, count))[..., 1:], dtype="f4")
+    logprobs = np.log(random.dirichlet(np.ones(count + 1), (1, depth, count))[..., 1:], dtype="f4")
     tokens = np.arange(depth * count).reshape(1, depth, count)
-    tree = jax.jit(lambda: lattice.tree_of(lattice.likeliest_paths(tokens, chances, size)))()
+    tree = jax.jit(
+        lambda: lattice.tree_from_paths(lattice.likeliest_paths(tokens, logprobs, size))
+    )()
     paths = [tuple(token % count for token in path) for path in spelled(tree)]
 
-    def chance(path):
+    def logprob(path):
         return sum(
-            chances[0, place, before, own]
+            logprobs[0, place, before, own]
             for place, (before, own) in enumerate(zip((0, *path), path, strict=False))
         )
 
     every = [p for n in range(depth) for p in itertools.product(range(count), repeat=n + 1)]
-    assert paths == sorted(every, key=chance, reverse=True)[:size]
+    assert paths == sorted(every, key=logprob, reverse=True)[:size]

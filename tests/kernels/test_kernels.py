@@ -13,7 +13,7 @@ import tiny
 from specdec_jax.drafters.protocol import Tree
 from specdec_jax.functional.block import Block
 from specdec_jax.kernels import (
-    ROUNDING,
+    BF16_INSTRUCTIONS,
     CpuKernels,
     XlaKernels,
     choose_kernels,
@@ -79,7 +79,7 @@ def test_linear(cpu, dtype, length, depth, columns):
         x[:, :, :2] = (-127, 0)[:depth]
     weights, live = weights.astype(jnp.dtype(dtype)), counts(length, 0, (length + 1) // 2)
     together = linear(cpu, x, weights, live)
-    seen = x.astype(weights.dtype) if (cpu.isa, dtype) == (ROUNDING, "bfloat16") else x
+    seen = x.astype(weights.dtype) if (cpu.isa, dtype) == (BF16_INSTRUCTIONS, "bfloat16") else x
     assert_live_close(together, seen.astype("f8") @ weights.astype("f8").T, live)
     np.testing.assert_array_equal(linear(cpu, x, weights, counts(0, 0, 1))[2, 0], together[2, 0])
 
@@ -100,7 +100,7 @@ def test_a_matrix_is_kept_in_the_narrowest_type_that_gives_the_same_bits(cpu, dt
     weights = (normal(600, 500) * 0.01).astype(jnp.dtype(dtype)).astype(np.float32)
     x, live = normal(1, 7, 500), counts(7)
     wide = dense(cpu, jnp.asarray(weights))
-    assert (dense(cpu, weights).weights.dtype == dtype) or cpu.isa == ROUNDING
+    assert (dense(cpu, weights).weights.dtype == dtype) or cpu.isa == BF16_INSTRUCTIONS
     np.testing.assert_array_equal(linear(cpu, x, weights, live), cpu.linear(x, wide, live))
     weights[-1, -1] = np.pi
     assert dense(cpu, weights).weights.dtype == np.float32
@@ -109,7 +109,7 @@ def test_a_matrix_is_kept_in_the_narrowest_type_that_gives_the_same_bits(cpu, dt
 def test_only_bulk_work_rounds_its_inputs():
     best = CpuKernels(instruction_sets()[0]) if instruction_sets() else XlaKernels("bfloat16")
     assert choose_kernels("bfloat16", bulk=True) == best
-    assert choose_kernels("bfloat16") != CpuKernels(ROUNDING)
+    assert choose_kernels("bfloat16") != CpuKernels(BF16_INSTRUCTIONS)
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-4), ("bfloat16", 0.15)])
@@ -153,9 +153,9 @@ def test_attention_and_the_cache_write(cpu, causal, reach, slots, length, dim):
     )
 
     def attended(kernels):
-        kv = kernels.keep(earlier, counts(slots, slots, slots), slots, "float32")
-        mixed, kv = kernels.attend_self(qkv, kv, span, causal, bias, 0.3)
-        return mixed, slots and kernels.attend(qkv[:, :, :, 1], kv, filled, span.live, 0.5)
+        kv = kernels.store_kv(earlier, counts(slots, slots, slots), slots, "float32")
+        attention, kv = kernels.attend_self(qkv, kv, span, causal, bias, 0.3)
+        return attention, slots and kernels.attend(qkv[:, :, :, 1], kv, filled, span.live, 0.5)
 
     (own, cross), expected = attended(cpu), jax.jit(attended, static_argnums=0)(XLA)
     assert_live_close(own, expected[0], span.live)
@@ -172,7 +172,7 @@ def test_follow_and_take_move_the_filled_slots(kernels):
     )
 
     def kv_of(entries):
-        return kernels.keep(entries, full, 21, "float32")
+        return kernels.store_kv(entries, full, 21, "float32")
 
     def assert_holds(kv, entries):
         found = (
@@ -180,9 +180,11 @@ def test_follow_and_take_move_the_filled_slots(kernels):
         )
         np.testing.assert_array_equal(*found)
 
-    taken = kernels.take(kv_of(entries), kv_of(-entries), counts(3, 1), counts(0, 2), full - 2)
+    taken = kernels.copy_sequences(
+        kv_of(entries), kv_of(-entries), counts(3, 1), counts(0, 2), full - 2
+    )
     assert_holds(taken, entries.at[counts(0, 2)].set(-entries[counts(3, 1)]))
-    followed = kernels.follow(kv_of(entries), full - 7, jnp.tile(counts(0, 2, 3, 6), (4, 1)))
+    followed = kernels.keep_path(kv_of(entries), full - 7, jnp.tile(counts(0, 2, 3, 6), (4, 1)))
     assert_holds(followed, entries.at[:, 15:18].set(entries[:, counts(16, 17, 20)]))
 
 
@@ -193,20 +195,23 @@ def test_argmax_takes_the_first_of_a_tie(cpu, size):
     np.testing.assert_array_equal(cpu.argmax(scores), scores.argmax(-1))
 
 
-@pytest.mark.parametrize("normalize", ["never", "before", "before and after"])
-def test_the_best_tokens_and_their_log_probabilities(cpu, normalize):
+def best_tokens(kernels, normalize):
     """There are more positions than the kernel holds at once, and more tokens than XLA sorts."""
     x, weights, live = normal(2, 40, 9), normal(1500, 9), counts(40, 23)
     lists = np.random.default_rng(0).integers(-1, 1500, (2, 2, 40, 300), np.int32)
     limits = Limits((jnp.array(lists[0]),), (jnp.array(lists[1]),), 1.3)
+    head = dense(kernels, weights, bias=normal(1500))
+    scores, tokens = kernels.top_tokens(x, head, None, limits, live, 20, normalize)
+    return scores, tokens, kernels.log_probabilities(x, head, lists[0, :, :, :3], live)
 
-    def found(kernels):
-        head = dense(kernels, weights, bias=normal(1500))
-        scores, tokens = kernels.top_tokens(x, head, None, limits, live, 20, normalize)
-        return scores, tokens, kernels.log_probabilities(x, head, lists[0, :, :, :3], live)
 
-    for actual, expected in zip(found(cpu), jax.jit(found, static_argnums=0)(XLA), strict=True):
-        assert_live_close(actual, expected, live)
+@pytest.mark.parametrize("normalize", ["never", "before", "before and after"])
+def test_the_best_tokens_and_their_log_probabilities(normalize):
+    with_xla = jax.jit(best_tokens, static_argnums=(0, 1))(XLA, normalize)
+    for instructions in instruction_sets():
+        with_cpu = best_tokens(CpuKernels(instructions), normalize)
+        for actual, expected in zip(with_cpu, with_xla, strict=True):
+            assert_live_close(actual, expected, counts(40, 23))
 
 
 def test_a_large_top_k_is_laxs_with_its_order_of_ties():

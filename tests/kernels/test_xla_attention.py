@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from specdec_jax.kernels import xla_attention, xla_kernels
-from specdec_jax.kernels.xla_attention import HIDDEN, mixed, written
+from specdec_jax.kernels.xla_attention import MASKED, attention, write_cache
 
 BATCH, LENGTH, HEADS, SLOTS, DIM = 3, 4, 2, 150, 8  # The last chunk overlaps the one before.
 
@@ -26,28 +26,28 @@ def normal(seed, *shape):
 def inputs(filled):
     keys, values = (normal(seed, BATCH, HEADS, SLOTS, DIM) for seed in (1, 2))
     visible = np.arange(SLOTS) < np.array(filled)[:, None, None, None]
-    offsets = jnp.where(visible, normal(3, BATCH, HEADS, LENGTH, SLOTS), HIDDEN)
+    offsets = jnp.where(visible, normal(3, BATCH, HEADS, LENGTH, SLOTS), MASKED)
     return 3 * normal(0, BATCH, LENGTH, HEADS, DIM), keys, values, offsets
 
 
 def in_chunks(*arrays):
-    return mixed(*arrays, jnp.int32(SLOTS))
+    return attention(*arrays, jnp.int32(SLOTS))
 
 
-@pytest.mark.parametrize("form", [in_chunks, xla_attention._mixed_by_sums])
+@pytest.mark.parametrize("form", [in_chunks, xla_attention._attention_by_sums])
 def test_each_form_gives_the_same_attention_and_gradients(form):
     def with_gradients(attend):
         gradients = jax.grad(lambda *arrays: jnp.sin(attend(*arrays)).sum(), (0, 1, 2))
         return jax.jit(lambda *arrays: (attend(*arrays), *gradients(*arrays)))
 
     arrays = inputs([1, 70, SLOTS])
-    expected = with_gradients(xla_attention._mixed_by_products)(*arrays)
+    expected = with_gradients(xla_attention._attention_by_products)(*arrays)
     for ours, plain in zip(with_gradients(form)(*arrays), expected, strict=True):
         np.testing.assert_allclose(ours, plain, atol=5e-5)
 
 
 def test_a_sequences_bits_do_not_depend_on_its_neighbours_lengths():
-    attend = jax.jit(mixed)
+    attend = jax.jit(attention)
     beside_short = attend(*inputs([20, 5, 5]), jnp.int32(20))
     beside_long = attend(*inputs([20, 100, SLOTS]), jnp.int32(SLOTS))
     np.testing.assert_array_equal(beside_short[0], beside_long[0])
@@ -56,7 +56,7 @@ def test_a_sequences_bits_do_not_depend_on_its_neighbours_lengths():
 def test_slots_past_the_filled_chunks_are_never_read():
     queries, keys, values, offsets = inputs([20, 5, 64])
     poisoned = [array.at[:, :, 64:].set(jnp.nan) for array in (keys, values)]
-    attend, filled = jax.jit(mixed), jnp.int32(64)
+    attend, filled = jax.jit(attention), jnp.int32(64)
     expected = attend(queries, keys, values, offsets, filled)
     np.testing.assert_array_equal(attend(queries, *poisoned, offsets, filled), expected)
 
@@ -68,7 +68,7 @@ def test_both_cache_writes_give_the_same_bits(how, starts):
     expected = np.array(cached)
     for row, start in enumerate(starts):
         expected[row, :, start : start + LENGTH] = block[row, :, : SLOTS - start]
-    np.testing.assert_array_equal(written(cached, block, jnp.array(starts), how), expected)
+    np.testing.assert_array_equal(write_cache(cached, block, jnp.array(starts), how), expected)
 
 
 def test_a_card_without_bfloat16_says_so_and_keeps_float32():

@@ -27,7 +27,7 @@ def test_auto_takes_it_and_the_output_is_greedys(loading):
     assert tokens_per_step > 2.8
 
 
-def test_its_tree_settles_more_than_its_chain_and_reaches_past_its_block():
+def test_its_tree_accepts_more_than_its_chain_and_reaches_past_its_block():
     ids, of_a_chain = decode("auto")
     within, past = (decode("auto", block_size=depth, tree_size=63) for depth in (7, None))
     assert ids == within[0] == past[0]

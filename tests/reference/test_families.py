@@ -12,7 +12,7 @@ import sentencepiece
 import tiny
 
 from specdec_jax import SpecDec, SpecDecError
-from specdec_jax.drafters.copy import copyable
+from specdec_jax.drafters.copy import source_as_drafts
 from specdec_jax.runtime.batching import pad_sources
 
 pytestmark = [pytest.mark.reference, pytest.mark.filterwarnings("ignore:.*sacremoses")]
@@ -256,7 +256,7 @@ def test_copy_drafts_the_outputs_ids_where_there_are_two_vocabularies(tmp_path):
     verifier = SpecDec.from_pretrained(tmp_path / "model").verifier
     source = pad_sources([list(tokenizer.encoder.values())[:32]], 1)
     expected = [tokenizer.target_encoder.get(piece, -1) for piece in tokenizer.encoder][:32]
-    assert copyable(verifier, source)[0].tolist()[: len(expected)] == expected
+    assert source_as_drafts(verifier, source)[0].tolist()[: len(expected)] == expected
 
 
 def test_the_plain_tests_record_of_marians_output_is_transformers(tmp_path):

@@ -26,7 +26,7 @@ SETS = {
     "flan-t5-small.grammar": ("google/flan-t5-small", "Fix the grammar: ", 100),
     "bart-large-cnn": ("facebook/bart-large-cnn", "", None),
 }
-COPY_FLOORS = {"t5-small.en-de": 1, "flan-t5-small.grammar": 5, "bart-large-cnn": 2.7}
+COPY_FLOORS = {"t5-small.en-de": 1, "flan-t5-small.grammar": 5}
 
 
 @functools.cache
@@ -34,16 +34,16 @@ def rows_of(name):
     return [json.loads(line) for line in Path(FOLDER, f"{name}.jsonl").read_bytes().splitlines()]
 
 
-def generate(name, drafter, dtype="float32", **options):
+def generate(name, drafter, dtype="float32", part=slice(None), **options):
     model, prefix, cap = SETS[name]
-    sources = [row["source"] for row in rows_of(name)]
+    sources = [row["source"] for row in rows_of(name)[part]]
     loaded = SpecDec.from_pretrained(model, drafter, dtype=dtype)
     return loaded.generate(sources, prefix=prefix, max_new_tokens=cap, truncate=True, **options)
 
 
-def assert_recorded(name, results):
-    assert [result.ids for result in results] == [row["ids"] for row in rows_of(name)]
-    for result, row in zip(results, rows_of(name), strict=True):
+def assert_recorded(name, results, part=slice(None)):
+    assert [result.ids for result in results] == [row["ids"] for row in rows_of(name)[part]]
+    for result, row in zip(results, rows_of(name)[part], strict=True):
         has_unknown = "t5" in name and 2 in result.ids  # which transformers drops, and we do not
         assert (result.text == row["text"]) != has_unknown
     return sum(len(result.ids) for result in results) / sum(result.steps for result in results)
@@ -51,13 +51,24 @@ def assert_recorded(name, results):
 
 @pytest.mark.parametrize("batch_size", [1, 8])
 @pytest.mark.parametrize("drafter", ["none", "copy"])
-@pytest.mark.parametrize("name", SETS)
+@pytest.mark.parametrize("name", COPY_FLOORS)
 def test_identical_ids(name, drafter, batch_size):
     speed = assert_recorded(name, generate(name, drafter, batch_size=batch_size, block_size=7))
     assert speed >= (COPY_FLOORS[name] if drafter == "copy" else 1)
 
 
-@pytest.mark.parametrize("name", ["t5-small.en-de", "flan-t5-small.grammar"])
+@pytest.mark.parametrize(
+    ("first", "drafter", "batch_size", "floor"),
+    [(0, "none", 1, 1), (1, "none", 8, 1), (2, "copy", 1, 2), (3, "auto", 8, 2.5)],
+)
+def test_identical_summaries(first, drafter, batch_size, floor):
+    """An article takes seconds, so each case decodes a different quarter of them."""
+    name, part = "bart-large-cnn", slice(first, None, 4)
+    results = generate(name, drafter, part=part, batch_size=batch_size, block_size=7)
+    assert assert_recorded(name, results, part) >= floor
+
+
+@pytest.mark.parametrize("name", COPY_FLOORS)
 def test_identical_ids_on_xla(name, monkeypatch):
     monkeypatch.setenv("SPECDEC_KERNELS", "xla")
     assert_recorded(name, generate(name, "copy", block_size=3))

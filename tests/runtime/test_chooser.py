@@ -41,7 +41,7 @@ def test_a_cpu_guesses_a_chain_that_stops_early_or_none():
 @pytest.mark.parametrize(("tokens", "later"), [(400, LONG), (150, SHORT), (101, NONE)])
 def test_the_pilot_alone_decides_between_measured_costs(tokens, later):
     rows = StepCost(NONE, 10, 1, 0), StepCost(SHORT, 11, 1.8, 1), StepCost(LONG, 17, 4, 7)
-    choosing = DraftChooser.from_costs("copy", 8, MeasuredCosts({}, rows, ragged=False))
+    choosing = DraftChooser.from_costs("copy", 8, MeasuredCosts({}, rows, skips_padding=False))
     pilot, switch = choosing.window_breaks
     for row in range(1, switch):
         choosing.observe(row, Acceptance(tokens if row < pilot else 800, 100, 700))
@@ -56,7 +56,7 @@ def test_the_pilot_alone_decides_between_measured_costs(tokens, later):
 @pytest.mark.parametrize(("milliseconds", "best"), [(17.8, NONE), (16, SHORT)])
 def test_drafts_that_barely_pay_are_not_used(milliseconds, best):
     rows = StepCost(NONE, 10, 1, 0), StepCost(SHORT, milliseconds, 1.8, 1)
-    assert MeasuredCosts({}, rows, ragged=False).best() == best
+    assert MeasuredCosts({}, rows, skips_padding=False).best() == best
 
 
 @pytest.fixture
@@ -130,7 +130,7 @@ def test_only_a_long_job_tunes_by_itself_and_for_a_tenth_of_its_time(model, devi
     assert device.tuned == 0
     began = device.now
     model.generate(TEXTS * 40, batch_size=1)
-    assert 0 < device.tuned <= chooser._TUNING_SHARE * (device.now - began)
+    assert 0 < device.tuned <= chooser._TUNING_FRACTION * (device.now - began)
     assert model.last_choice.later == Drafts(24, True) != model.last_choice.first
 
 

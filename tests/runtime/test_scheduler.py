@@ -124,9 +124,9 @@ def test_one_batchs_cache_is_let_go_before_the_next_is_made(t5_folder, monkeypat
     assert max(held) == held[0]
 
 
-@pytest.mark.parametrize("rests", [False, True])
+@pytest.mark.parametrize("stops_drafting", [False, True])
 def test_with_xla_each_row_has_the_same_shapes_and_k_when_resumed(
-    cli, t5_folder, trained, tmp_path, monkeypatch, rests
+    cli, t5_folder, trained, tmp_path, monkeypatch, stops_drafting
 ):
     monkeypatch.setenv("SPECDEC_KERNELS", "xla")
     cheap = dataclasses.replace(device.ACCELERATOR, window_batches=1, pass_cost=0, tree_cost=0.6)
@@ -141,13 +141,15 @@ def test_with_xla_each_row_has_the_same_shapes_and_k_when_resumed(
 
     monkeypatch.setattr(Programs, "call", call)
     (tmp_path / "in").write_text("\n".join([*TEXTS[80:110], "", LONG, *TEXTS[:20]]))
-    flags = ["decode", "--model", t5_folder, "--drafter", "copy" if rests else trained]
+    flags = ["decode", "--model", t5_folder, "--drafter", "copy" if stops_drafting else trained]
     flags += ["--input", tmp_path / "in", "--output", tmp_path / "out", "--format", "jsonl"]
     flags += ["--batch-size", 4, "--resume"]
     shapes.append({})
     assert cli(*flags)[0] == 0
     rows = (tmp_path / "out").read_bytes().splitlines(keepends=True)
-    assert all(row["steps"] == len(row["ids"]) for row in map(json.loads, rows[32:])) == rests
+    assert (
+        all(row["steps"] == len(row["ids"]) for row in map(json.loads, rows[32:])) == stops_drafting
+    )
     for kept in (2, 17, 45):
         shapes.append({})
         (tmp_path / "out").write_bytes(b"".join(rows[:kept]))

@@ -10,7 +10,7 @@ from specdec_jax.drafters.card import Card
 from specdec_jax.files.paths import Path
 from specdec_jax.training import start
 from specdec_jax.training.drafter import adapt, best, run
-from specdec_jax.training.drafter.replay import Acceptance
+from specdec_jax.training.drafter.replay import ReplayedAcceptance
 
 
 @pytest.fixture
@@ -61,7 +61,7 @@ def test_the_start_is_printed_and_stored_and_no_gain_is_reported(
     cli, refused, bundled, command, tmp_path, monkeypatch
 ):
     figures = iter([3.0])
-    monkeypatch.setattr(best, "replay", lambda *_: Acceptance(next(figures, 2.1), []))
+    monkeypatch.setattr(best, "replay", lambda *_: ReplayedAcceptance(next(figures, 2.1), []))
     flags = [*command, "--output", tmp_path]
     summary = f"nothing improved: it started from {bundled}, which gave 3.00"
     err = cli(*flags, "--steps", 1)[2]

@@ -21,7 +21,7 @@ from specdec_jax.runtime.pretrained import Pretrained
 from specdec_jax.training.data import distill
 from specdec_jax.training.drafter import best
 from specdec_jax.training.drafter.adapt import adapted_network
-from specdec_jax.training.drafter.replay import Acceptance
+from specdec_jax.training.drafter.replay import ReplayedAcceptance
 from specdec_jax.training.update import Updater
 
 
@@ -39,7 +39,7 @@ def test_tensorboard_gets_the_loss_and_the_held_out_figures(trained):
 
 def test_the_best_drafter_is_the_one_kept(cli, command, tmp_path, monkeypatch):
     speeds, seen = iter([2.0, 3.0, 2.5, 2.9]), []
-    monkeypatch.setattr(best, "replay", lambda *_: Acceptance(next(speeds), []))
+    monkeypatch.setattr(best, "replay", lambda *_: ReplayedAcceptance(next(speeds), []))
     monkeypatch.setattr(best, "build_drafter", lambda card, weights, _: seen.append(weights))
     err = cli(*command, "--output", tmp_path, "--steps", 3)[2]
     assert "gives 3.00 tokens per step" in err and "gives 2.90\nit is no better than `copy`" in err
@@ -52,7 +52,7 @@ def test_the_average_is_the_mean_of_the_last_checkpoints(cli, command, tmp_path,
 
     def consider(self, network):
         seen.append(np.array(network.output_bias[...]))
-        return Acceptance(1.0, [])
+        return ReplayedAcceptance(1.0, [])
 
     monkeypatch.setattr(best.BestDrafter, "consider", consider)
     flags = ["--steps", 100, "--evaluations", 100, "--average", 3, "--schedule", "inverse-sqrt"]
@@ -98,9 +98,9 @@ def test_a_loss_that_is_not_finite_leaves_the_last_good_checkpoint(
 ):
     real = training.loss
 
-    def loss(config, shares, network, verifier, batch, key, share):
-        total, weight = real(config, shares, network, verifier, batch, key, share)
-        zero = network.output_bias[0] * 0 + (share < 0.5)  # the root of zero has no slope
+    def loss(config, shares, network, verifier, batch, key, host_part):
+        total, weight = real(config, shares, network, verifier, batch, key, host_part)
+        zero = network.output_bias[0] * 0 + (host_part < 0.5)  # the root of zero has no slope
         return total + (jnp.log(zero) if poisoned == "loss" else jnp.sqrt(zero)), weight
 
     command = [*command, "--checkpoint-seconds", 0]
@@ -117,9 +117,9 @@ def test_a_loss_that_is_not_finite_leaves_the_last_good_checkpoint(
 def test_accumulated_batches_train_as_one_large_batch(cli, command, tmp_path, monkeypatch):
     real = Updater.step
 
-    def in_halves(updater, state, batches, share):
+    def in_halves(updater, state, batches, host_part):
         halves = [jax.tree.map(lambda a, r=r: a[r], *batches) for r in (slice(3), slice(3, None))]
-        return real(updater, state, halves, share)
+        return real(updater, state, halves, host_part)
 
     for name, step in {"1": real, "2": in_halves}.items():
         monkeypatch.setattr(Updater, "step", step)
@@ -234,7 +234,9 @@ def test_a_run_taught_by_beam_search_is_measured_against_greedy(
     cli, command, t5_folder, tmp_path, monkeypatch
 ):
     seen = []
-    monkeypatch.setattr(best, "replay", lambda *args: seen.extend(args[2]) or Acceptance(1.0, []))
+    monkeypatch.setattr(
+        best, "replay", lambda *args: seen.extend(args[2]) or ReplayedAcceptance(1.0, [])
+    )
     assert cli(*command, "--output", tmp_path, "--steps", 1, "--num-beams", 3)[0] == 0
     texts = [" ".join(f"w{token}" for token in sentence.source[:-1]) for sentence in seen]
     greedy = SpecDec.from_pretrained(t5_folder, "none").generate(texts, max_new_tokens=16)

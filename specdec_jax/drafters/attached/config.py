@@ -1,4 +1,4 @@
-"""The settings of a run that trains an attached drafter. Imports no JAX."""
+"""The settings of a run that trains an attached drafter. This module imports no JAX."""
 
 import dataclasses
 from typing import Annotated, ClassVar, Literal

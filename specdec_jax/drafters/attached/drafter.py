@@ -1,4 +1,7 @@
-"""The attached drafter, as the loop sees it."""
+"""The `Drafter` that runs a trained attached network.
+
+Shapes: B sequences in the batch, k drafts.
+"""
 
 from typing import Any, NamedTuple
 
@@ -7,10 +10,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from specdec_jax.drafters.attached.network import RECENT, AttachedNetwork, Reading, guesses
+from specdec_jax.drafters.attached.network import (
+    RECENT,
+    AttachedNetwork,
+    EncodedSource,
+    copy_match_lengths,
+)
 from specdec_jax.drafters.attached.scorer import Scorer
 from specdec_jax.drafters.attached.tree import draft_tree
-from specdec_jax.drafters.parts import share_of_a_step
+from specdec_jax.drafters.parts import relative_cost
 from specdec_jax.drafters.protocol import NO_GUESS, Progress, Tree
 from specdec_jax.kernels.cpu import CpuKernels
 from specdec_jax.kernels.protocol import Dense, Span
@@ -20,19 +28,20 @@ from specdec_jax.models.protocol import Source
 
 @flax.struct.dataclass
 class AttachedState:
-    reading: Reading
-    states: Array  # [B, 1, :]: the verifier's, from when it chose the last settled token
+    encoded: EncodedSource
+    # [B, 1, 2 * verifier width]: the verifier's hidden states as it chose the last accepted token.
+    states: Array
 
 
 class _Chain(NamedTuple):
-    """A chain while the head picks its tokens."""
+    """What the drafting loop carries from one drafted token to the next."""
 
-    place: Array  # the next to pick for
+    position: Array  # The index of the next draft.
     drafts: Array  # [B, k]
-    chance: Array  # [B]: that all of them pass; 0 once a row has stopped
-    recent: Array  # [B, 1, RECENT]
-    earlier: Array  # [B, 1, width]: the last token but one, embedded
-    caches: tuple[Any, ...]
+    probability: Array  # [B]: the probability that all of them pass, or 0 once drafting has stopped
+    recent: Array  # [B, 1, RECENT]: the latest tokens, drafts included
+    earlier: Array  # [B, 1, width]: the embedding of the token before the last
+    caches: tuple[Any, ...]  # The KV cache of each of the head's layers.
 
 
 @flax.struct.dataclass
@@ -45,21 +54,23 @@ class AttachedDrafter:
     def block_size(self) -> int:
         return self.network.config.block_size
 
-    max_block_size = block_size
+    @property
+    def max_block_size(self) -> int:
+        return self.block_size
 
     def start(self, verifier: Network, source: Source, memory: Array, slots: int) -> AttachedState:
         states = jnp.zeros((len(memory), 1, 2 * memory.shape[2]), jnp.float32)
         return AttachedState(self.network.read(verifier, source, memory), states)
 
     def costs(self, verifier: Network) -> tuple[float, float]:
+        """Returns its arithmetic for a block and for each draft, over a verifier position's."""
         network = self.network
-        block = share_of_a_step(network.layers, verifier) * self.block_size
-        return block, share_of_a_step(
-            [network.head_layers, network.head_mlp, self.output_layer], verifier
-        )
+        block = relative_cost(network.layers, verifier) * self.block_size
+        for_each_draft = [network.head_layers, network.head_mlp, self.output_layer]
+        return block, relative_cost(for_each_draft, verifier)
 
     def draft(self, verifier: Network, state: AttachedState, progress: Progress, k: int) -> Array:
-        return self.draft_likely(verifier, state, progress, k, least=0)
+        return self.draft_likely(verifier, state, progress, k, min_probability=0)
 
     def draft_likely(
         self,
@@ -67,72 +78,83 @@ class AttachedDrafter:
         state: AttachedState,
         progress: Progress,
         k: int,
-        least: float,
+        min_probability: float,
     ) -> Array:
-        network, reading, rows = self.network, state.reading, len(progress.cursor)
-        recent, earlier, hidden = self._fill(verifier, state, progress, k)
-        scorer = Scorer(network, self.output_layer, reading)
+        """Returns up to k drafts `[B, k]`. The head picks them in turn, after one pass for all."""
+        network, encoded = self.network, state.encoded
+        batch = len(progress.cursor)
+        recent, earlier, hidden = self._run_masks(verifier, state, progress, k)
+        scorer = Scorer(network, self.output_layer, encoded)
 
         def pick(chain: _Chain) -> _Chain:
-            live = (chain.chance > 0).astype(jnp.int32)
+            live = (chain.probability > 0).astype(jnp.int32)
             previous = network.embed(verifier, chain.recent[:, :, -1])
             pair = jnp.concatenate([chain.earlier, previous], axis=-1)[:, None]
-            own = hidden[:, :, chain.place, None]
-            x, caches = network.head(
-                reading, own, pair, chain.caches, Span(jnp.full(rows, chain.place), live)
-            )
-            scores = scorer.scores(x, guesses(reading, chain.recent), live)
-            token, chance = scorer.tokens(network.kernels.argmax(scores)), chain.chance
-            if least:
-                same = scorer.every_token[:, None] == token[:, :, None]
-                chance *= jnp.where(same, jax.nn.softmax(scores), 0).sum(axis=(1, 2))
-                chance = jnp.where(chance >= least, chance, 0)
-            drafts = chain.drafts.at[:, chain.place].set(
-                jnp.where(chance > 0, token[:, 0], NO_GUESS)
-            )
+            span = Span(jnp.full(batch, chain.position), live)
+            own_hidden = hidden[:, :, chain.position, None]
+            x, caches = network.head(encoded, own_hidden, pair, chain.caches, span)
+            scores = scorer.scores(x, copy_match_lengths(encoded, chain.recent), live)
+            token = scorer.tokens(network.kernels.argmax(scores))
+            probability = chain.probability
+            if min_probability:
+                # A token may have a score on the shortlist, and more at its source positions.
+                is_token = scorer.every_token[:, None] == token[:, :, None]
+                probability *= jnp.where(is_token, jax.nn.softmax(scores), 0).sum(axis=(1, 2))
+                probability = jnp.where(probability >= min_probability, probability, 0)
+            offered = jnp.where(probability > 0, token[:, 0], NO_GUESS)
+            drafts = chain.drafts.at[:, chain.position].set(offered)
             recent = jnp.concatenate([chain.recent[:, :, 1:], token[:, :, None]], axis=-1)
-            return _Chain(chain.place + 1, drafts, chance, recent, previous, caches)
+            return _Chain(chain.position + 1, drafts, probability, recent, previous, caches)
 
-        caches = tuple(layer.attention.zeros(rows, k) for layer in network.head_layers)
-        drafts, chance = (
-            jnp.full((rows, k), NO_GUESS, jnp.int32),
-            1 - progress.done.astype("float32"),
+        def goes_on(chain: _Chain) -> Array:
+            return (chain.position < k) & chain.probability.any()
+
+        chain = _Chain(
+            position=jnp.int32(0),
+            drafts=jnp.full((batch, k), NO_GUESS, jnp.int32),
+            probability=(~progress.done).astype(jnp.float32),
+            recent=recent,
+            earlier=earlier,
+            caches=tuple(layer.attention.zeros(batch, k) for layer in network.head_layers),
         )
-        chain = _Chain(jnp.int32(0), drafts, chance, recent, earlier, caches)
-        if not least:  # a GPU runs a loop of a known length without asking after each turn
-            return jax.lax.fori_loop(0, k, lambda _, chain: pick(chain), chain).drafts
-        return jax.lax.while_loop(lambda c: (c.place < k) & c.chance.any(), pick, chain).drafts
+        if min_probability:
+            return jax.lax.while_loop(goes_on, pick, chain).drafts
+        # A GPU runs a loop of a known length without waiting for the host after each iteration.
+        return jax.lax.fori_loop(0, k, lambda _, chain: pick(chain), chain).drafts
 
     @property
     def draft_tree(self) -> Any:
+        """The method that drafts a tree, or None if this network cannot draft one."""
         return self._draft_tree if self.network.tree and self.block_size > 2 else None
 
     def _draft_tree(
         self, verifier: Network, state: AttachedState, progress: Progress, size: int
     ) -> Tree:
-        recent, _, hidden = self._fill(verifier, state, progress, self.block_size)
-        scorer = Scorer(self.network, self.output_layer, state.reading)
+        recent, _, hidden = self._run_masks(verifier, state, progress, self.block_size)
+        scorer = Scorer(self.network, self.output_layer, state.encoded)
         return draft_tree(scorer, verifier, recent, hidden, size)
 
-    def _fill(
+    def _run_masks(
         self, verifier: Network, state: AttachedState, progress: Progress, k: int
     ) -> tuple[Array, Array, Array]:
-        """The recent tokens, the last but one of them embedded, and the block's hidden states."""
+        """Runs the network's one pass over the k mask positions.
+
+        Returns:
+            The latest tokens `[B, 1, RECENT]`, the embedding of the token before the last `[B, 1,
+            width]`, and the masks' hidden states `[B, 1, k, width]`.
+        """
         cursor = progress.cursor[:, None]
-        places = (cursor + jnp.arange(1 - RECENT, 1)).clip(0)
-        recent = jnp.take_along_axis(progress.tokens, places, axis=1, mode="clip")
+        positions = (cursor + jnp.arange(1 - RECENT, 1)).clip(0)
+        recent = jnp.take_along_axis(progress.tokens, positions, axis=1, mode="clip")
         earlier, last = jnp.split(self.network.embed(verifier, recent[:, -2:]), 2, axis=1)
-        return (
-            recent[:, None],
-            earlier,
-            self.network.fill(state.reading, state.states, last, cursor, k),
-        )
+        hidden = self.network.fill(state.encoded, state.states, last, cursor, k)
+        return recent[:, None], earlier, hidden
 
     def observe(
         self, state: AttachedState, states: Array, before: Progress, after: Progress
     ) -> AttachedState:
         last = (after.cursor - before.cursor - 1).clip(0)[:, None, None]
-        return AttachedState(state.reading, jnp.take_along_axis(states, last, axis=1))
+        return AttachedState(state.encoded, jnp.take_along_axis(states, last, axis=1))
 
 
 def as_drafter(network: AttachedNetwork, verifier: Network) -> AttachedDrafter:
@@ -141,8 +163,10 @@ def as_drafter(network: AttachedNetwork, verifier: Network) -> AttachedDrafter:
 
 @jax.jit
 def _whole_output_layer(network: AttachedNetwork, verifier: Network) -> Dense:
-    """It is most of what a draft reads, so on the CPU kernels it is kept in int8."""
-    dtype = (
-        jnp.int8 if isinstance(network.kernels, CpuKernels) else network.output.linear.weight.dtype
-    )
+    """Returns the layer that scores the whole shortlist.
+
+    It is most of the weights that a draft reads, so with the CPU kernels it is kept in int8.
+    """
+    is_on_cpu = isinstance(network.kernels, CpuKernels)
+    dtype = jnp.int8 if is_on_cpu else network.output.linear.weight.dtype
     return network.output_layer(verifier, jnp.arange(network.config.shortlist), dtype)

@@ -1,13 +1,18 @@
 """The network of the attached drafter.
 
-It has no encoder. Narrow layers run once over k mask positions, which start from the verifier's
-hidden states at the last settled token and attend to the verifier's encoder output. A small head
-then picks the tokens in turn, each knowing those before it, so that they agree. It picks from a
-shortlist of frequent tokens or from the source, where it is told which places `copy` would guess.
-For a tree it picks nothing in turn; tree.py says how.
-Embeddings and output rows are the verifier's own, frozen, behind learned projections.
+It has no encoder of its own, and drafts in two stages:
 
-Shapes: B sentences, A blocks in each (1 when decoding), k positions in a block.
+1. Narrow layers run once over k mask positions. These start from the verifier's hidden states at
+   the last accepted token, and attend to the verifier's encoder output.
+2. A small head picks the tokens in turn, each knowing those before it, so that they agree. It picks
+   from a shortlist of frequent tokens, or points at a source token. A source position gets a
+   learned bonus if the `copy` drafter would guess it.
+
+tree.py describes how it drafts a tree. Its embeddings and output rows are the verifier's own,
+frozen, behind learned projections.
+
+Shapes: B sequences, S source positions, A blocks in each sequence (1 when decoding), k positions in
+a block.
 """
 
 import dataclasses
@@ -21,8 +26,8 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from specdec_jax.drafters.attached.tree_head import TreeHead
-from specdec_jax.drafters.copy import copyable, match_lengths
-from specdec_jax.drafters.parts import waves
+from specdec_jax.drafters.copy import match_lengths, source_as_drafts
+from specdec_jax.drafters.parts import position_embeddings
 from specdec_jax.kernels.products import multiply
 from specdec_jax.kernels.protocol import Dense, Span
 from specdec_jax.kernels.xla import unit_rms
@@ -33,13 +38,15 @@ from specdec_jax.models.network import Network
 from specdec_jax.models.protocol import Source
 from specdec_jax.models.sublayers import Context, Linear, Mlp, Norm, View, all_live
 
-RECENT = 4  # the tokens before a draft that are looked for in the source
-NEVER = -1e9  # the score of an impossible token; -inf would make the gradients NaN
-_COPY_PRIOR = -5.0  # about the log of the chance that a token is copied from one given place
+RECENT = 4  # This many tokens before a draft are looked for in the source.
+IMPOSSIBLE = -1e9  # An impossible token gets this score, because -inf would make the gradients NaN.
+_COPY_PRIOR = -5.0  # This is about the log-probability of copying from one given source position.
 
 
 @dataclasses.dataclass(frozen=True)
 class AttachedShape:
+    """The sizes of the network, as a drafter's card stores them. config.py explains them."""
+
     verifier_width: int
     block_size: int
     shortlist: int  # the number of tokens that it can draft without copying
@@ -57,21 +64,24 @@ class AttachedShape:
 
 
 @flax.struct.dataclass
-class Reading:
-    """All that the network takes from a batch's sources."""
+class EncodedSource:
+    """What the network computes once from a batch of sources, and uses in every step."""
 
     tokens: Array  # [B, S], padded with NO_GUESS
-    keys: Array | None  # [B, S + RECENT, width]: for copying each place, and for each bonus
-    for_layers: Context
-    for_head: Context
+    # [B, S + RECENT, width]: the pointer's key for each source position, and then one for the bonus
+    # of each match length. It is None if the network cannot copy.
+    keys: Array | None
+    for_layers: Context  # The source's keys and values for the layers over the masks.
+    for_head: Context  # The same for the head's layers.
 
     @property
     def for_tree(self) -> tuple[Any, Array]:
+        """The last layer's keys and values, which the tree head reuses, and the source lengths."""
         return (*self.for_layers.kvs, *self.for_head.kvs)[-1], self.for_head.lengths
 
 
 class Adapter(nnx.Module):
-    """Projects the verifier's vectors. It standardises them, since a few dimensions are huge."""
+    """Standardises the verifier's vectors, whose scales differ hugely, and projects them."""
 
     def __init__(self, build: Builder, size: int, width: int):
         self.mean = build.frozen("mean", (size,), "zeros")
@@ -79,6 +89,7 @@ class Adapter(nnx.Module):
         self.linear = Linear(build / "linear", (width, size), ("embed", None))
 
     def calibrate(self, samples: np.ndarray) -> None:
+        """Sets the mean and the deviation from `samples[n, size]`."""
         samples = samples.astype(np.float32)
         deviation = samples.std(axis=0)
         self.mean[...] = jnp.asarray(samples.mean(axis=0))
@@ -93,12 +104,12 @@ class AttachedNetwork(nnx.Module):
     def __init__(self, build: Builder, config: AttachedShape):
         self.config = config
         self.kernels = build.kernels
-        outer, width, layer = config.verifier_width, config.width, config.layer
+        verifier_width, width, layer = config.verifier_width, config.width, config.layer
         self.shortlist = build.frozen("shortlist", (config.shortlist,), "zeros", jnp.int32)
-        self.memory = Adapter(build / "memory", outer, width)
-        self.states = Adapter(build / "states", 2 * outer, width)
-        self.embedding = Adapter(build / "embedding", outer, width)
-        self.output = Adapter(build / "output", outer, width)
+        self.memory = Adapter(build / "memory", verifier_width, width)
+        self.states = Adapter(build / "states", 2 * verifier_width, width)
+        self.embedding = Adapter(build / "embedding", verifier_width, width)
+        self.output = Adapter(build / "output", verifier_width, width)
         self.output_bias = build.param("output_bias", (config.shortlist,), ("vocab",), "zeros")
         self.masks = build.param("masks", (config.block_size, width), (None, "embed"), "normal")
         self.layers = nnx.List(
@@ -112,24 +123,35 @@ class AttachedNetwork(nnx.Module):
         gated = dataclasses.replace(layer, gated=True, activation="silu")
         self.head_mlp = None if config.head_depth else Mlp(build / "head_mlp", gated)
         self.head_norm = Norm(build / "head_norm", layer)
-        pointer = build / "pointer", (width + RECENT, width), (None, "embed")
-        self.pointer = Linear(*pointer) if config.copying == "enabled" else None
+        self.pointer = (
+            Linear(build / "pointer", (width + RECENT, width), (None, "embed"))
+            if config.copying == "enabled"
+            else None
+        )
         self.tree = (
             TreeHead(build / "tree", layer, config.tree_depth) if config.tree_depth else None
         )
 
-    def read(self, verifier: Network, source: Source, memory: Array) -> Reading:
-        x, tokens = self.memory(unit_rms(memory), source.lengths), copyable(verifier, source)
-        x += waves(jnp.arange(memory.shape[1]), self.config.width)
+    def read(self, verifier: Network, source: Source, memory: Array) -> EncodedSource:
+        """Prepares a batch of sources, given the verifier's encoder output `memory[B, S, :]`."""
+        tokens = source_as_drafts(verifier, source)
+        x = self.memory(unit_rms(memory), source.lengths)
+        x += position_embeddings(jnp.arange(memory.shape[1]), self.config.width)
         if self.pointer:
-            x += self.embedding(
-                verifier.embedding.rows(tokens.clip(0), source.lengths), source.lengths
-            )
-        contexts = (Context.of(s, x, source.lengths) for s in (self.layers, self.head_layers))
-        return Reading(tokens, self._keys(x), *contexts)
+            embedded = verifier.embedding.rows(tokens.clip(0), source.lengths)
+            x += self.embedding(embedded, source.lengths)
+        return EncodedSource(
+            tokens=tokens,
+            keys=self._keys(x),
+            for_layers=Context.of(self.layers, x, source.lengths),
+            for_head=Context.of(self.head_layers, x, source.lengths),
+        )
 
     def _keys(self, source: Array) -> Array | None:
-        """The pointer's matrix meets the source once here, and so not in every step."""
+        """Returns the pointer's keys.
+
+        Multiplying the source by its matrix here spares each step.
+        """
         if not self.pointer:
             return None
         width = self.config.width
@@ -142,80 +164,101 @@ class AttachedNetwork(nnx.Module):
         return self.embedding(verifier.embedding.rows(tokens))
 
     def output_layer(self, verifier: Network, places: Array, dtype: DTypeLike) -> Dense:
-        """It scores these places of the shortlist."""
+        """Returns the layer that scores the shortlist's tokens at the indices `places`."""
         rows = self.output(verifier.output_matrix.rows(self.shortlist[places])[None])[0]
         return dense_of(
             self.kernels, rows * self.config.width**-0.5, dtype, self.output_bias[places]
         )
 
-    def fill(self, reading: Reading, states: Array, last: Array, cursor: Array, k: int) -> Array:
-        """The one pass: hidden states `[B, A, k, width]` for the k places after each cursor.
+    def fill(
+        self, encoded: EncodedSource, states: Array, last: Array, cursor: Array, k: int
+    ) -> Array:
+        """Runs the layers over the masks, and returns their hidden states `[B, A, k, width]`.
 
-        `last[B, A, width]` embeds the token at `cursor[B, A]`, and `states[B, A, :]` are the
-        verifier's from when it chose that token. Masks see only earlier masks, so one network
-        serves every k up to its block size.
+        A mask sees only earlier masks, so one network serves every k up to its block size.
+
+        Args:
+            encoded: The encoded sources.
+            states: `[B, A, 2 * verifier width]`, the verifier's hidden states as it chose the last
+                accepted token.
+            last: `[B, A, width]`, that token's embedding.
+            cursor: `[B, A]`, its position in the output.
+            k: The number of masks.
         """
         width = self.config.width
         anchor = jnp.where(cursor[:, :, None] > 0, self.states(states), 0) + last
-        x = (anchor + 0.5 * waves(cursor, width))[:, :, None] + self.masks[:k] * width**0.5
-        y = _through(self.layers, x, reading.for_layers)[0].reshape(len(x), -1, width)
+        x = (anchor + 0.5 * position_embeddings(cursor, width))[:, :, None] + self.masks[
+            :k
+        ] * width**0.5
+        y = _run_layers(self.layers, x, encoded.for_layers)[0].reshape(len(x), -1, width)
         return self.norm(y, all_live(y)).reshape(x.shape)
 
     def head(
         self,
-        reading: Reading,
+        encoded: EncodedSource,
         hidden: Array,
         pairs: Array,
         caches: tuple[Any, ...] | None = None,
         span: Span | None = None,
     ) -> tuple[Array, tuple[Any, ...]]:
-        """Turns `hidden[B, A, T, width]` into the vectors to score.
+        """Runs the head, and returns the vectors to score `[B, A * T, width]` and its KV caches.
 
-        `pairs[B, A, T, 2 * width]` embeds the two tokens before each place. Training knows them
-        all, and passes whole blocks. Decoding gives a `span`, for a whole tree or, with the
-        caches, for one place of a chain.
+        Args:
+            encoded: The encoded sources.
+            hidden: `[B, A, T, width]`, the masks' hidden states.
+            pairs: `[B, A, T, 2 * width]`, the embeddings of the two tokens before each position.
+            caches: The head's KV caches, when it drafts a chain one token at a time.
+            span: Where the positions stand, when decoding. Training passes whole blocks and no
+                span.
         """
         pairs = pairs.reshape(len(pairs), -1, pairs.shape[-1])
         counts = all_live(pairs) if span is None else span.live
         x = self.head_input(pairs, counts, onto=hidden.reshape(*pairs.shape[:2], -1))
-        x, caches = _through(
-            self.head_layers, x.reshape(hidden.shape), reading.for_head, caches, span
+        x, caches = _run_layers(
+            self.head_layers, x.reshape(hidden.shape), encoded.for_head, caches, span
         )
         x = x.reshape(len(x), -1, x.shape[-1])
         if self.head_mlp:
             x = self.head_mlp(unit_rms(x), counts, onto=x)
         return self.head_norm(x, counts), caches
 
-    def source_scores(self, x: Array, reading: Reading, matched: Array) -> Array:
-        """`[B, T, S]`: scores for copying each place, given the lengths from `guesses`."""
-        if reading.keys is None:
-            return jnp.full(matched.shape, NEVER)
-        scores, bonuses = jnp.split(
-            multiply("btd,bsd->bts", x, reading.keys), [matched.shape[2]], axis=2
-        )
-        scores += sum((matched == n + 1) * bonuses[..., n, None] for n in range(RECENT))
-        return jnp.where(reading.tokens[:, None] >= 0, scores + _COPY_PRIOR, NEVER)
+    def source_scores(self, x: Array, encoded: EncodedSource, matched: Array) -> Array:
+        """Returns the score `[B, T, S]` of copying each source position.
+
+        `x[B, T, width]` comes from a head, and `matched[B, T, S]` from `copy_match_lengths`.
+        """
+        if encoded.keys is None:
+            return jnp.full(matched.shape, IMPOSSIBLE)
+        products = multiply("btd,bsd->bts", x, encoded.keys)
+        scores, bonuses = jnp.split(products, [matched.shape[2]], axis=2)
+        for index in range(RECENT):
+            scores += jnp.where(matched == index + 1, bonuses[..., index, None], 0)
+        return jnp.where(encoded.tokens[:, None] >= 0, scores + _COPY_PRIOR, IMPOSSIBLE)
 
 
-def guesses(reading: Reading, recent: Array, places: int = 1) -> Array:
-    """`[B, T * places, S]`: the length of the match that makes a source token `copy`'s guess.
+def copy_match_lengths(encoded: EncodedSource, recent: Array, places: int = 1) -> Array:
+    """Returns `[B, T * places, S]`: the length of the match by which `copy` would guess a token.
 
-    It is for each of that many places after each of the `recent[B, T, n]` tokens.
+    There is an entry for each source position, as the guess for each of the next `places` output
+    positions after each of the `recent[B, T, n]` tokens. It is 0 where nothing matches.
     """
-    lengths, size = match_lengths(reading.tokens, recent), reading.tokens.shape[1]
+    lengths, size = match_lengths(encoded.tokens, recent), encoded.tokens.shape[1]
     padded = jnp.pad(lengths, ((0, 0), (0, 0), (places, 0)))
     shifted = [padded[:, :, places - 1 - place :][:, :, :size] for place in range(places)]
     return jnp.stack(shifted, axis=2).reshape(len(lengths), -1, size)
 
 
-def _through(
+def _run_layers(
     layers: nnx.List,
     x: Array,
     context: Context,
     caches: tuple[Any, ...] | None = None,
     span: Span | None = None,
 ) -> tuple[Array, tuple[Any, ...]]:
-    """Runs `x[B, A, T, width]` through layers. A position sees earlier ones of its own block."""
+    """Runs `x[B, A, T, width]` through the layers.
+
+    A position sees the earlier ones of its block.
+    """
     blocks = x.reshape(-1, *x.shape[2:])
     view = View(Span.leading(all_live(blocks)) if span is None else span)
     outputs, caches = run_decoder(layers, blocks, view, caches, context)

@@ -1,4 +1,4 @@
-"""From a head's vectors to the tokens that they choose: of the shortlist, or of the source."""
+"""Turns the vectors of the attached drafter's heads into scores, and choices into tokens."""
 
 from typing import NamedTuple
 
@@ -6,33 +6,41 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from specdec_jax.drafters.attached.network import AttachedNetwork, Reading
+from specdec_jax.drafters.attached.network import AttachedNetwork, EncodedSource
 from specdec_jax.kernels.protocol import Dense
 from specdec_jax.models.sublayers import all_live
 
 
 class Scorer(NamedTuple):
+    """Scores the choices for a draft: each shortlist token, and then each source position."""
+
     network: AttachedNetwork
     output_layer: Dense
-    reading: Reading
+    encoded: EncodedSource
 
     def scores(self, x: Array, matched: Array, live: Array | None = None) -> Array:
-        """`[B, T, shortlist + S]`, given the lengths from `guesses`."""
-        network, live = self.network, all_live(x) if live is None else live
+        """Returns the scores `[B, T, shortlist + S]` of `x[B, T, width]`.
+
+        `matched[B, T, S]` comes from `copy_match_lengths`.
+        """
+        network = self.network
+        if live is None:
+            live = all_live(x)
         listed = network.kernels.linear(x, self.output_layer, live)
-        return jnp.concatenate([listed, network.source_scores(x, self.reading, matched)], axis=-1)
+        return jnp.concatenate([listed, network.source_scores(x, self.encoded, matched)], axis=-1)
 
     @property
     def every_token(self) -> Array:
-        """The token of each score."""
-        listed = jnp.tile(self.network.shortlist[...], (len(self.reading.tokens), 1))
-        return jnp.concatenate([listed, self.reading.tokens], axis=1)
+        """The token `[B, shortlist + S]` that each choice stands for."""
+        listed = jnp.tile(self.network.shortlist[...], (len(self.encoded.tokens), 1))
+        return jnp.concatenate([listed, self.encoded.tokens], axis=1)
 
     def tokens(self, choices: Array) -> Array:
+        """Returns the tokens for `choices[B, ...]`, which index the scores' last axis."""
         flat = choices.reshape(len(choices), -1)
         return jnp.take_along_axis(self.every_token, flat, 1, mode="clip").reshape(choices.shape)
 
     def likeliest(self, scores: Array, count: int) -> tuple[Array, Array]:
-        """The best tokens, and their chances as if there were no others."""
+        """Returns the `count` best tokens, and their probabilities as if there were no others."""
         best, choices = jax.lax.top_k(scores, min(count, scores.shape[-1]))
         return self.tokens(choices), jax.nn.softmax(best)

@@ -1,9 +1,9 @@
-"""The attached drafter's head that proposes a tree's paths, in two passes.
+"""The head of the attached drafter that proposes a tree's paths, in two passes.
 
-The first finds each place's likely tokens, knowing none of the drafts. The second takes every one
-of those candidates at once, and gives the chances of the token that would follow it.
+The first finds each position's likely tokens, knowing none of the drafts. The second takes all of
+those candidates at once, and scores the token that would follow each.
 
-Shapes: B sentences, A blocks in each (1 when decoding), k places in a block, C candidates.
+Shapes: B sequences, A blocks in each (1 when decoding), k positions in a block, C candidates.
 """
 
 from typing import Any
@@ -20,7 +20,7 @@ from specdec_jax.models.sublayers import Context, CrossAttention, Linear, Mlp, N
 
 
 class TreeHead(nnx.Module):
-    """It borrows the chain's keys and values for the source, so a chain pays nothing for it."""
+    """It reuses the chain's keys and values for the source, so it adds no cost to a chain."""
 
     def __init__(self, build: Builder, layer: LayerConfig, depth: int):
         width = layer.width
@@ -36,29 +36,35 @@ class TreeHead(nnx.Module):
         self.link_norm = Norm(build / "link_norm", layer)
 
     def places(self, hidden: Array, source: tuple[Any, Array]) -> tuple[Array, Array]:
-        """From `hidden[B, A, k, width]`: the states for `links`, and the vectors to score."""
-        blocks, (kv, lengths) = hidden.reshape(-1, *hidden.shape[2:]), source
-        view, context = (
-            View(Span.leading(all_live(blocks)), False),
-            Context((kv,) * len(self.layers), lengths),
-        )
+        """Runs the first pass over the masks' states `hidden[B, A, k, width]`.
+
+        `source` is the source's keys and values, and its lengths. The results have the shape of
+        `hidden`: they are the states that `links` starts from, and the vectors to score.
+        """
+        blocks = hidden.reshape(-1, *hidden.shape[2:])
+        kv, lengths = source
+        view = View(Span.leading(all_live(blocks)), causal=False)
+        context = Context((kv,) * len(self.layers), lengths)
         x = run_decoder(self.layers, blocks, view, None, context)[0][-1]
         return x.reshape(hidden.shape), self.norm(x, all_live(x)).reshape(hidden.shape)
 
     def links(
         self, places: tuple[Array, Array], embedded: Array, source: tuple[Any, Array]
     ) -> Array:
-        """`embedded[B, A, k - 1, C, width]` are candidates for all places but the last.
+        """Runs the second pass, and returns a vector that scores the position after each candidate.
 
-        Gives `[B, A * (k - 1) * C, width]`: for each, the vector that scores the next place.
+        `embedded[B, A, k - 1, C, width]` embeds the candidates of all positions but the last. The
+        result is `[B, A * (k - 1) * C, width]`.
         """
 
-        def spread(x: Array) -> Array:
+        def for_each_candidate(x: Array) -> Array:
             return jnp.broadcast_to(x, embedded.shape).reshape(len(x), -1, x.shape[-1])
 
         states, vectors = places
-        before = jnp.concatenate([spread(embedded), spread(vectors[:, :, :-1, None])], axis=-1)
+        before = jnp.concatenate(
+            [for_each_candidate(embedded), for_each_candidate(vectors[:, :, :-1, None])], axis=-1
+        )
         live = all_live(before)
-        x = self.link_input(before, live, onto=spread(states[:, :, 1:, None]))
+        x = self.link_input(before, live, onto=for_each_candidate(states[:, :, 1:, None]))
         x = self.cross(self.cross_norm(x, live), x, *source, live)
         return self.link_norm(self.mlp(self.mlp_norm(x, live), live, onto=x), live)

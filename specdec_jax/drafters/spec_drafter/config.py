@@ -1,4 +1,4 @@
-"""The settings of a run that trains the Spec-Drafter. Imports no JAX."""
+"""The settings of a run that trains the Spec-Drafter. This module imports no JAX."""
 
 import dataclasses
 from typing import Annotated, ClassVar, Literal
@@ -13,9 +13,9 @@ from specdec_jax.options.training import (
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class SpecDrafterConfig(DrafterConfig):
-    """The defaults are the paper's, but for the size of a batch and of the shortlist."""
+    """The defaults are the paper's, except for the sizes of a batch and of the shortlist."""
 
-    SLOTS_FOR_A_BLOCK = 4  # its encoder is costly, so each pass of it should serve many blocks
+    SLOTS_FOR_A_BLOCK = 4  # Its encoder is costly, so each pass should serve many blocks.
     COPIED = ("encoder.", "embedding.weight")
     DERIVED_SIZES: ClassVar = {"embedding_scale": float}
 
@@ -34,14 +34,14 @@ class SpecDrafterConfig(DrafterConfig):
     encoder_depth: Annotated[int, LAYER_COUNTS] = 12
     """The layers of its encoder, which starts as the verifier's."""
     encoder_rate: Annotated[float, Range(0, 1)] = 1.0
-    """The share of the learning rate that the encoder and the embeddings get."""
+    """The fraction of the learning rate that the encoder and the embeddings get."""
     depth: Annotated[int, LAYER_COUNTS] = 2
     """The layers of its decoder."""
     dropout: Annotated[float, FRACTIONS] = 0.1
-    """The share of each sublayer's output that is dropped."""
+    """The fraction of each sublayer's output that is dropped."""
     label_smoothing: Annotated[float, FRACTIONS] = 0.1
-    """The share of each target's probability that is spread over the shortlist."""
+    """The fraction of each target's probability that is spread over the shortlist."""
     glancing: Annotated[float, FRACTIONS] = 0.5
-    """Masks revealed for each that a first pass got wrong, at the start of the run."""
+    """At the start of the run: the masks that are revealed for each that a first pass got wrong."""
     glancing_end: Annotated[float, FRACTIONS] = 0.3
     """The value of --glancing at the end of the run."""

@@ -1,4 +1,4 @@
-"""The Spec-Drafter, as the loop sees it."""
+"""The `Drafter` that runs a trained Spec-Drafter network."""
 
 from typing import Any
 
@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from specdec_jax.drafters.lattice import CANDIDATES, likeliest_paths, tree_of
-from specdec_jax.drafters.parts import share_of_a_step
+from specdec_jax.drafters.lattice import CANDIDATES, likeliest_paths, tree_from_paths
+from specdec_jax.drafters.parts import relative_cost
 from specdec_jax.drafters.protocol import Progress, Tree
 from specdec_jax.drafters.spec_drafter.network import MASK, Prefix, SpecDrafterNetwork
 from specdec_jax.kernels.protocol import Dense, Span
@@ -24,27 +24,37 @@ class SpecDrafter:
     def block_size(self) -> int:
         return self.network.config.block_size
 
-    max_block_size = block_size
+    @property
+    def max_block_size(self) -> int:
+        return self.block_size
 
     def start(self, verifier: Verifier, source: Source, memory: Array, slots: int) -> Prefix:
-        """Its state is the output so far. The start token's slot stays empty."""
+        """Encodes the sources. Its KV cache starts empty, since it never reads the start token."""
         return self.network.begin(source, slots)
 
     def costs(self, verifier: Any) -> tuple[float, float]:
-        layers = share_of_a_step(self.network.layers, verifier)
-        return 2 * layers * self.block_size, share_of_a_step(self.output_layer, verifier)
+        """Returns its arithmetic for a block and for each draft, over a verifier position's.
+
+        Its layers run twice in a step: over the masks, and over the tokens that were accepted.
+        """
+        layers = relative_cost(self.network.layers, verifier)
+        return 2 * layers * self.block_size, relative_cost(self.output_layer, verifier)
 
     def draft(self, verifier: Verifier, state: Prefix, progress: Progress, k: int) -> Array:
         best = self.network.kernels.argmax(self._logits(state, progress, k))
         return self.network.shortlist[best]
 
     def draft_tree(self, verifier: Verifier, state: Prefix, progress: Progress, size: int) -> Tree:
-        """Its places are independent, so a candidate is as likely after one token as another."""
+        """Returns the likeliest paths through the best tokens of each position.
+
+        A candidate's probability does not depend on the token before it, since all are predicted at
+        once.
+        """
         logits = self._logits(state, progress, min(size, self.block_size))
         count = min(CANDIDATES, logits.shape[2])
-        chances, best = jax.lax.top_k(jax.nn.log_softmax(logits), count)
-        tokens, chances = self.network.shortlist[best], chances[:, :, None].repeat(count, 2)
-        return tree_of(likeliest_paths(tokens, chances, size))
+        logprobs, best = jax.lax.top_k(jax.nn.log_softmax(logits), count)
+        after_any_token = logprobs[:, :, None].repeat(count, axis=2)
+        return tree_from_paths(likeliest_paths(self.network.shortlist[best], after_any_token, size))
 
     def _logits(self, state: Prefix, progress: Progress, k: int) -> Array:
         # Masks see each other, so it fills as many as it was trained with, whatever k is.
@@ -54,9 +64,10 @@ class SpecDrafter:
 
     def observe(self, state: Prefix, states: Array, before: Progress, after: Progress) -> Prefix:
         span = Span(before.cursor + 1, after.cursor - before.cursor)
-        places = span.start[:, None] + jnp.arange(states.shape[1])
-        settled = jnp.take_along_axis(after.tokens, places, axis=1, mode="clip")
-        return self.network.extend(state, settled, span)
+        block_length = states.shape[1]
+        positions = span.start[:, None] + jnp.arange(block_length)
+        accepted = jnp.take_along_axis(after.tokens, positions, axis=1, mode="clip")
+        return self.network.extend(state, accepted, span)
 
 
 def as_drafter(network: SpecDrafterNetwork, verifier: Verifier) -> SpecDrafter:

@@ -1,10 +1,11 @@
-"""The network of the paper's Spec-Drafter: an encoder-decoder that shares nothing with the model.
+"""The network of the Spec-Drafter (Xia et al., arXiv 2203.16487), a separate encoder-decoder.
 
-A deep encoder reads the source once. A shallow decoder sees the settled prefix and then k masks,
-and fills them all in one pass. Masks see the prefix and each other, and the prefix sees only what
-came before it, so its keys and values are cached when decoding and shared by blocks in training.
+It reads nothing of the verifier as it drafts. A deep encoder reads the source once. A shallow
+decoder sees the accepted prefix and then k masks, and predicts them all in one pass. Masks see the
+prefix and each other, and the prefix sees only what came before it. So the prefix's keys and values
+are cached when decoding, and are computed once for all of a sequence's blocks in training.
 
-Shapes: B sentences, A blocks in each (1 when decoding), k masks in a block.
+Shapes: B sequences, A blocks in each (1 when decoding), k masks in a block.
 """
 
 import dataclasses
@@ -20,26 +21,32 @@ from specdec_jax.kernels.protocol import Dense, Span
 from specdec_jax.kernels.xla import unit_rms
 from specdec_jax.models.builder import Builder, dense_of
 from specdec_jax.models.config import LayerConfig, ModelConfig, StackConfig
-from specdec_jax.models.layers import DecoderLayer, Dropout, EncoderLayer, keep_all, run_decoder
+from specdec_jax.models.layers import DecoderLayer, Dropout, EncoderLayer, no_dropout, run_decoder
 from specdec_jax.models.protocol import Source
 from specdec_jax.models.sublayers import Context, Linear, Norm, View, all_live
 from specdec_jax.models.transformer import Stack
 
-POSITIONS = 1024  # later places share the last one
-MASK = -1
+POSITIONS = 1024  # Later positions reuse the last one's embedding.
+MASK = -1  # This token id stands for a mask.
 
 
 @dataclasses.dataclass(frozen=True)
 class SpecDrafterShape:
+    """The sizes of the network, as a drafter's card stores them."""
+
     block_size: int
     shortlist: int  # the number of tokens that it can draft
     encoder_depth: int
-    depth: int  # the decoder's
-    embedding_scale: float  # our embeddings are the model's scaled down; the encoder undoes that
+    depth: int  # the number of decoder layers
+    # The encoder multiplies the embeddings by this, which gives the inputs of the verifier's
+    # encoder.
+    embedding_scale: float
 
 
 @flax.struct.dataclass
 class Prefix:
+    """The drafter's state: the keys and values of the source, and of the accepted output."""
+
     context: Context
     cache: tuple[Any, ...]  # each decoder layer's keys and values
 
@@ -49,14 +56,20 @@ class SpecDrafterNetwork(nnx.Module):
         """The encoder has the model's kind of layer, so that it can start as a copy."""
         self.config = config
         self.kernels = build.kernels
-        outer, width = model.encoder.layer, model.width
-        layer = LayerConfig(width, outer.heads, outer.head_dim, outer.mlp_dim, activation="gelu")
+        encoder_layer, width = model.encoder.layer, model.width
+        layer = LayerConfig(
+            width,
+            encoder_layer.heads,
+            encoder_layer.head_dim,
+            encoder_layer.mlp_dim,
+            activation="gelu",
+        )
         self.shortlist = build.frozen("shortlist", (config.shortlist,), "zeros", jnp.int32)
         self.embedding = Linear(build / "embedding", (model.vocab_size, width), ("vocab", "embed"))
         self.encoder = Stack(
             build / "encoder",
             dataclasses.replace(model, embedding_scale=config.embedding_scale),
-            StackConfig(config.encoder_depth, outer),
+            StackConfig(config.encoder_depth, encoder_layer),
             EncoderLayer,
         )
         self.positions = build.param("positions", (POSITIONS, width), (None, "embed"), "normal")
@@ -67,7 +80,7 @@ class SpecDrafterNetwork(nnx.Module):
         self.norm = Norm(build / "norm", layer)
         self.output_bias = build.param("output_bias", (config.shortlist,), ("vocab",), "zeros")
 
-    def begin(self, source: Source, slots: int, drop: Dropout = keep_all) -> Prefix:
+    def begin(self, source: Source, slots: int, drop: Dropout = no_dropout) -> Prefix:
         """Encodes the sources, with room for a prefix of `slots` tokens and a block after it."""
         memory = self.encoder.encode(self.embedding.rows(source.ids), source.lengths, drop)
         memory = unit_rms(memory) + self._positions(jnp.arange(memory.shape[1]))
@@ -77,27 +90,32 @@ class SpecDrafterNetwork(nnx.Module):
             tuple(layer.attention.zeros(batch, slots) for layer in self.layers),
         )
 
-    def extend(self, prefix: Prefix, tokens: Array, span: Span, drop: Dropout = keep_all) -> Prefix:
-        """The prefix with `tokens[B, T]` at `span.start` onward."""
+    def extend(
+        self, prefix: Prefix, tokens: Array, span: Span, drop: Dropout = no_dropout
+    ) -> Prefix:
+        """Returns the prefix with `tokens[B, T]` added, from `span.start` on."""
         x = drop(self._embed(tokens, span.start))
         _, cache = run_decoder(self.layers, x, View(span), prefix.cache, prefix.context, drop)
         return Prefix(prefix.context, cache)
 
-    def fill(self, prefix: Prefix, tokens: Array, cursor: Array, drop: Dropout = keep_all) -> Array:
-        """Hidden states `[B, A * k, width]` for `tokens[B, A, k]`, after each `cursor[B, A]`.
+    def fill(
+        self, prefix: Prefix, tokens: Array, cursor: Array, drop: Dropout = no_dropout
+    ) -> Array:
+        """Returns the hidden states `[B, A * k, width]` of the blocks that follow `cursor[B, A]`.
 
-        The tokens are MASK, except those that glancing reveals.
+        `tokens[B, A, k]` are MASK, except those that glancing reveals in training.
         """
         batch, blocks, k = tokens.shape
         x = drop(self._embed(tokens.reshape(-1, k), cursor.ravel() + 1))
         view = View(Span(cursor.ravel() + 1, all_live(x)), causal=False)
+        # Each block gets a copy of the prefix's cache. The layers group the blocks by source again.
         cache = jax.tree.map(lambda part: part.repeat(blocks, axis=0), prefix.cache)
         outputs, _ = run_decoder(self.layers, x, view, cache, prefix.context, drop)
         x = outputs[-1].reshape(batch, blocks * k, -1)
         return self.norm(x, all_live(x))
 
     def output_layer(self) -> Dense:
-        """It scores the shortlist."""
+        """Returns the layer that scores the shortlist."""
         rows, dtype = self.embedding.rows(self.shortlist[...]), self.embedding.weight.dtype
         return dense_of(self.kernels, rows, dtype, self.output_bias[...])
 
@@ -109,8 +127,8 @@ class SpecDrafterNetwork(nnx.Module):
         x = jnp.where(tokens[..., None] == MASK, self.mask[...], embedded)
         return x * x.shape[-1] ** 0.5 + self._positions(start[:, None] + jnp.arange(x.shape[1]))
 
-    def _positions(self, places: Array) -> Array:
-        return self.positions[...].at[places].get(mode="clip")
+    def _positions(self, positions: Array) -> Array:
+        return self.positions[...].at[positions].get(mode="clip")
 
 
 def build(builder: Builder, shape: dict[str, Any], model: ModelConfig) -> SpecDrafterNetwork:

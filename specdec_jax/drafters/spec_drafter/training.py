@@ -1,4 +1,4 @@
-"""How the Spec-Drafter starts, and what it is trained to do."""
+"""The initial weights and the loss of the Spec-Drafter, which is the independent drafter."""
 
 import functools
 
@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from specdec_jax.drafters.parts import TextStatistics, shortlist_places, waves
+from specdec_jax.drafters.parts import TextStatistics, position_embeddings, shortlist_indices
 from specdec_jax.drafters.spec_drafter.config import SpecDrafterConfig
 from specdec_jax.drafters.spec_drafter.network import (
     MASK,
@@ -18,14 +18,14 @@ from specdec_jax.drafters.spec_drafter.network import (
 from specdec_jax.errors import option, require
 from specdec_jax.kernels.protocol import Span
 from specdec_jax.kernels.xla import XlaKernels
-from specdec_jax.models.batch import Batch
+from specdec_jax.models.batch import NO_TOKEN, Batch
 from specdec_jax.models.builder import Builder, Fill, Shape, random_weights
 from specdec_jax.models.config import ModelConfig
-from specdec_jax.models.layers import Dropout, keep_all
+from specdec_jax.models.layers import Dropout, no_dropout
 from specdec_jax.models.network import Network
 from specdec_jax.models.regularization import dropout, smoothed_cross_entropy
 from specdec_jax.models.sublayers import Linear
-from specdec_jax.sharding import whole
+from specdec_jax.sharding import to_host
 
 
 def check_model(model: ModelConfig) -> None:
@@ -36,7 +36,7 @@ def check_model(model: ModelConfig) -> None:
         f"an independent drafter needs one vocabulary for both languages; {advice}",
     )
     require(
-        model.network is None,
+        model.network is None,  # Only an architecture other than `EncoderDecoder` names one.
         f"an independent drafter cannot copy the encoder of this architecture; {advice}",
     )
 
@@ -49,18 +49,19 @@ def shape_of(
 
 
 def new_network(
-    config: SpecDrafterConfig, verifier: Network, text: TextStatistics
+    config: SpecDrafterConfig, verifier: Network, statistics: TextStatistics
 ) -> SpecDrafterNetwork:
-    """The verifier's embeddings and encoder, under a random decoder."""
-    shortlist = text.shortlist(config.shortlist, copying=False)
-    table, width = _plain(verifier.source_embedding or verifier.embedding), verifier.config.width
-    # T5's embeddings are so large that this learning rate could not move them, so they are scaled.
+    """Returns a network with a copy of the verifier's embeddings and encoder, and a new decoder."""
+    shortlist = statistics.shortlist(config.shortlist, copying=False)
+    table = _matrix_of(verifier.source_embedding or verifier.embedding)
+    width = verifier.config.width
+    # The embeddings are scaled to unit length. T5's are otherwise too large for updates to move.
     scale = float(np.sqrt(np.mean(table[shortlist] ** 2) * width))
     given = {
         "shortlist": shortlist,
-        "output_bias": np.log(text.frequencies[shortlist]),
+        "output_bias": np.log(statistics.frequencies[shortlist]),
         "embedding.weight": table / scale,
-        "positions": np.asarray(waves(jnp.arange(POSITIONS), width)),
+        "positions": np.asarray(position_embeddings(jnp.arange(POSITIONS), width)),
     }
     random = random_weights(config.seed, gain=0.5)
 
@@ -73,33 +74,37 @@ def new_network(
     return SpecDrafterNetwork(Builder(fetch, XlaKernels()), shape, verifier.config)
 
 
-def _plain(linear: Linear) -> np.ndarray:
-    return whole(linear.rows(jnp.arange(linear.columns)))
+def _matrix_of(linear: Linear) -> np.ndarray:
+    """Returns a layer's matrix as `[out, in]`, whatever layout its kernels keep it in."""
+    return to_host(linear.rows(jnp.arange(linear.columns)))
 
 
 def _from_encoder(verifier: Network, name: str, shape: Shape, depth: int) -> np.ndarray:
-    """A weight of a `depth`-layer encoder that computes what the verifier's does.
+    """Returns one weight of a `depth`-layer encoder that computes what the verifier's does.
 
-    A deeper one repeats each layer, and a repeat starts by adding nothing. A shallower one takes
-    evenly spaced layers, and so cannot be the same.
+    A deeper encoder repeats each of the verifier's layers, and a repeat starts with zeros in its
+    output matrices. A shallower one takes evenly spaced layers, and so computes something else.
     """
     *path, leaf = name.split(".")
     stack = verifier.config.encoder
     owner: object = verifier
     if path[1:2] == ["layers"]:
         index, path = int(path[2]), path[3:]
-        before, own, after = (i * stack.depth // depth for i in (index - 1, index, index + 1))
-        owner = verifier.encoder.layers[own]
-        if before == own and path[-1] in ("out", "down"):
+        # These are the verifier's layers that this layer and its two neighbours are copies of.
+        before, current, after = (i * stack.depth // depth for i in (index - 1, index, index + 1))
+        owner = verifier.encoder.layers[current]
+        is_output_projection = path[-1] in ("out", "down")  # This is of attention, or of the MLP.
+        if before == current and is_output_projection:
             return np.zeros(shape, np.float32)
-        # Where the norm follows the sum, its gain and offset must apply once in a run of repeats.
-        spare = {"attention_norm": before == own, "mlp_norm": after == own}
-        if not stack.layer.norm_first and spare.get(path[0]):
+        # With post-norm layers, a run of repeats must apply each norm's gain and offset only once:
+        # the attention norm's in its first layer, and the MLP norm's in its last.
+        is_repeated_norm = {"attention_norm": before == current, "mlp_norm": after == current}
+        if not stack.layer.norm_first and is_repeated_norm.get(path[0]):
             return np.ones(shape, np.float32) if leaf == "weight" else np.zeros(shape, np.float32)
     module = functools.reduce(getattr, path, owner)
     if isinstance(module, Linear) and leaf == "weight":
-        return _plain(module)
-    return whole(getattr(module, leaf)[...])
+        return _matrix_of(module)
+    return to_host(getattr(module, leaf)[...])
 
 
 def loss(
@@ -111,23 +116,29 @@ def loss(
     key: Array,
     spent: float,
 ) -> tuple[Array, Array]:
-    """The smoothed cross-entropy summed over the masks that glancing left, and their number."""
-    k, (glance_key, drop_key) = network.config.block_size, jax.random.split(key)
+    """Returns the summed cross-entropy of the masked targets, and their number.
+
+    It uses glancing (Qian et al., 2021): a first pass predicts every mask, and the more it gets
+    wrong, the more targets are revealed as inputs and left out of the loss. That ratio changes with
+    `spent`, the fraction of the run that has passed. Every kind's loss takes these arguments.
+    """
+    k = network.config.block_size
+    glance_key, drop_key = jax.random.split(key)
     drop, output = dropout(drop_key, config.dropout), jnp.asarray(batch.output)
     prefix = network.begin(batch.source, 1 + output.shape[1], drop)
-    span = Span(jnp.ones(len(output), jnp.int32), (output >= 0).sum(1, dtype=jnp.int32))
+    span = Span(jnp.ones(len(output), jnp.int32), (output != NO_TOKEN).sum(1, dtype=jnp.int32))
     prefix = network.extend(prefix, output.clip(0), span, drop)
-    tokens, rows = batch.around(0, k), network.output_layer()
-    targets = shortlist_places(network.shortlist[...], tokens, verifier.vocab_size)
+    tokens, output_layer = batch.around(0, k), network.output_layer()
+    targets = shortlist_indices(network.shortlist[...], tokens, verifier.vocab_size)
     scored = targets >= 0
 
     def logits(inputs: Array, drop: Dropout) -> Array:
         hidden = network.fill(prefix, inputs, jnp.asarray(batch.cursor), drop)
-        return network.logits(hidden, rows).reshape(*tokens.shape, -1)
+        return network.logits(hidden, output_layer).reshape(*tokens.shape, -1)
 
     inputs = jnp.full_like(tokens, MASK)
     if config.glancing or config.glancing_end:
-        wrong = jax.lax.stop_gradient(logits(inputs, keep_all)).argmax(-1) != targets
+        wrong = jax.lax.stop_gradient(logits(inputs, no_dropout)).argmax(-1) != targets
         ratio = config.glancing + (config.glancing_end - config.glancing) * spent
         revealed = glance(glance_key, wrong, scored, ratio)
         inputs, scored = jnp.where(revealed, tokens, MASK), scored & ~revealed
@@ -136,7 +147,8 @@ def loss(
 
 
 def glance(key: Array, wrong: Array, scored: Array, ratio: float) -> Array:
-    """Picks, at random among a block's scored masks, `ratio` times as many as were wrong."""
+    """Returns the masks to reveal: `ratio` times as many as were wrong, at random in each block."""
     count = jnp.floor((wrong & scored).sum(-1, keepdims=True) * ratio)
-    order = jnp.where(scored, jax.random.uniform(key, scored.shape), 2)
-    return order.argsort(-1).argsort(-1) < count
+    draws = jnp.where(scored, jax.random.uniform(key, scored.shape), jnp.inf)
+    ranks = draws.argsort(-1).argsort(-1)
+    return ranks < count

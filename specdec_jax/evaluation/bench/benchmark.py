@@ -21,7 +21,7 @@ from specdec_jax.evaluation.bench.timing import (
 from specdec_jax.files.examples import Example
 from specdec_jax.options.decoding import DecodeOptions
 
-# Between turns: the peers' OpenMP threads spin for up to 0.2 s, and would slow the next system.
+# The peers' OpenMP threads spin for up to 0.2 s after a turn, and would slow the next system.
 _PAUSE_SECONDS = 0.25
 
 

@@ -8,6 +8,7 @@ import concurrent.futures
 import contextlib
 import dataclasses
 import json
+import math
 import multiprocessing
 import os
 import statistics
@@ -31,11 +32,13 @@ if TYPE_CHECKING:
 Batch = list[list[int]]
 # It takes batches of source ids and, to score them, of target ids. It returns all the output ids.
 Decode = Callable[[list[Batch], list[Batch] | None], Batch]
-Threads = tuple[int, int]  # CTranslate2's `inter_threads` and `intra_threads`
+Threads = tuple[int, int]  # These are CTranslate2's `inter_threads` and `intra_threads`.
 
 
 @dataclasses.dataclass(frozen=True)
 class PeerJob:
+    """Our job's settings in a form that can be sent to a peer's process."""
+
     model: str
     revision: str | None
     tokenizer: Tokenizer
@@ -43,8 +46,8 @@ class PeerJob:
     frame: Frame
     source_limit: int
     batch_size: int
-    rules: dict[str, Any]  # the fields of Rules
-    caps: list[int]  # by the source's length
+    rules: dict[str, Any]  # These are the fields of `Rules`.
+    caps: list[int]  # The cap on new tokens for each length of source.
     target_frame: Frame
     search: dict[str, Any]  # The settings of beam search or sampling, in transformers' names.
 
@@ -87,12 +90,14 @@ class PeerJob:
 
 @contextlib.contextmanager
 def start_peers(job: PeerJob, int8: bool, sample: list[Example]) -> Iterator[dict[str, System]]:
-    """CTranslate2 runs in our type and in int8, each with its best threads for the `sample`."""
+    """Starts the peers. CTranslate2 runs in our type and in int8, with its best threads."""
     types = {"ctranslate2": "int8" if int8 else "float32"}
-    types |= {} if int8 else {"ctranslate2-int8": "int8"}
+    if not int8:
+        types["ctranslate2-int8"] = "int8"
     with contextlib.ExitStack() as stack:
         folder, peers = stack.enter_context(tempfile.TemporaryDirectory()), dict[str, System]()
-        # Converting and trying threads have a process apart, or they would count as its memory.
+        # Converting and trying threads happen in another process, or they would count as its
+        # memory.
         with explained(f"CTranslate2 cannot load {job.model}"), _process() as helper:
             helper.submit(_convert, job, folder).result()
             for name, dtype in types.items():
@@ -106,7 +111,7 @@ def start_peers(job: PeerJob, int8: bool, sample: list[Example]) -> Iterator[dic
 
 
 def random_step_seconds(config: dict[str, Any], source: int, steps: int, repeats: int) -> float:
-    """transformers' greedy step at batch 1, for a model of this config with random weights."""
+    """Times a greedy step of transformers at batch 1, for this config with random weights."""
     with explained("transformers failed"), _process() as process:
         return process.submit(_random_step_seconds, config, source, steps, repeats).result()
 
@@ -179,13 +184,14 @@ def _convert(job: PeerJob, folder: str) -> None:
 
 
 def _best_threads(job: PeerJob, folder: str, dtype: str, sample: list[Example]) -> Threads:
-    """It tries all the cores and half of them, since two may be threads of one physical core.
+    """Returns the split of the cores with which CTranslate2 decodes the sample fastest.
 
-    Each of `inter_threads` decodes a batch of its own. Batch 1 means one source at a time.
+    It tries all the cores and half of them, since two may be threads of one physical core. Each of
+    `inter_threads` decodes a batch of its own, which batch 1 does not allow.
     """
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     totals = {cores or 1, max((cores or 1) // 2, 1)}
-    batches = -(-len(sample) // job.batch_size) if job.batch_size > 1 else 1
+    batches = math.ceil(len(sample) / job.batch_size) if job.batch_size > 1 else 1
 
     def seconds(threads: Threads) -> float:
         _load(_ctranslate2, job, folder, dtype, threads)
@@ -208,7 +214,7 @@ def _ctranslate2(job: PeerJob, folder: str, dtype: str, threads: Threads) -> Dec
     last = list(rules["forced_last"][:1])
     # For mBART-cc25 it has no start token, and takes the language from the target's prefix.
     startless = json.loads(Path(folder, "config.json").read_bytes())["decoder_start_token"] is None
-    start = [rules["start_token"]] * startless
+    start = [rules["start_token"]] if startless else []
     first = [pieces[token] for token in [*start, *rules["forced_first"][:1]]]
     # It has dropped opus-mt's last token, <pad>, so that token needs no ban.
     words = [*((token,) for token in rules["suppressed"]), *rules["bad_words"]]

@@ -22,11 +22,11 @@ class Spread:
 @dataclasses.dataclass(frozen=True)
 class Figures:
     tokens: int
-    seconds: list[float]  # of each pass
+    seconds: list[float]  # The time of each pass.
     decoder_seconds: list[float] | None
     tokens_per_second: Spread
     tokens_per_step: float
-    identical: float  # The share of outputs whose ids are those that we give with no drafts.
+    identical: float  # The fraction of outputs with the ids that we give with no drafts.
     peak_bytes: int
     compile_seconds: float | None
     threads: tuple[int, int] | None
@@ -46,7 +46,7 @@ class Ratio:
 class Report:
     machine: dict[str, str | int | None]
     sources: int
-    block_size: int  # the most used
+    block_size: int  # The draft length that most steps used.
     steps_by_block_size: dict[int, int]
     weight_bytes: int
     systems: dict[str, Figures]

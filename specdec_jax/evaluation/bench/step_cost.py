@@ -33,29 +33,30 @@ from specdec_jax.runtime.engine import Engine
 from specdec_jax.runtime.scheduler import Plan, Scheduler
 from specdec_jax.sharding import Layout, make_mesh
 
-STEPS, _CAP = 32, 256  # the steps that are timed together, and the slots for the output
-_PROBE_SHAPE = (1 << 17, 1024)  # half a gigabyte, which no cache holds
+STEPS = 32  # This many steps are timed together.
+_CAP = 256  # The cap on new tokens, which sets the size of the KV cache.
+_PROBE_SHAPE = (1 << 17, 1024)  # This is half a gigabyte, which no processor's cache holds.
 
 
 @dataclasses.dataclass(frozen=True)
 class Cost:
     batch_size: int
     block_size: int
-    milliseconds: float  # to draft and verify
-    verify: float  # these two in greedy steps
+    milliseconds: float  # The time to draft and verify.
+    verify: float  # This and the next are in greedy steps.
     draft_and_verify: float
-    bandwidth_share: float  # the time to read the verifier's weights, over the verify step's
+    bandwidth_share: float  # The time to read the verifier's weights, over that of verifying.
 
 
 @dataclasses.dataclass(frozen=True)
 class Costs:
-    bandwidth: float  # bytes a second, of one device
-    weight_bytes: int  # that one device reads in a step
+    bandwidth: float  # One device's memory bandwidth, in bytes a second.
+    weight_bytes: int  # The weights that one device reads in a step.
     rows: list[Cost]
 
 
 @flax.struct.dataclass
-class _Free:
+class _FreeDrafter:
     """A drafter that costs nothing, so that a step's time is the verifier's alone."""
 
     block_size, max_block_size = 1, None
@@ -84,9 +85,17 @@ def step_costs(
     repeats: int,
     tree: bool = False,
 ) -> Costs:
-    """`sizes` are the batch sizes and the block sizes. `kind` is the drafter's.
+    """Times a step for each batch size and draft size.
 
-    With `tree`, the block sizes are those of trees.
+    Args:
+        shape: A named shape, or a checkpoint whose config is used.
+        options: The type of the weights, and the mesh.
+        kernels: The kernels to run on.
+        kind: The kind of drafter.
+        sizes: The batch sizes, and the draft sizes.
+        source_tokens: The length of each source.
+        repeats: The timed passes, of which the median is taken.
+        tree: Whether the drafts are trees, and not chains.
     """
     layout, (config, _) = Layout(make_mesh(options.mesh)), import_model(ConfigOnly(shape))
     dtype = jnp.dtype(options.quantize or options.dtype)
@@ -96,17 +105,17 @@ def step_costs(
     verifier = verifier.with_screen()
     run = default_config(kind) if tree else default_config(kind, block_size=max(sizes[1]))
     drafter = untrained_drafter(Builder(random_weights(1), kernels, jnp.bfloat16), run, verifier)
-    free, real = Engine(verifier, _Free(), layout), Engine(verifier, drafter, layout)
+    free, real = Engine(verifier, _FreeDrafter(), layout), Engine(verifier, drafter, layout)
     source = np.random.default_rng(0).integers(config.vocab_size, size=source_tokens).tolist()
 
     def seconds(engine: Engine, batch_size: int, k: int) -> float:
-        """Between two looks at the same rows, so that the encoder's time is left out."""
+        """Returns a step's time, from between two snapshots so that the encoder is left out."""
         plan = Plan(shard_batch_size(batch_size, layout.data), Drafts(k, tree and k > 0))
         requests = [Request(number, source) for number in range(plan.batch_size * layout.data)]
         scheduler = Scheduler(engine, Policy(Rules(_CAP)))
-        looks = filter(None, scheduler.decode(requests, plan, every=STEPS))
-        first, began = next(looks), time.perf_counter()
-        second, seconds = next(looks), time.perf_counter() - began
+        snapshots = filter(None, scheduler.decode(requests, plan, every=STEPS))
+        first, began = next(snapshots), time.perf_counter()
+        second, seconds = next(snapshots), time.perf_counter() - began
         return seconds / (second[0][1].steps - first[0][1].steps)
 
     read, bandwidth, costs = _bytes_of_a_step(verifier), _bandwidth(kernels), []
@@ -125,13 +134,12 @@ def _bytes_of_a_step(verifier: Network) -> int:
         return sum(leaf.addressable_shards[0].data.nbytes for leaf in jax.tree.leaves(tree))
 
     layers = verifier.decoder.layers
-    return size([layers, verifier.screen or verifier.output_matrix]) - size(
-        [layer.cross.kv for layer in layers]
-    )
+    used_once_for_a_source = [layer.cross.kv for layer in layers]
+    return size([layers, verifier.screen or verifier.output_matrix]) - size(used_once_for_a_source)
 
 
 def _bandwidth(kernels: Kernels) -> float:
-    """The fastest of several ways to read a large array: XLA's sums, and our one-row product."""
+    """Returns the bytes a second at which XLA's sums, or else our product, read a large array."""
     weights = jax.jit(lambda: kernels.lay_out(jnp.ones(_PROBE_SHAPE, "float32"), (None, None))[0])()
     row, live = jnp.ones((1, 1, _PROBE_SHAPE[1]), "float32"), jnp.ones(1, jnp.int32)
     readers: list[Callable[[Array], Array]] = [

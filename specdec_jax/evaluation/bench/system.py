@@ -12,14 +12,14 @@ from specdec_jax.files.examples import Example
 
 @dataclasses.dataclass(frozen=True)
 class Run:
-    """Some texts decoded: from text to text, tokenizer included."""
+    """The outputs and the time of decoding some texts, tokenizer included."""
 
     ids: list[list[int]]
     tokens: int  # This and `steps` leave out any target prefix.
     steps: int
     seconds: float
-    decoder_seconds: float | None  # None if the system does not tell
-    accepted: Sequence[int] = ()  # the drafts accepted in each step
+    decoder_seconds: float | None  # This is None if the system does not report it.
+    accepted: Sequence[int] = ()  # The number of drafts accepted in each step.
 
 
 class System(Protocol):
@@ -35,8 +35,8 @@ class System(Protocol):
 
 
 def peak_resident_bytes() -> int:
-    """The most memory that this process has held."""
-    if sys.platform == "linux":  # where getrusage also counts what the parent held when it forked
+    """Returns the most memory that this process has held."""
+    if sys.platform == "linux":  # There, getrusage also counts what the parent held when it forked.
         status = Path("/proc/self/status").read_text()
         return int(status.partition("VmHWM:")[2].split()[0]) * 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

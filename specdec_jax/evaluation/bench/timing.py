@@ -23,8 +23,8 @@ from specdec_jax.sharding import Layout
 from specdec_jax.text.tokenizer import Encoded
 
 Name = TypeVar("Name", bound=Hashable)
-_TURNS = 10  # in each pass
-# A turn holds at least this many batches, or most of its steps would have idle rows.
+_TURNS = 10  # A pass over the sources is cut into about this many turns.
+# A turn holds at least this many batches, or most of its steps would have idle batch slots.
 _FEWEST_BATCHES = 4
 
 
@@ -48,6 +48,8 @@ class KeptRuns(Protocol):
 
 
 class Ours:
+    """One of our ways to decode, as a `System` to time."""
+
     threads = None
 
     def __init__(self, make_job: MakeJob, options: DecodeOptions, scoring: bool = False):
@@ -78,7 +80,7 @@ class Ours:
         )
 
     def peak_bytes(self) -> int:
-        """The accelerator's peak, or else the process's. Our systems cannot be told apart in it."""
+        """Returns the accelerator's or the process's peak, which covers all of our systems."""
         device = jax.local_devices()[0].memory_stats()
         return device["peak_bytes_in_use"] if device else peak_resident_bytes()
 

@@ -15,25 +15,26 @@ _COLLECTIVES = ("all-gather", "all-reduce", "all-to-all", "collective-permute", 
 _TO_THE_HOST = re.compile(
     r'is_host_transfer=true|custom_call_target="[^"]*callback| (in|out)feed\('
 )
-_FREE = ("parameter", "constant", "tuple", "get-tuple-element", "bitcast")  # they launch nothing
+# These operations launch no kernel.
+_FREE = ("parameter", "constant", "tuple", "get-tuple-element", "bitcast")
 # These write in place, or compute something else that happens to have a cache's shape.
 _NO_COPY = {"scatter", "dynamic-update-slice", "reduce", "dot", "custom-call", "exponential"}
 _MOVING = {"copy", "transpose", "fusion", *_FREE}
 _MOST_PADDING = 16
-STEPS = "/steps/while"  # the end of the name of the loop whose iterations are decoding's steps
+STEPS = "/steps/while"  # This ends the name of the loop whose iterations are decoding's steps.
 
 
 @dataclasses.dataclass(frozen=True)
 class Collective:
     kind: str
-    result: str  # on each chip, as in f32[8,8,512]
-    count: int  # places in the program; those in an inner loop run more than once
+    result: str  # Its type and shape on each chip, as in f32[8,8,512].
+    count: int  # How often it is in the program. One in an inner loop runs more often.
 
 
 @dataclasses.dataclass(frozen=True)
 class Contents:
     collectives: list[Collective]
-    loops: list[str]  # each by the name of the JAX operation that it came from
+    loops: list[str]  # Each has the name of the JAX operation that it came from.
     host_callbacks: int
 
 
@@ -52,7 +53,7 @@ class Instruction(NamedTuple):
 
 
 class Program:
-    """Its figures are of one step if it decodes, and otherwise of the whole program."""
+    """A compiled program. Its counts are of one step if it decodes, or else of all of it."""
 
     def __init__(self, hlo: str):
         found = _COMPUTATION.findall(hlo)
@@ -73,21 +74,24 @@ class Program:
         )
 
     def launched(self, instructions: list[Instruction] | None = None) -> Iterator[Instruction]:
-        """The kernels, with an inner loop's once for each of its trips, and a branch's longest."""
+        """Yields the kernels that are launched.
+
+        An inner loop's are repeated for each of its iterations, and a conditional gives those of
+        its longest branch.
+        """
         for each in self.step if instructions is None else instructions:
             if each.kind == "while":
                 body = self._bodies[re.findall(r"body=%([\w.-]+)", each.line)[0]]
                 trips = re.findall(r'"known_trip_count":\{"n":"(\d+)"', each.line) or [1]
                 yield from list(self.launched(body)) * int(trips[0])
             elif each.kind in ("call", "conditional"):
-                yield from max(
-                    (list(self.launched(self._bodies[n])) for n in each.callees), key=len
-                )
+                branches = [list(self.launched(self._bodies[name])) for name in each.callees]
+                yield from max(branches, key=len)
             elif each.kind not in _FREE and not each.kind.endswith("-done"):
                 yield each
 
     def copies(self, shapes: Iterable[Sequence[int]], dtype: str = "") -> int:
-        """The kernels that write a whole new array of such a shape, with its axes in any order.
+        """Counts the kernels that write a whole new array of such a shape, in any order of axes.
 
         It counts all those of a step, and elsewhere those that only move the array about.
         """
@@ -98,7 +102,8 @@ class Program:
             copying = not kinds & _NO_COPY if each.line in in_step else kinds <= _MOVING
             results = (result for result in each.results if result.startswith(dtype))
             sizes = (json.loads(result[result.index("[") :]) for result in results)
-            count += copying and any(_axes(shape) in wanted for shape in sizes)
+            if copying and any(_axes(shape) in wanted for shape in sizes):
+                count += 1
         return count
 
     def weight_copies(self, shapes: Iterable[Sequence[int]]) -> int:
@@ -108,17 +113,21 @@ class Program:
         def is_a_matrix(array: str) -> bool:
             axes = _axes(json.loads(array[array.index("[") :]))
             return len(axes) == 2 and any(
-                all(0 <= own - size < _MOST_PADDING for own, size in zip(axes, m, strict=True))
+                all(
+                    0 <= actual - size < _MOST_PADDING for actual, size in zip(axes, m, strict=True)
+                )
                 for m in matrices
             )
 
         count = 0
         for each in self.launched():
             kinds = {inner.kind for inner in self._reached([each])}
-            count += kinds <= {"convert", "pad", *_MOVING} and any(map(is_a_matrix, each.results))
+            if kinds <= {"convert", "pad", *_MOVING} and any(map(is_a_matrix, each.results)):
+                count += 1
         return count
 
     def _reached(self, instructions: list[Instruction]) -> Iterator[Instruction]:
+        """Yields these instructions, and those of every computation that they call."""
         for each in instructions:
             yield each
             for name in each.callees:

@@ -1,4 +1,4 @@
-"""Which programs a job runs on some devices, from its options and its training configs."""
+"""Works out which programs a job would run on some devices, from its options and configs."""
 
 import dataclasses
 from collections.abc import Callable
@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from specdec_jax.drafters.card import Card, bundled_cards
 from specdec_jax.drafters.copy import CopyDrafter
-from specdec_jax.drafters.kinds import part, recorded_width
+from specdec_jax.drafters.kinds import module_of, recorded_width
 from specdec_jax.evaluation.compile import programs
 from specdec_jax.evaluation.compile.topology import Topology
 from specdec_jax.evaluation.untrained import untrained_drafter
@@ -26,11 +26,12 @@ from specdec_jax.runtime.engine import Engine
 from specdec_jax.runtime.pairing import within_drafters_limit
 from specdec_jax.runtime.planner import Planner
 from specdec_jax.runtime.pretrained import source_limit
-from specdec_jax.sharding import Layout, check_divides, make_mesh, shaped
+from specdec_jax.sharding import Layout, abstract_like, check_divides, make_mesh
 from specdec_jax.training.data.teacher import distilling_planner
 from specdec_jax.training.verifier.model import new_model
 
-_USUAL_SOURCE_TOKENS = 1024  # for a model with no position table, since few jobs reach its limit
+# A model with no position table is compiled for this length, since few jobs reach its limit.
+_USUAL_SOURCE_TOKENS = 1024
 
 
 class Part(NamedTuple):
@@ -39,6 +40,8 @@ class Part(NamedTuple):
 
 
 class PodJob:
+    """Plans the decoding, distilling and training of one model on a topology."""
+
     def __init__(self, topology: Topology, mesh: str | None, first_run: Any):
         """The model is the one that `first_run` names or makes."""
         self._topology = topology
@@ -53,7 +56,7 @@ class PodJob:
         check_divides(self.layout.mesh, self._model.split_sizes)
 
     def bundled(self, prefix: str) -> Card | None:
-        """The drafter that `auto` would take. With no weights at hand, it goes by the shape."""
+        """Returns the drafter that `auto` would take. With no weights, it goes by the shape."""
         sizes = "-".join(map(str, self._model.sizes))
         for _, card in bundled_cards():
             if card.prefix.strip() == prefix.strip() and str(card.design).split()[0] == sizes:
@@ -86,7 +89,7 @@ class PodJob:
         )
 
     def training(self, run: TrainConfig, tokens: int, for_each_shard: bool) -> Part:
-        """With `for_each_shard`, the run's batch is that of each data shard."""
+        """Plans a run's updates. With `for_each_shard`, its batch is that of each data shard."""
         if for_each_shard:
             run = dataclasses.replace(run, batch_tokens=run.batch_tokens * self.layout.data)
         start = self._generation.decoder_start_token_id
@@ -104,12 +107,12 @@ class PodJob:
         def built(verifier: Any) -> Any:
             if isinstance(drafter, DrafterConfig):
                 return untrained_drafter(build, drafter, verifier)
-            network = part(drafter.kind, "network").build(build, drafter.network, self._model)
-            return part(drafter.kind, "drafter").as_drafter(network, verifier)
+            network = module_of(drafter.kind, "network").build(build, drafter.network, self._model)
+            return module_of(drafter.kind, "drafter").as_drafter(network, verifier)
 
         if isinstance(drafter, DrafterConfig | Card):
             drafter = jax.eval_shape(built, verifier)
-            drafter = shaped(drafter, jax.tree.map(lambda _: layout.sharding(), drafter))
+            drafter = abstract_like(drafter, jax.tree.map(lambda _: layout.sharding(), drafter))
         engine = Engine(verifier, drafter, layout)
         engine.chip_bytes = self._topology.chip_bytes
         return engine
@@ -117,7 +120,7 @@ class PodJob:
     def _decoding(
         self, engine: Engine, planner: Planner, policy: Policy, tokens: int, loading: LoadOptions
     ) -> Part:
-        """`tokens` is the length of the longest source."""
+        """Plans decoding for sources of up to this many `tokens`."""
         scheduler, plan, longest = planner.scheduler(), planner.plan_for(0), bucket(tokens)
         batch_size = scheduler.shape_for(longest, plan).size * self.layout.data
         how = f"beam {policy.beam.size}" if policy.beam else plan.drafts

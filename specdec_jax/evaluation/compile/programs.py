@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
@@ -22,7 +23,7 @@ from specdec_jax.models.transformer import network_of
 from specdec_jax.runtime.batching import Buckets
 from specdec_jax.runtime.engine import Engine
 from specdec_jax.runtime.scheduler import SENTENCE_SLOTS, Plan, Scheduler
-from specdec_jax.sharding import Layout, bytes_on_a_chip, shaped
+from specdec_jax.sharding import Layout, abstract_like, bytes_on_a_chip
 from specdec_jax.training.data.batches import batch_of
 from specdec_jax.training.drafter.run import loss_of
 from specdec_jax.training.update import Updater
@@ -34,12 +35,14 @@ _SMALLEST_MATRIX = 2**16  # Smaller arrays cost little to copy, and are not coun
 
 
 class Programs(NamedTuple):
-    kept: Any  # the arrays that live from one program to the next
+    """The compiled programs of one part of a job."""
+
+    kept: Any  # The arrays that live from one program to the next.
     all: list[Any]
-    repeated: list[Any]  # those of one step, or of one update
-    caches: Iterable[tuple[int, ...]] = ()  # the shapes of the keys and values, on a chip
-    cache_type: str = ""  # as HLO writes it
-    matrices: Iterable[tuple[int, ...]] = ()  # the shapes of the weights, on a chip
+    repeated: list[Any]  # The programs of one step, or of one update.
+    caches: Iterable[tuple[int, ...]] = ()  # The shapes of the keys and values on a chip.
+    cache_type: str = ""  # Their type, as HLO writes it.
+    matrices: Iterable[tuple[int, ...]] = ()  # The shapes of the weights on a chip.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,15 +51,16 @@ class Compiled:
 
     fits: bool
     memory_bytes: int | None = None
-    flops: float | None = None  # the GPU's compiler does not count them
+    flops: float | None = None  # The GPU's compiler does not count them.
     launches: int | None = None
     cache_copies: int | None = None
     weight_copies: int | None = None
     contents: hlo.Contents | None = None
-    refusal: str | None = None  # the compiler's, for want of memory
+    refusal: str | None = None  # The compiler's message, if it refused for lack of memory.
 
 
 def measured(compile: Callable[[], Programs], limit: int, on_gpu: bool) -> Compiled:
+    """Compiles the programs, and returns their figures for a chip with `limit` bytes."""
     try:
         programs = compile()
     except jax.errors.JaxRuntimeError as error:
@@ -85,7 +89,7 @@ def measured(compile: Callable[[], Programs], limit: int, on_gpu: bool) -> Compi
 def decoding(
     engine: Engine, scheduler: Scheduler, model: ModelConfig, longest: int, plan: Plan
 ) -> Programs:
-    """Memory is that of the `longest` bucket, and a step is one for sentences."""
+    """Compiles decoding. Memory is measured at the `longest` bucket, and a step at sentences."""
     usual, layer = min(longest, SENTENCE_SLOTS), model.decoder.layer
     scheduler.compile([Buckets(usual)], plan)
     *_, loop = engine.programs.compiled.values()
@@ -104,7 +108,7 @@ def decoding(
 def training(
     layout: Layout, model: ModelConfig, config: Any, tokens: tuple[int, int], start_token: int
 ) -> Programs:
-    """One update from a batch whose sources and outputs have this many `tokens`."""
+    """Compiles one update, from a batch whose sources and outputs have this many `tokens`."""
     split, width = Layout(layout.mesh, over_data=config.shard_weights), 0
     loss: Any
     if isinstance(config, VerifierConfig):
@@ -122,24 +126,28 @@ def training(
         network = nnx.eval_shape(lambda: untrained_network(build, config, model))
         fixed = unloaded(layout, model, XlaKernels(), "float32", layout.model)
         frequencies = np.full(model.vocab_size, 1 / model.vocab_size, np.float32)
-        width = recorded_width(config.kind, model.width) * (config.states == "stored")
+        if config.states == "stored":
+            width = recorded_width(config.kind, model.width)
         loss = loss_of(config, frequencies)
     updater = Updater(config, split, network, loss, fixed)
     _, trained, frozen = nnx.split(network, nnx.Param, ...)  # type: ignore[misc]
     state = trained, frozen, jax.eval_shape(updater.optimizer.init, trained)
-    trained, frozen, moments = state = shaped(state, split.shardings(state))
+    trained, frozen, moments = state = abstract_like(state, split.shardings(state))
     frame = BatchShape(config.rows_for(max(tokens)), *tokens, width, start_token)
-    cursor = np.zeros((-(-frame.sentences // layout.data), config.blocks_for(tokens[1])))
-    batch = layout.spread_shapes(batch_of([], cursor, frame))
+    cursor = np.zeros((math.ceil(frame.sentences / layout.data), config.blocks_for(tokens[1])))
+    batch = layout.global_shapes(batch_of([], cursor, frame))
     inputs = fixed, batch, np.zeros(2, np.uint32), (0, 0), 0.0
     # With no card to tune on, XLA can pick a Triton tiling that a product does not fit.
     on_gpu = layout.mesh.devices.flat[0].platform == "gpu"
     options: Any = {"xla_gpu_enable_triton_gemm": False} if on_gpu else None
     gradients: Any = updater.gradients.lower(trained, frozen, *inputs).compile(options)
-    totals = shaped(gradients.out_info, gradients.output_shardings)
+    totals = abstract_like(gradients.out_info, gradients.output_shardings)
     apply: Any = updater.apply.lower(trained, moments, totals, 0.0).compile()
-    held = [state, fixed, batch, *[totals] * min(config.accumulate, 2)]
-    held += [trained] * (config.average > 1)
+    held = [state, fixed, batch, totals]
+    if config.accumulate > 1:  # The sum so far is held beside the latest batch's gradients.
+        held.append(totals)
+    if config.average > 1:
+        held.append(trained)
     return Programs(held, [gradients, apply], [gradients, apply])
 
 
@@ -151,8 +159,9 @@ def unloaded(
     multiple: int,
     recompute: bool = False,
 ) -> Any:
+    """Returns a verifier with shapes in the place of its weights."""
     build = Builder(
         no_weights, kernels, jnp.dtype(dtype), vocab_multiple=multiple, recompute=recompute
     )
     verifier = nnx.eval_shape(lambda: network_of(build, model))
-    return shaped(verifier, layout.shardings(verifier))
+    return abstract_like(verifier, layout.shardings(verifier))

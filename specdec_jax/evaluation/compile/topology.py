@@ -1,4 +1,4 @@
-"""Devices that are not here, which the TPU's or the GPU's compiler can still compile for."""
+"""Describes TPUs and GPUs that are not present, so that their compilers can target them."""
 
 import dataclasses
 import re
@@ -13,7 +13,7 @@ class Gpu(NamedTuple):
     name: str
     capability: tuple[int, int]
     multiprocessors: int
-    cores: int  # these three are of one multiprocessor
+    cores: int  # This and the next two are of one multiprocessor.
     threads: int
     shared_kib: int
     gigahertz: float
@@ -29,12 +29,12 @@ GPUS = {
     "h100": Gpu("NVIDIA H100 80GB HBM3", (9, 0), 132, 128, 2048, 228, 1.98, 50, 3352, 79),
 }
 TPU_GIB = {"v4": 32, "v5e": 16, "v5p": 95, "v6e": 32}
-GPU_SHARE = 0.75  # of a GPU's memory, which is what JAX takes unless it is told otherwise
+GPU_MEMORY_FRACTION = 0.75  # JAX takes this fraction of a GPU's memory unless it is told otherwise.
 
 
 @dataclasses.dataclass(frozen=True)
 class Topology:
-    name: str  # as in v5e:8x8 or h100:8
+    name: str  # This is like v5e:8x8 or h100:8.
 
     def __post_init__(self) -> None:
         tpus, gpus = "|".join(TPU_GIB), "|".join(GPUS)
@@ -50,7 +50,9 @@ class Topology:
 
     @property
     def chip_bytes(self) -> int:
-        gib = self.gpu.gib * GPU_SHARE if self.gpu else TPU_GIB[self.name.partition(":")[0]]
+        gib = (
+            self.gpu.gib * GPU_MEMORY_FRACTION if self.gpu else TPU_GIB[self.name.partition(":")[0]]
+        )
         return int(gib * 2**30)
 
     def devices(self) -> list[Any]:
@@ -60,7 +62,7 @@ class Topology:
         if not self.gpu:
             with explained(f"the TPU compiler does not know the slice {self.name}"):
                 return topologies.get_topology_desc(self.name, platform="tpu").devices
-        jax.devices()  # this loads the plugin
+        jax.devices()  # This loads the plugin.
         options = {
             "target_config": _described(self.gpu),
             "topology": f"1x1x{self.name.split(':')[1]}",
@@ -70,7 +72,7 @@ class Topology:
 
 
 def _described(gpu: Gpu) -> str:
-    """As the text of XLA's GpuTargetConfigProto."""
+    """Returns a GPU's description as the text of XLA's GpuTargetConfigProto."""
     (major, minor), shared = gpu.capability, gpu.shared_kib * 1024
     fields = {
         "cuda_compute_capability": f"{{ major: {major} minor: {minor} }}",
@@ -82,7 +84,7 @@ def _described(gpu: Gpu) -> str:
         "l2_cache_size": gpu.l2_mib << 20,
         "shared_memory_per_core": shared,
         "shared_memory_per_block": 48 * 1024,
-        "shared_memory_per_block_optin": shared - 1024 * (major >= 8),
+        "shared_memory_per_block_optin": shared - 1024 if major >= 8 else shared,
         "threads_per_core_limit": gpu.threads,
         "threads_per_block_limit": 1024,
         "threads_per_warp": 32,

@@ -21,7 +21,7 @@ class Journal:
         """`identity` is all that the runs depend on. A study with another gets another folder."""
         self._folder = parent / f".specdec-eval-{_digest(identity)}"
         stored = self._read() if hosts.is_first() else {}
-        self._runs: dict[str, Run] = next(hosts.pooled([stored]))
+        self._runs: dict[str, Run] = next(hosts.all_gather([stored]))
 
     def __len__(self) -> int:
         return len(self._runs)

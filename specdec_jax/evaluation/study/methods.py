@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+import warnings
 from collections.abc import Iterator, Sequence
 
 from specdec_jax.drafters.protocol import checked_block_size
@@ -13,6 +14,7 @@ from specdec_jax.evaluation.study.outcomes import Method
 from specdec_jax.files.examples import Example
 from specdec_jax.functional.policies import Drafts
 from specdec_jax.runtime.job import Job
+from specdec_jax.runtime.progress import say
 
 _PAPERS_BEAMS = 5
 
@@ -37,7 +39,9 @@ class Lineup:
         options = dataclasses.replace(sweep.decoding, length_penalty=None, early_stopping=None)
         self._drafters: dict[str, tuple[Contender, Job]] = {}
         for number, contender in enumerate(contenders, 1):
-            job = contender.make_job(options, sources)
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "decoding is greedy")  # The beams have a row.
+                job = contender.make_job(options, sources)
             name = job.engine.drafter_name
             if name in self._drafters:  # Two objects of one class have the same name.
                 name = f"{name} #{number}"
@@ -82,6 +86,7 @@ class Lineup:
         sweep, drafter, make_job = self._sweep, job.engine.drafter, contender.make_job
         options = dataclasses.replace(sweep.decoding, batch_size=batch_size)
         if sweep.tune:
+            say(f"tuning the drafts of {name} at batch {batch_size}")
             fastest = make_job(options, self._sources).tune().best()
             yield Method.drafting("exact", name, fastest, tuned=True), make_job
         asked = [Drafts(checked_block_size(k, drafter.max_block_size)) for k in sweep.block_size]

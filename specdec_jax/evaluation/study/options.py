@@ -1,4 +1,4 @@
-"""What a study compares. Lists make a sweep. Imports no JAX."""
+"""The options of a study, in which lists make a sweep. This module imports no JAX."""
 
 import dataclasses
 from typing import Annotated, Literal
@@ -40,7 +40,7 @@ class StudyOptions(ReportOptions, RuleOptions):
     repeats: Annotated[int, Range(1, 1000)] = 1
     """Timed passes over the sources. Each speed is their median."""
     limit: Annotated[int | None, Range(1, MAX_COUNT)] = None
-    """Use only the first this many sources."""
+    """Use only this many sources, from the start of the input."""
     plots: Path | None = None
     """Draw quality against speed, latency against throughput and acceptance, in this folder."""
     keep_outputs: bool = False
@@ -51,7 +51,7 @@ class StudyOptions(ReportOptions, RuleOptions):
         require(self.batch_size, "--batch-size needs a number")
 
     def require_libraries(self, scored: bool) -> None:
-        """`scored` says whether there are references."""
+        """Refuses a study whose extras are missing. `scored` says whether there are references."""
         require(scored or not self.plots, "--plots draws quality, so it needs references")
         if scored:
             require_extra(

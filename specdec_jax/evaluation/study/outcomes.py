@@ -58,7 +58,7 @@ class Outcome:
     """An output's tokens, with its end token."""
     tokens_per_step: float
     accepted_by_position: list[float]
-    """The share of steps in which the first 1, 2, ... drafts were all accepted."""
+    """The fraction of steps in which the first 1, 2, ... drafts were all accepted."""
     same_as_greedy: float
     seconds_by_pass: list[float]
     seconds: float

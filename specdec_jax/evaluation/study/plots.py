@@ -53,8 +53,8 @@ def _latency(axes: Axes, rows: Sequence[Outcome], style: dict[str, str]) -> None
 
 
 def _acceptance(axes: Axes, rows: Sequence[Outcome], style: dict[str, str]) -> None:
-    if shares := rows[0].accepted_by_position:
-        axes.plot(range(1, len(shares) + 1), shares, **style)  # type: ignore[arg-type]
+    if rates := rows[0].accepted_by_position:
+        axes.plot(range(1, len(rates) + 1), rates, **style)  # type: ignore[arg-type]
     axes.set(xlabel="position in the block", ylabel="steps that accept it", ylim=(0, 1))
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.yaxis.set_major_formatter(PercentFormatter(1))

@@ -27,11 +27,11 @@ class Metrics(abc.ABC):
 
     def p_values(self, outputs: Texts, baseline: Texts) -> dict[str, float | None]:
         """Returns, for each metric, how likely so large a difference is to arise by chance."""
-        own, theirs = self.scores(outputs), self.scores(baseline)
+        measured, theirs = self.scores(outputs), self.scores(baseline)
         p_values: dict[str, float | None] = {}
-        for name in own:
+        for name in measured:
             # For equal scores, sacreBLEU would give its lowest p-value and SciPy would give NaN.
-            if own[name].value == theirs[name].value:
+            if measured[name].value == theirs[name].value:
                 p_values[name] = 1.0
             elif len(outputs) == 1:
                 p_values[name] = None
@@ -107,8 +107,8 @@ class Rouge(Metrics):
     def _paired_test(self, outputs: Texts, baseline: Texts) -> dict[str, float]:
         from scipy import stats
 
-        own, theirs = self._each(outputs), self._each(baseline)
-        return {name: stats.ttest_rel(own[name], theirs[name]).pvalue for name in own}
+        measured, theirs = self._each(outputs), self._each(baseline)
+        return {name: stats.ttest_rel(measured[name], theirs[name]).pvalue for name in measured}
 
     def _score_each(self, outputs: Texts) -> dict[str, list[float]]:
         """Scores each output against whichever of its references it matches best."""

@@ -152,7 +152,7 @@ def _outcome(
 
     def speed_over(baseline: Method) -> float:
         pairs = zip(seconds_by_pass(baseline), seconds_by_pass(method), strict=True)
-        return statistics.median(theirs / own for theirs, own in pairs)
+        return statistics.median(theirs / measured for theirs, measured in pairs)
 
     baselines = {other.name: other for other in passes if other.name in ("greedy", "beam")}
     scores, p_values = {}, {}
@@ -162,7 +162,10 @@ def _outcome(
             p_values[name] = metrics.p_values(texts[method], texts[baseline])
     first_pass, outputs = passes[method][0], ids[method]
     tokens, seconds = sum(map(len, outputs)), statistics.median(seconds_by_pass(method))
-    same = [own == greedy for own, greedy in zip(outputs, ids[baselines["greedy"]], strict=True)]
+    same = [
+        measured == greedy
+        for measured, greedy in zip(outputs, ids[baselines["greedy"]], strict=True)
+    ]
     return Outcome(
         method=method,
         batch_size=batch_size,

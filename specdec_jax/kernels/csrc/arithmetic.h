@@ -1,4 +1,5 @@
-// All the arithmetic. Each isa_*.cc includes this after the few operations that are its own.
+// This gathers all the arithmetic. Each isa_*.cc defines its own few vector operations, and then
+// includes this file, so the arithmetic is compiled once for each instruction set.
 #include "products.h"
 // These build on products.h.
 #include "attention.h"

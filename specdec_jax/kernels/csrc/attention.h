@@ -1,9 +1,10 @@
-// Attention for one head. It uses the tiles of products.h, and sums in the same fixed order.
+// Computes attention for one head, with the tiles and the fixed order of sums of products.h.
 
-// e^x for x <= 0, as 2^n * e^r with |r| <= ln(2) / 2 and the Taylor series of e^r. Exactly zero
-// below -60, where a term cannot change a sum that holds 1 and would only breed slow denormals.
+// Returns e^x for x <= 0, as 2^n * e^r with |r| <= ln(2) / 2 and the Taylor series of e^r. It is
+// exactly zero below -60, where a term cannot change a sum that holds 1 and would only make slow
+// denormals.
 inline Vec Exp(Vec x) {
-  const Vec round = Splat(12582912.f);  // adding 1.5 * 2^23 leaves n in the low bits
+  const Vec round = Splat(12582912.f);  // Adding 1.5 * 2^23 leaves n in the low bits.
   const Vec shifted = Fma(x, Splat(1.44269504f), round);
   const Vec n = shifted - round;
   const Vec r = Fma(n, Splat(-1.42860682e-6f), Fma(n, Splat(-0.693145752f), x));
@@ -19,9 +20,9 @@ inline void Fetch(const Attention& a, const float* kv, int64_t first, int64_t en
     for (int64_t d = 0; d < a.dim; d += kPanel) __builtin_prefetch(kv + key * a.key_stride + d);
 }
 
-// weights[key][query] = key . query. Queries lie across the lanes, so keys need no packing and
-// the softmax needs no sum across lanes. The weights of a step push the keys out of the caches,
-// so each tile fetches the values that Mix will need.
+// Sets weights[key][query] to key . query. Queries lie across the vector lanes, so keys need no
+// packing and the softmax needs no sum across lanes. Reading a step's model weights pushes the KV
+// cache out of the processor's caches, so each tile prefetches the values that Mix will need.
 template <int kVecs>
 void Score(const Attention& a, const float* queries, float* weights) {
   for (int64_t key = 0; key < a.key_count; key += kTileRows) {
@@ -54,7 +55,7 @@ inline Vec Softmax(const Attention& a, const float* offsets, int64_t step, float
   return total;
 }
 
-// sums[panel][query][column] = the values, weighted. A slab of keys at a time, as in ProductOf.
+// Sets sums[panel][query][column] to the weighted values, a slab of keys at a time as in ProductOf.
 inline void Mix(const Attention& a, const float* weights, float* sums) {
   constexpr int64_t kSlab = 32;
   const RowTiles tiles = SplitRows(a.query_count);
@@ -63,10 +64,10 @@ inline void Mix(const Attention& a, const float* weights, float* sums) {
     for (int64_t column = 0; column < a.dim; column += kPanel) {
       const float* values = a.values + key * a.key_stride + column;
       int64_t step = a.key_stride;
-      const float* next = values + (key + kSlab < a.key_count) * kSlab * step;
+      const float* next = key + kSlab < a.key_count ? values + kSlab * step : values;
       const char* ahead = reinterpret_cast<const char*>(next);
       float padded[kSlab * kPanel];
-      if (a.dim - column < kPanel) {  // a whole panel would read past the end
+      if (a.dim - column < kPanel) {  // A whole panel would read past the end.
         std::memset(padded, 0, sizeof padded);
         for (int64_t k = 0; k < depth; ++k)
           std::memcpy(padded + k * kPanel, values + k * step, (a.dim - column) * sizeof(float));
@@ -89,26 +90,10 @@ inline float Offset(const Attention& a, int64_t distance) {
   return a.bias[a.reach + std::clamp(distance, -a.reach, a.reach)];
 }
 
-// Lists the slots that a tree's queries attend over. Most nodes of a beam search's tree are on
-// abandoned paths. If at most half of the keys are seen by any query, it copies those keys and their
-// values side by side, and points `a` at the copy.
-inline const std::vector<int32_t>& TreeSlots(Attention& a) {
-  thread_local std::vector<int32_t> slots;
+// Copies `count` keys and their values side by side, and points `a` at the copy. The i-th is taken
+// from slot `slots[i]`.
+inline void PackSlots(Attention& a, const int32_t* slots, int64_t count) {
   thread_local std::vector<float> packed;
-  const int64_t start = a.position - a.first_node;
-  slots.clear();
-  for (int64_t key = 0; key < a.key_count; ++key) {
-    bool seen = key < start;
-    for (int q = 0; key >= start && q < a.query_count; ++q)
-      seen |= a.sees[q * a.nodes + key - start];
-    if (seen) slots.push_back(key);
-  }
-  const int64_t count = slots.size();
-  if (2 * count > a.key_count) {
-    slots.resize(a.key_count);
-    std::iota(slots.begin(), slots.end(), 0);
-    return slots;
-  }
   packed.resize(std::max<size_t>(packed.size(), 2 * count * a.dim));
   float *keys = packed.data(), *values = keys + count * a.dim;
   constexpr int64_t kAhead = 4;
@@ -121,11 +106,32 @@ inline const std::vector<int32_t>& TreeSlots(Attention& a) {
     std::copy_n(a.values + slots[i] * a.key_stride, a.dim, values + i * a.dim);
   }
   a.keys = keys, a.values = values, a.key_stride = a.dim, a.key_count = count;
+}
+
+// Lists the slots that a tree's queries attend over. Most nodes of a beam search's tree are on
+// abandoned paths, so if at most half of the keys are seen by any query, only those are packed.
+inline const std::vector<int32_t>& TreeSlots(Attention& a) {
+  thread_local std::vector<int32_t> slots;
+  const int64_t start = a.position - a.first_node;
+  slots.clear();
+  for (int64_t key = 0; key < a.key_count; ++key) {
+    bool seen = key < start;
+    for (int q = 0; key >= start && q < a.query_count; ++q)
+      seen |= a.sees[q * a.nodes + key - start];
+    if (seen) slots.push_back(key);
+  }
+  const int64_t count = slots.size();
+  if (2 * count > a.key_count) {
+    slots.resize(a.key_count);
+    std::iota(slots.begin(), slots.end(), 0);
+  } else {
+    PackSlots(a, slots.data(), count);
+  }
   return slots;
 }
 
-// In a tree a query stands at its depth, and of the tree's keys sees only its ancestors. The
-// others get a weight of exactly zero, so its sums are those of a chain.
+// Writes a tree's mask and bias. A query stands at its depth, and sees only its ancestors among the
+// tree's keys. The others get a weight of exactly zero, so its sums are those of a chain.
 inline void TreeOffsets(const Attention& a, const int32_t* slots, float* offsets) {
   const int64_t start = a.position - a.first_node;
   std::memset(offsets, 0, a.key_count * kPanel * sizeof(float));
@@ -161,7 +167,7 @@ void RunAttention(const Attention& given) {
       queries[d * kPanel + q] = a.queries[q * a.query_stride + d] * a.scale;
   if (a.depths) {
     TreeOffsets(a, slots, offsets);
-  } else {  // in a chain they depend on the distance alone, so one run of them serves all keys
+  } else {  // In a chain the offsets depend on the distance alone, so one list serves all keys.
     for (int64_t i = 0; i < a.key_count + kPanel; ++i)
       offsets[i] = Offset(a, a.position - (a.key_count - 1) + i);
     offsets += a.key_count - 1;

@@ -1,4 +1,5 @@
-// What all the handlers share. Each cuts XLA's arrays into tasks; kernels/cpu.py checks shapes.
+// Helpers for the FFI handlers, each of which cuts XLA's arrays into tasks. kernels/cpu.py has
+// checked the shapes.
 #pragma once
 
 #include "jobs.h"
@@ -9,10 +10,11 @@ namespace specdec {
 
 namespace ffi = xla::ffi;
 using Floats = ffi::Buffer<ffi::F32>;
-using Counts = ffi::Buffer<ffi::S32>;
+using Counts = ffi::Buffer<ffi::S32>;  // This is any int32 array, also one of token ids.
 using Bytes = ffi::Buffer<ffi::S8>;
 
-// The instruction sets that this processor runs, best first. Handlers take an index into it.
+// Returns the instruction sets that this processor runs, best first. Handlers take an index into
+// it.
 inline const std::vector<Isa>& Supported() {
   static const auto supported = [] {
     std::vector<Isa> found{kPortable};
@@ -47,7 +49,7 @@ inline int64_t LiveCount(const Counts& live, int64_t row, int64_t length) {
   return std::clamp<int64_t>(live.typed_data()[row], 0, length);
 }
 
-// The live positions of an array [batch, length, ...], numbered through all its rows.
+// Returns the flat indices of the live positions of an array [batch, length, ...].
 inline std::vector<int64_t> LivePositions(const Counts& live, int64_t length) {
   std::vector<int64_t> positions;
   for (size_t b = 0; b < live.element_count(); ++b)

@@ -9,7 +9,7 @@ namespace specdec {
 
 struct Kv {
   float* data;
-  int64_t planes, slots, dim;  // each head has a plane of keys and one of values
+  int64_t planes, slots, dim;  // Each head has a plane of keys and one of values.
 
   explicit Kv(const Floats& kv)
       : data(kv.typed_data()),
@@ -30,7 +30,7 @@ struct Kv {
   }
 };
 
-// Attends with all of one row's and head's live queries, kPanel at a time.
+// Attends with all the live queries of one sequence and head, kPanel at a time.
 inline void AttendAll(const Isa& isa, const Attention& all) {
   for (int first = 0; first < all.query_count; first += kPanel) {
     Attention a = all;
@@ -103,7 +103,7 @@ inline ffi::Error AttendSelf(ffi::ThreadPool pool, Floats qkv, Floats, Floats bi
   return ffi::Error::Success();
 }
 
-// queries[batch, length, heads, dim] -> the same, over each row's first filled[batch] slots.
+// queries[batch, length, heads, dim] -> the same, over each sequence's first filled[batch] slots.
 inline ffi::Error Attend(ffi::ThreadPool pool, Floats queries, Floats cache, Counts filled,
                          Counts live, ffi::Result<Floats> out, float scale, int32_t isa) {
   const Kv kv(cache);
@@ -120,7 +120,7 @@ inline ffi::Error Attend(ffi::ThreadPool pool, Floats queries, Floats cache, Cou
 }
 
 // entries[batch, length, heads, 2, dim] -> a kv that holds the live ones.
-inline ffi::Error Keep(ffi::ThreadPool pool, Floats entries, Counts live,
+inline ffi::Error StoreKv(ffi::ThreadPool pool, Floats entries, Counts live,
                        ffi::Result<Floats> cache) {
   const Kv kv(*cache);
   const int64_t length = entries.dimensions()[1], heads = kv.planes / 2,
@@ -133,11 +133,11 @@ inline ffi::Error Keep(ffi::ThreadPool pool, Floats entries, Counts live,
   return ffi::Error::Success();
 }
 
-// Gives any number of kvs, with nothing written in them.
-inline ffi::Error Empty(ffi::RemainingRets) { return ffi::Error::Success(); }
+// Returns any number of kvs, with nothing written in them.
+inline ffi::Error EmptyKv(ffi::RemainingRets) { return ffi::Error::Success(); }
 
-// Makes slot start[b] + i of each row its slot start[b] + path[b, i]. No path[b, i] is under i.
-inline ffi::Error Follow(Floats, Counts start, Counts path, ffi::Result<Floats> cache) {
+// Copies slot start[b] + path[b, i] to slot start[b] + i. No path[b, i] is less than i.
+inline ffi::Error KeepPath(Floats, Counts start, Counts path, ffi::Result<Floats> cache) {
   const Kv kv(*cache);
   const int64_t length = path.dimensions()[1];
   for (size_t at = 0; at < path.element_count(); ++at) {
@@ -149,8 +149,8 @@ inline ffi::Error Follow(Floats, Counts start, Counts path, ffi::Result<Floats> 
   return ffi::Error::Success();
 }
 
-// Makes row places[i] of the kv row rows[i] of another, as far as that one's filled[rows[i]].
-inline ffi::Error Take(Floats, Floats other, Counts rows, Counts places, Counts filled,
+// Copies the first filled[rows[i]] slots of another kv's sequence rows[i] to sequence places[i].
+inline ffi::Error CopySequences(Floats, Floats other, Counts rows, Counts places, Counts filled,
                        ffi::Result<Floats> cache) {
   const Kv kv(*cache), from(other);
   for (size_t i = 0; i < rows.element_count(); ++i) {

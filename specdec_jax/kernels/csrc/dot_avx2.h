@@ -1,4 +1,4 @@
-// What integers.h needs, in AVX2. AVX-512 without VNNI has nothing better.
+// Defines what integers.h needs, in AVX2. AVX-512 without VNNI has nothing better.
 typedef int32_t Words __attribute__((vector_size(32)));
 constexpr int kIntegerRows = 5, kWeightOffset = 128;
 

@@ -5,7 +5,7 @@
 
 namespace specdec {
 
-// The name of the index-th best instruction set, or null past the last.
+// Returns the name of the index-th best instruction set, or null past the last.
 extern "C" const char* specdec_isa(int index) {
   return static_cast<size_t>(index) < Supported().size() ? Supported()[index].name : nullptr;
 }
@@ -29,12 +29,12 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(specdec_attend_self, AttendSelf, ffi::Ffi::Bind()
 XLA_FFI_DEFINE_HANDLER_SYMBOL(specdec_attend, Attend, ffi::Ffi::Bind()
     .Ctx<ffi::ThreadPool>().Arg<Floats>().Arg<Floats>().Arg<Counts>().Arg<Counts>().Ret<Floats>()
     .Attr<float>("scale").Attr<int32_t>("isa"));
-XLA_FFI_DEFINE_HANDLER_SYMBOL(specdec_keep, Keep, ffi::Ffi::Bind()
+XLA_FFI_DEFINE_HANDLER_SYMBOL(specdec_store_kv, StoreKv, ffi::Ffi::Bind()
     .Ctx<ffi::ThreadPool>().Arg<Floats>().Arg<Counts>().Ret<Floats>());
-XLA_FFI_DEFINE_HANDLER_SYMBOL(specdec_empty, Empty, ffi::Ffi::Bind().RemainingRets());
-XLA_FFI_DEFINE_HANDLER_SYMBOL(specdec_follow, Follow, ffi::Ffi::Bind()
+XLA_FFI_DEFINE_HANDLER_SYMBOL(specdec_empty_kv, EmptyKv, ffi::Ffi::Bind().RemainingRets());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(specdec_keep_path, KeepPath, ffi::Ffi::Bind()
     .Arg<Floats>().Arg<Counts>().Arg<Counts>().Ret<Floats>());
-XLA_FFI_DEFINE_HANDLER_SYMBOL(specdec_take, Take, ffi::Ffi::Bind()
+XLA_FFI_DEFINE_HANDLER_SYMBOL(specdec_copy_sequences, CopySequences, ffi::Ffi::Bind()
     .Arg<Floats>().Arg<Floats>().Arg<Counts>().Arg<Counts>().Arg<Counts>().Ret<Floats>());
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(specdec_screen, Screen, ffi::Ffi::Bind()

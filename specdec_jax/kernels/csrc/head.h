@@ -1,5 +1,7 @@
 // The handlers for the output head. Each reduces a position's scores to a few numbers while they
-// are in the processor's cache, so that the logits of a whole batch are never stored.
+// are in the processor's cache, so that the logits of a whole batch are never stored. With a
+// screen, which is an int8 copy of the head, they first bound every score and then compute only the
+// few that could be among the best. screen.h derives the bounds and names their terms.
 #pragma once
 
 #include <numeric>
@@ -8,7 +10,7 @@
 
 namespace specdec {
 
-// One position's banned and penalised tokens. Ids outside the vocabulary stand for none.
+// The tokens that generation rules ban or penalise at one position. Other ids pad the lists.
 class Limits {
  public:
   Limits(const Counts& banned, const Counts& penalised, int64_t at, float penalty, int64_t columns)
@@ -16,7 +18,7 @@ class Limits {
         penalised_(Of(penalised, at, columns)),
         penalty_(penalty) {}
 
-  // To the scores of the tokens from `first` to `end`.
+  // Applies the penalty and the bans to the scores of the tokens from `first` to `end`.
   void Apply(float* scores, int64_t first, int64_t end) const {
     for (const int32_t v : penalised_)
       if (first <= v && v < end)
@@ -56,8 +58,12 @@ class Leaders {
   void Offer(float score, int32_t token) {
     const Entry entry{score, token};
     if (std::isnan(score) || (heap_.size() == size_ && !Better(entry, heap_.front()))) return;
-    if (heap_.size() == size_) std::pop_heap(heap_.begin(), heap_.end(), Better), heap_.pop_back();
-    heap_.push_back(entry), std::push_heap(heap_.begin(), heap_.end(), Better);
+    if (heap_.size() == size_) {
+      std::pop_heap(heap_.begin(), heap_.end(), Better);
+      heap_.pop_back();
+    }
+    heap_.push_back(entry);
+    std::push_heap(heap_.begin(), heap_.end(), Better);
   }
 
   void OfferAll(const Isa& isa, const float* scores, int64_t count) {
@@ -85,7 +91,7 @@ class Leaders {
   std::vector<Entry> heap_;  // The worst leader is at the front.
 };
 
-// The arrays of a screen, as Screen wrote them. `bytes` is null if there is none.
+// The arrays that Screen in screen.h wrote. `bytes` is null if there is no screen.
 struct ScreenArrays {
   const int8_t* bytes;
   const float *terms, *inputs, *largest;
@@ -152,6 +158,7 @@ inline Leaders LeadersWithin(const Isa& isa, const Matrix& w, const float* x, co
                              const Limits& limits, float* scores, int64_t count) {
   Leaders by_bound(count), leaders(count);
   std::vector<bool> computed(w.panels);
+  // Computes the true scores of the token's panel, and returns the first token after that panel.
   const auto compute = [&](int64_t token) {
     const int64_t row = 0, panel = token / kPanel;
     const int64_t first = panel * kPanel, end = std::min(w.columns, first + kPanel);
@@ -176,16 +183,17 @@ inline void LogSoftmax(const Isa& isa, float* scores, int64_t count) {
 }
 
 // x[batch, length, depth] -> the scores and ids [batch, length, count] of the best tokens under
-// their limits. Positions that are not live get -inf and 0.
+// their limits. Positions that are not live get -inf and 0. Normalising needs every true score, so
+// the caller passes no screen with it.
 inline ffi::Error TopTokens(ffi::ThreadPool pool, Floats x, ffi::AnyBuffer weights, Counts live,
                             Floats scale, Floats bias, Counts banned, Counts penalised, Bytes bytes,
                             Floats terms, Floats inputs, Floats largest,
                             ffi::Result<Floats> out_scores, ffi::Result<Counts> out_tokens,
                             int64_t columns, float penalty, bool normalize_before,
-                            bool normalize_after, int32_t index) {
-  const Isa& isa = Choose(index);
+                            bool normalize_after, int32_t isa_index) {
+  const Isa& isa = Choose(isa_index);
   const Matrix w(weights, x.dimensions()[2], columns);
-  const Finish finish{OrNull(scale), OrNull(bias), false};
+  const Finish finish{OrNull(scale), OrNull(bias), /*relu=*/false};
   const ScreenArrays screen{OrNull(bytes), OrNull(terms), OrNull(inputs), OrNull(largest)};
   const int64_t count = out_tokens->dimensions()[2];
   std::fill_n(out_scores->typed_data(), out_scores->element_count(), -INFINITY);
@@ -210,14 +218,14 @@ inline ffi::Error TopTokens(ffi::ThreadPool pool, Floats x, ffi::AnyBuffer weigh
   return ffi::Error::Success();
 }
 
-// x[batch, length, depth] -> the log-probabilities of tokens[batch, length, count], with the same
-// bits in any shape. Positions that are not live get 0, and ids outside the vocabulary get -inf.
+// x[batch, length, depth] -> the log-probabilities of tokens[batch, length, count], which are the
+// same to the bit in any batch. Positions that are not live get 0, and invalid ids get -inf.
 inline ffi::Error LogProbabilities(ffi::ThreadPool pool, Floats x, ffi::AnyBuffer weights,
                                    Counts live, Floats scale, Floats bias, Counts tokens,
-                                   ffi::Result<Floats> out, int64_t columns, int32_t index) {
-  const Isa& isa = Choose(index);
+                                   ffi::Result<Floats> out, int64_t columns, int32_t isa_index) {
+  const Isa& isa = Choose(isa_index);
   const Matrix w(weights, x.dimensions()[2], columns);
-  const Finish finish{OrNull(scale), OrNull(bias), false};
+  const Finish finish{OrNull(scale), OrNull(bias), /*relu=*/false};
   const int64_t count = tokens.dimensions()[2];
   std::fill_n(out->typed_data(), out->element_count(), 0.f);
   ForEachPosition(pool, isa, x, live, w, finish, {}, [&](int64_t at, float* scores) {

@@ -6,14 +6,14 @@
 
 constexpr int kWordLanes = sizeof(Words) / sizeof(int32_t);
 constexpr int kPanelWords = kPanel / kWordLanes;
-constexpr int kLine = kPanel * 4;  // the bytes of one word of each of a panel's columns
+constexpr int kLine = kPanel * 4;  // The bytes of one word of each of a panel's columns.
 // Where one vector holds a panel, a tile takes several, so that it loads less than it multiplies.
 constexpr int kIntegerPanels = kPanelWords == 1 ? kStreams : 1;
 
 // Rounds a row to whole multiples of a step. No value, and no sum of the two in a pair, is over 127
 // steps. So the two products of a pair, with weights of up to 255, fit 16 bits together.
 Rounded RunRound(const float* __restrict x, int64_t depth, int8_t* __restrict bytes) {
-  const auto size = [](float value) {  // as bits, whose order is that of positive floats
+  const auto size = [](float value) {  // As integers, magnitudes keep their order.
     int32_t bits;
     std::memcpy(&bits, &value, sizeof bits);
     return bits & 0x7fffffff;
@@ -27,7 +27,7 @@ Rounded RunRound(const float* __restrict x, int64_t depth, int8_t* __restrict by
   step = std::max(step, 1e-30f) / 127;
   const float inverse = 1 / step;
   for (int64_t k = 0; k < depth; ++k) {
-    const float shifted = x[k] * inverse + 12582912.f;  // this leaves the integer in the low bits
+    const float shifted = x[k] * inverse + 12582912.f;  // This puts the integer in the low bits.
     int32_t bits;
     std::memcpy(&bits, &shifted, sizeof bits);
     total += bytes[k] = static_cast<int8_t>(bits);
@@ -36,8 +36,8 @@ Rounded RunRound(const float* __restrict x, int64_t depth, int8_t* __restrict by
   return {step, total};
 }
 
-// Rows `first` onward, by the kIntegerPanels panels from `panel`. As it goes it fetches memory from
-// `ahead`, `ahead_step` bytes for each line of weights that it reads.
+// Multiplies rows `first` onward by the kIntegerPanels panels from `panel`. As it goes it
+// prefetches from `ahead`, `ahead_step` bytes for each line of weights that it reads.
 template <int kRows = kIntegerRows>
 __attribute__((always_inline)) inline void IntegerTile(const IntegerProduct& p, int first, int rows,
                                                        int64_t panel, const int8_t* ahead,
@@ -79,14 +79,14 @@ __attribute__((always_inline)) inline void IntegerTile(const IntegerProduct& p, 
   const int64_t column = panel * kPanel, left = std::min(p.columns, p.end_panel * kPanel) - column;
   for (int r = 0; r < kRows; ++r) {
     float* out = p.out + p.rows[first + r] * p.columns + column;
-    if (left >= kIntegerPanels * kPanel)  // a constant size compiles to vector moves
+    if (left >= kIntegerPanels * kPanel)  // A constant size compiles to vector moves.
       std::memcpy(out, results[r], sizeof results[r]);
     else
       std::memcpy(out, results[r], left * sizeof(float));
   }
 }
 
-// All row tiles pass over some panels, and each fetches its share of the next ones.
+// All row tiles pass over some panels, and each prefetches its part of the next ones.
 void RunIntegerProduct(const IntegerProduct& p) {
   const int tiles = (p.row_count + kIntegerRows - 1) / kIntegerRows;
   const int64_t step = (kLine + tiles - 1) / tiles, lines = kIntegerPanels * p.words;

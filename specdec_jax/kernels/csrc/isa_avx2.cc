@@ -1,4 +1,4 @@
-// 16 registers of 8 floats: a tile of 6 rows keeps its sums in 12 of them.
+// AVX2 has 16 registers of 8 floats. A tile of 6 rows keeps its sums in 12 of them.
 #include "jobs.h"
 
 #ifdef __x86_64__

@@ -1,4 +1,4 @@
-// 32 registers of 16 floats. The tile's height is set by its row pointers, not by its sums.
+// AVX-512 has 32 registers of 16 floats. A tile's height is limited by its row pointers.
 #include "jobs.h"
 
 #ifdef __x86_64__

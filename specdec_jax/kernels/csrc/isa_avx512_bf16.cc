@@ -14,7 +14,7 @@
 namespace specdec {
 namespace {
 
-constexpr int kTileRows = 6;  // by kStreams panels: 24 of the 32 registers
+constexpr int kTileRows = 6;  // With kStreams panels, that takes 24 of the 32 registers.
 
 // Each row's inputs as pairs of bfloat16, `stride` pairs apart and padded with zeros.
 void Round(const Product& p, int64_t stride, int32_t* pairs) {
@@ -28,7 +28,7 @@ void Round(const Product& p, int64_t stride, int32_t* pairs) {
     }
 }
 
-// Rows `first` onward, by the kStreams panels from `panel`. Fetches `ahead` as it goes.
+// Multiplies rows `first` onward by the kStreams panels from `panel`, and prefetches `ahead`.
 template <int kRows = kTileRows>
 void Multiply(const Product& p, const int32_t* x, int64_t stride, int first, int rows,
               int64_t panel, const char* ahead) {

@@ -1,4 +1,4 @@
-// 32 registers of 4 floats: a tile of 5 rows keeps its sums in 20 of them.
+// NEON has 32 registers of 4 floats. A tile of 5 rows keeps its sums in 20 of them.
 #include "jobs.h"
 
 #ifdef __aarch64__

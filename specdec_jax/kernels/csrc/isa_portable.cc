@@ -1,4 +1,4 @@
-// For any other processor: the compiler's generic vectors, with no fused multiply-add.
+// Any other processor uses the compiler's generic vectors, with no fused multiply-add.
 #include "jobs.h"
 
 namespace specdec {

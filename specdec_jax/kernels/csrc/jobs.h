@@ -1,4 +1,5 @@
-// What the handlers ask of an instruction set: the work, cut into independent tasks.
+// Describes the tasks that the handlers give to an instruction set's functions. In these files a
+// row is one position's vector, and the depth is the length of the axis that a product sums over.
 #pragma once
 
 #include <algorithm>
@@ -39,7 +40,7 @@ inline float Widen(Bfloat16 x) {
   return wide;
 }
 
-// For finite values, which all weights are.
+// This is right for finite values, which all weights are.
 inline float Widen(Float16 x) {
   const int exponent = x.bits >> 10 & 31, fraction = x.bits & 1023;
   const float size = exponent ? (1024 + fraction) * float(1 << exponent) / 2 : fraction;
@@ -50,7 +51,7 @@ inline float Widen(Float16 x) {
 struct Product {
   const float* x;       // [rows, depth]
   const void* weights;  // [panels, depth, kPanel]
-  Type type;            // of the weights; not int8
+  Type type;            // The weights' type, which is not int8.
   float* out;           // [rows, columns]
   int64_t depth, columns;
   const int64_t* rows;
@@ -58,13 +59,13 @@ struct Product {
   int64_t first_panel, end_panel;
 };
 
-// A row that has been rounded to int8: what one unit is worth, and the sum of its bytes.
+// Describes a row that was rounded to int8, by its scale and the sum of its bytes.
 struct Rounded {
   float step;
   int32_t total;
 };
 
-// The same in integers. A word is four successive bytes along the depth.
+// The same product in integers. A word is four successive bytes along the depth.
 struct IntegerProduct {
   const int8_t* x;  // [row_count, words, 4]
   const Rounded* rounded;
@@ -76,7 +77,7 @@ struct IntegerProduct {
   int64_t first_panel, end_panel;
 };
 
-// What follows a product, in this order. Each array is by column, or null.
+// These are applied after a product, in this order. Each array is by column, or null.
 struct Finish {
   const float *scale, *bias;
   bool relu;
@@ -88,14 +89,14 @@ struct Attention {
   float* out;
   int64_t query_stride, out_stride;
   int query_count;
-  float scale;       // of the queries
-  int64_t position;  // of the first query
+  float scale;       // The factor for the queries.
+  int64_t position;  // The position of the first query.
   const float *keys, *values;
   int64_t key_stride, key_count, dim;
   bool causal;
   const float* bias;  // [2 * reach + 1], by query position minus key position, clamped
   int64_t reach;
-  // For a tree, of which the queries are the nodes from `first_node` on.
+  // These are set for a tree, of which the queries are the nodes from `first_node` on.
   const int32_t* depths = nullptr;  // [nodes]
   const bool* sees = nullptr;       // [query_count, nodes]
   int64_t nodes = 0, first_node = 0;
@@ -107,6 +108,7 @@ struct Bounds {
   float input_error, input_norm, shift;
 };
 
+// The functions of one instruction set.
 struct Isa {
   const char* name;
   void (*product)(const Product&);

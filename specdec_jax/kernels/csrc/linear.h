@@ -25,7 +25,7 @@ struct Matrix {
 
   int64_t Words() const { return CeilDiv(depth, 4); }
 
-  // One column's weights, which are a row of the matrix as the checkpoint has it.
+  // Reads one column's weights, which are a row of the matrix as the checkpoint has it.
   void Read(int64_t column, float* out) const {
     const int64_t panel = column / kPanel, lane = column % kPanel;
     const auto read = [&](auto* from, auto widen) {
@@ -46,7 +46,7 @@ struct Matrix {
 template <typename Task>
 void ForEachPart(ffi::ThreadPool& pool, int64_t count, int64_t panels, Task task) {
   const int64_t blocks = CeilDiv(count, kRowBlock), groups = CeilDiv(panels, kStreams);
-  // Several runs of panels for each thread, so that one that starts late still helps.
+  // Each thread gets several runs of panels, so that one that starts late still helps.
   const int64_t runs = std::clamp<int64_t>(4 * Threads(pool), 1, groups);
   Team::Run(pool, blocks * runs, [&](int64_t number) {
     const int64_t block = number / runs, run = number % runs, first = count * block / blocks;
@@ -71,8 +71,8 @@ struct RoundedRows {
 // bias[columns], ReLU and the sum with onto[batch, length, columns], as far as they are given.
 inline ffi::Error Linear(ffi::ThreadPool pool, Floats x, ffi::AnyBuffer weights, Counts live,
                          Floats scale, Floats bias, Floats onto, ffi::Result<Floats> result,
-                         bool relu, int32_t index) {
-  const Isa& isa = Choose(index);
+                         bool relu, int32_t isa_index) {
+  const Isa& isa = Choose(isa_index);
   const Matrix w(weights, x.dimensions()[2], result->dimensions()[2]);
   const std::vector<int64_t> rows = LivePositions(live, x.dimensions()[1]);
   const int64_t count = rows.size();
@@ -112,7 +112,7 @@ inline ffi::Error Rows(ffi::AnyBuffer weights, Counts ids, Counts live, ffi::Res
   return ffi::Error::Success();
 }
 
-// The sum of term(0) .. term(count - 1), in an order that the compiler can vectorise as it stands.
+// Returns the sum of term(0) .. term(count - 1), in an order that the compiler can vectorise.
 template <typename Term>
 float Sum(int64_t count, Term term) {
   float lanes[kPanel] = {}, sum = 0;

@@ -1,4 +1,4 @@
-// Shares tasks between the calling thread and XLA's thread pool.
+// Divides tasks between the calling thread and XLA's thread pool.
 #pragma once
 
 #include <algorithm>

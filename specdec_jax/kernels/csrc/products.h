@@ -35,7 +35,7 @@ struct Tile {
   int64_t w_step;
   int64_t depth;
   float* sums;  // [panels, kRowBlock, kPanel]
-  bool resume;  // add to `sums`, or start from zero
+  bool resume;  // Whether to add to `sums`, or to start from zero.
   // Memory that a later tile needs, fetched a few bytes for each k while this one computes.
   const char* ahead;
   int64_t ahead_step;
@@ -79,7 +79,7 @@ __attribute__((always_inline)) inline void Multiply(const Tile<Weight>& t, int r
     for (int v = 0; v < kVecs; ++v) Store(sum(r, v), sums[r][v]);
 }
 
-// Tiles of nearly equal height: 8 rows run faster as 4 + 4 than as 6 + 2.
+// Rows are split into tiles of nearly equal height: 8 run faster as 4 + 4 than as 6 + 2.
 struct RowTiles {
   int count, height, taller;
   int Start(int tile) const { return tile * height + (tile < taller ? tile : taller); }
@@ -90,15 +90,16 @@ inline RowTiles SplitRows(int rows) {
   return {count, rows / count, rows % count};
 }
 
-// A panel is taken a slab at a time. All row tiles pass over the slab while it is in the
-// first-level cache, and each fetches its share of the next, so memory never waits for arithmetic.
-// A tile takes kPanels panels, one from each of as many equal runs. Returns the panels done.
+// Multiplies a panel one slab at a time, where a slab is a part of its depth. All row tiles pass
+// over the slab while it is in the first-level cache, and each prefetches its part of the next, so
+// memory never waits for arithmetic. A tile takes kPanels panels, one from each of as many equal
+// runs. Returns the number of panels done.
 template <typename Weight, int kPanels>
 int64_t ProductOf(const Product& p) {
   const RowTiles tiles = SplitRows(p.row_count);
   const int64_t length = (p.end_panel - p.first_panel) / kPanels;
   const int64_t slab = (tiles.count > 2 ? 256 : 128) / kPanels;
-  const int64_t share = (kPanel * sizeof(Weight) + tiles.count - 1) / tiles.count;
+  const int64_t prefetch_step = (kPanel * sizeof(Weight) + tiles.count - 1) / tiles.count;
   alignas(64) float sums[kPanels][kRowBlock * kPanel];
   // Where many tiles pass over a slab of 16-bit weights, it is widened once for all of them.
   const bool widen_first = sizeof(Weight) < sizeof(float) && tiles.count > 6;
@@ -124,9 +125,9 @@ int64_t ProductOf(const Product& p) {
             __builtin_prefetch(p.out + p.rows[r] * p.columns + last, 1);
         }
         const auto multiply = [&](const auto* weights, int64_t to_next_panel) {
-          const char* ahead = reinterpret_cast<const char*>(w + slab * kPanel) + i * share * depth;
+          const char* ahead = reinterpret_cast<const char*>(w + slab * kPanel) + i * prefetch_step * depth;
           Tile<std::decay_t<decltype(*weights)>> tile{
-              {}, 1, weights, kPanel, depth, sums[0] + start * kPanel, k > 0, ahead, share};
+              {}, 1, weights, kPanel, depth, sums[0] + start * kPanel, k > 0, ahead, prefetch_step};
           tile.next_panel = to_next_panel, tile.next_ahead = next_panel * sizeof(Weight);
           for (int r = 0; r < kTileRows; ++r) tile.x[r] = x[start + std::min(r, rows - 1)] + k;
           Multiply<kPanels * kPanelVecs>(tile, rows);
@@ -139,7 +140,7 @@ int64_t ProductOf(const Product& p) {
       const int64_t width = std::min<int64_t>(kPanel, p.columns - column);
       for (int r = 0; r < p.row_count; ++r) {
         float* out = p.out + p.rows[r] * p.columns + column;
-        if (width == kPanel)  // a constant size compiles to vector moves
+        if (width == kPanel)  // A constant size compiles to vector moves.
           std::memcpy(out, sums[run] + r * kPanel, kPanel * sizeof(float));
         else
           std::memcpy(out, sums[run] + r * kPanel, width * sizeof(float));
@@ -149,8 +150,8 @@ int64_t ProductOf(const Product& p) {
   return length * kPanels;
 }
 
-// One row is all memory traffic, and the processor's own prefetcher, given several streams to
-// follow, delivers a quarter more than one stream that we prefetch. Returns the panels done.
+// Multiplies a single row, which is bound by memory. The processor's own prefetcher, given several
+// streams, delivers a quarter more than one stream that we prefetch. Returns the panels done.
 template <typename Weight>
 int64_t OneRow(const Product& p) {
   const int64_t length = (std::min(p.end_panel, p.columns / kPanel) - p.first_panel) / kStreams;

@@ -1,7 +1,7 @@
-// Passes over a row of scores.
+// Functions that read through one position's scores.
 
-// The index of the highest score, and the lowest such index. Finds the first run of scores that
-// holds the maximum with vectors, then looks inside that run alone.
+// Returns the index of the highest score, and the lowest in a tie. It finds the first run of scores
+// that holds the maximum with vectors, and then looks inside that run alone.
 int32_t RunArgmax(const float* scores, int64_t count) {
   constexpr int64_t kRun = 256;
   int64_t winner = 0, start = 0;
@@ -27,7 +27,7 @@ void RunBounds(const Bounds& b, float* __restrict scores, int64_t count) {
         scores[v] * b.steps[v] + b.input_error * b.norms[v] + b.input_norm * b.errors[v] + b.shift;
 }
 
-// The first index from `start` whose score is not known to be under `least`, or `count`.
+// Returns the first index from `start` whose score is not known to be under `least`, or `count`.
 int64_t RunFindReaching(const float* scores, int64_t start, int64_t count, float least) {
   for (constexpr int64_t kRun = 64; start + kRun <= count; start += kRun) {
     int under = 0;
@@ -38,7 +38,7 @@ int64_t RunFindReaching(const float* scores, int64_t start, int64_t count, float
   return start;
 }
 
-// The log of the sum of e^score.
+// Returns the log of the sum of e^score.
 float RunLogTotal(const float* scores, int64_t count) {
   const float best = scores[RunArgmax(scores, count)];
   double total = 0;

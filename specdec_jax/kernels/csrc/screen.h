@@ -15,8 +15,8 @@
 
 namespace specdec {
 
-// weights -> the screen: u' in int8, terms[3, columns] and inputs[2, depth], largest[1].
-// The terms are each token's step, |u'| and |u - u'|. The inputs are c and d. The largest is of
+// Computes the screen from the head's weights. `bytes` is u' in int8. terms[3, columns] holds each
+// token's int8 scale, |u'| and |u - u'|. inputs[2, depth] holds c and d. largest[1] is the largest
 // |w|.
 inline ffi::Error Screen(ffi::ThreadPool pool, ffi::AnyBuffer weights, ffi::Result<Bytes> bytes,
                          ffi::Result<Floats> terms, ffi::Result<Floats> inputs,

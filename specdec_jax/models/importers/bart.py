@@ -39,6 +39,7 @@ class Style:
 
 
 def convert(style: Style, checkpoint: Checkpoint) -> tuple[ModelConfig, Fetch]:
+    """Returns a checkpoint's config, and a function that fetches each weight by our name."""
     hf = checkpoint.config
     width, norm_first, learned = hf["d_model"], style.norm_first, style.positions == "learned"
 
@@ -59,19 +60,23 @@ def convert(style: Style, checkpoint: Checkpoint) -> tuple[ModelConfig, Fetch]:
 
     encoder, decoder = stack_config("encoder"), stack_config("decoder")
     root = "model." if any(name.startswith("model.") for name in checkpoint.tensors) else ""
-    tables, apart = checkpoint.tables(root), not hf.get("share_encoder_decoder_embeddings", True)
-    if apart:
+    tables, vocab_size = checkpoint.tables(root), hf["vocab_size"]
+    has_two_vocabularies = not hf.get("share_encoder_decoder_embeddings", True)
+    if has_two_vocabularies:
+        vocab_size = hf.get("decoder_vocab_size") or vocab_size
         tables["head"] = checkpoint.first("lm_head.weight", tables["embedding"])
     shared = tables["embedding"]
     config = ModelConfig(
-        vocab_size=(apart and hf.get("decoder_vocab_size")) or hf["vocab_size"],
-        source_vocab_size=hf["vocab_size"] if apart else None,
+        vocab_size=vocab_size,
+        source_vocab_size=hf["vocab_size"] if has_two_vocabularies else None,
         encoder=encoder,
         decoder=decoder,
         positions=PositionTable(hf["max_position_embeddings"], trained=learned),
         embedding_norm=learned,
         tied_head=not checkpoint.differ(tables["head"], shared),
-        tied_embeddings=not (apart or checkpoint.differ(tables["source_embedding"], shared)),
+        tied_embeddings=not (
+            has_two_vocabularies or checkpoint.differ(tables["source_embedding"], shared)
+        ),
         head_bias="final_logits_bias" in checkpoint.tensors,
         embedding_scale=width**0.5 if hf.get("scale_embedding", style.scale_embedding) else 1.0,
     )
@@ -114,10 +119,8 @@ def convert(style: Style, checkpoint: Checkpoint) -> tuple[ModelConfig, Fetch]:
     return config, fetch
 
 
-BART = Family(functools.partial(convert, Style(False, "learned")), tokenizer="Bart")
-MBART = Family(functools.partial(convert, Style(True, "learned")), tokenizer="MBart")
-MARIAN = Family(functools.partial(convert, Style(False, "standard")), tokenizer="Marian")
-M2M_100 = Family(
-    functools.partial(convert, Style(True, "fairseq", activation="relu", scale_embedding=True)),
-    tokenizer="M2M100",
-)
+_M2M_STYLE = Style(norm_first=True, positions="fairseq", activation="relu", scale_embedding=True)
+BART = Family(functools.partial(convert, Style(norm_first=False, positions="learned")), "Bart")
+MBART = Family(functools.partial(convert, Style(norm_first=True, positions="learned")), "MBart")
+MARIAN = Family(functools.partial(convert, Style(norm_first=False, positions="standard")), "Marian")
+M2M_100 = Family(functools.partial(convert, _M2M_STYLE), "M2M100")

@@ -15,7 +15,7 @@ from specdec_jax.models.importers.tensors import Tensors, read_tensors
 from specdec_jax.options.decoding import HubOptions
 
 _FILES = ("model.safetensors", "pytorch_model.bin")
-# Tensors that no model reads: copies of a tied table, and leftovers from converting checkpoints.
+# No model reads these tensors. They are copies of a tied table, or leftovers from conversions.
 _SPARE = re.compile(
     r"(model\.)?shared\.weight|.*\.(version|embed_positions\.(weights|_float_tensor))"
     r"|decoder\.block\.0\.layer\.1\.EncDecAttention\.relative_attention_bias\.weight"
@@ -24,17 +24,24 @@ _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json")
 
 
 class Checkpoint:
+    """Reads the configs at once, and each tensor only when it is asked for."""
+
     def __init__(self, name: str, hub: HubOptions | None = None, subfolder: str = ""):
-        self._own = self.base = Repository(name, hub, subfolder)
-        self.name, self._read = self._own.name, set[str]()
-        has_config, adapter = self._own.find("config.json"), self._own.find(lora.CONFIG)
+        self._repository = self.base = Repository(name, hub, subfolder)
+        self.name = self._repository.name
+        self._read: set[str] = set()  # The names of the tensors that have been used.
+        own_config, adapter = (
+            self._repository.find("config.json"),
+            self._repository.find(lora.CONFIG),
+        )
         self.adapter = read_json(adapter) if adapter else None
         if self.adapter is not None:
             lora.check_adapter(self.name, self.adapter)
             self.base = self._base_of(self.adapter)
-        self.config = read_json(
-            (self._own.is_folder and has_config) or self.base.file("config.json")
-        )
+        if self._repository.is_folder and own_config:
+            self.config = read_json(own_config)
+        else:
+            self.config = read_json(self.base.file("config.json"))
         method = self.config.get("quantization_config")
         require(
             not method,
@@ -48,9 +55,13 @@ class Checkpoint:
         Full weights beside an adapter often include it already. Like transformers, we use them only
         in a folder, and take the base that the adapter names for a repository on the hub.
         """
-        own, named = self._own, adapter.get("base_model_name_or_path")
+        repository, named = self._repository, adapter.get("base_model_name_or_path")
         weights = (f"{file}{index}" for file in _FILES for index in ("", ".index.json"))
-        if own.is_folder and own.find("config.json") and any(map(own.find, weights)):
+        if (
+            repository.is_folder
+            and repository.find("config.json")
+            and any(map(repository.find, weights))
+        ):
             if absolute(Path(str(named))) != absolute(Path(self.name)):
                 warn(
                     f"{self.name} holds both full weights and a LoRA adapter, which is added to "
@@ -58,18 +69,18 @@ class Checkpoint:
                     f"{lora.CONFIG} out of the folder",
                     stacklevel=3,
                 )
-            return own
+            return repository
         require(
             named and isinstance(named, str),
             f"the adapter {self.name} names no base_model_name_or_path in its {lora.CONFIG}",
         )
         assert isinstance(named, str)
         revision = adapter.get("revision")
-        if named == own.id and not revision:
-            return own
+        if named == repository.id and not revision:
+            return repository
         if revision and not Path(named).is_dir():
             named = f"{named}@{revision}"
-        base = Repository(named, own.hub)
+        base = Repository(named, repository.hub)
         try:
             base.file("config.json")
         except SpecDecError as error:
@@ -78,15 +89,19 @@ class Checkpoint:
 
     @property
     def commit(self) -> str | None:
-        return self._own.commit
+        return self._repository.commit
 
     def tokenizer_repository(self) -> Repository:
-        """An adapter may bring a tokenizer of its own, with added tokens."""
-        own = self._own is self.base or any(map(self._own.find, _TOKENIZER_FILES))
-        return self._own if own else self.base
+        """Returns where the tokenizer is. An adapter may bring its own, with added tokens."""
+        has_tokenizer = self._repository is self.base or any(
+            map(self._repository.find, _TOKENIZER_FILES)
+        )
+        return self._repository if has_tokenizer else self.base
 
     def generation_config(self) -> dict[str, Any] | None:
-        path = self._own.find("generation_config.json") or self.base.find("generation_config.json")
+        path = self._repository.find("generation_config.json") or self.base.find(
+            "generation_config.json"
+        )
         return read_json(path) if path else None
 
     @functools.cached_property
@@ -94,7 +109,9 @@ class Checkpoint:
         base = read_tensors(self.base, _FILES)
         if self.adapter is None:
             return base
-        return lora.merged(self.name, self.adapter, base, read_tensors(self._own, lora.FILES))
+        return lora.merged(
+            self.name, self.adapter, base, read_tensors(self._repository, lora.FILES)
+        )
 
     def tensor(self, name: str) -> np.ndarray:
         require(name in self.tensors, f"{self.name} has no weights named {name}")
@@ -109,7 +126,7 @@ class Checkpoint:
         return value
 
     def leave_unread(self, *prefixes: str) -> None:
-        """Says that the tensors whose names start so are not needed, as an image encoder's."""
+        """Marks the tensors with these prefixes as not needed, such as an image encoder's."""
         self._read |= {name for name in self.tensors if name.startswith(prefixes)}
 
     def warn_of_unread(self) -> None:
@@ -118,7 +135,7 @@ class Checkpoint:
             name for name in self.tensors.keys() - self._read if not _SPARE.fullmatch(name)
         )
         if unread:
-            names = ", ".join(unread[:5]) + ", ..." * (len(unread) > 5)
+            names = ", ".join(unread[:5]) + (", ..." if len(unread) > 5 else "")
             warn(
                 f"{len(unread)} tensors of {self.name} are no part of the model that its config "
                 f"describes, and are not used: {names}",
@@ -126,20 +143,24 @@ class Checkpoint:
             )
 
     def first(self, *names: str) -> str:
-        """The first of these tensors that is stored: tied weights are saved under any one name."""
+        """Returns the first of these names that is stored.
+
+        Tied weights are saved under only one.
+        """
         return next((name for name in names if name in self.tensors), names[0])
 
     def tables(self, root: str = "") -> dict[str, str]:
-        """The tensor of each embedding table and of the head: its own, or else the shared one."""
-        own = {
+        """Returns the stored name of each embedding table and of the head, which may be shared."""
+        separate = {
             "embedding": f"{root}decoder.embed_tokens.weight",
             "source_embedding": f"{root}encoder.embed_tokens.weight",
             "head": "lm_head.weight",
         }
-        shared = self.first(f"{root}shared.weight", *own.values())
-        return {table: self.first(name, shared) for table, name in own.items()}
+        shared = self.first(f"{root}shared.weight", *separate.values())
+        return {table: self.first(name, shared) for table, name in separate.items()}
 
     def differ(self, name: str, other: str) -> bool:
+        """Returns whether two stored tensors have different values."""
         self._read |= {name, other}
         return name != other and not np.array_equal(self.tensor(name), self.tensor(other))
 

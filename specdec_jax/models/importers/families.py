@@ -31,15 +31,17 @@ _FAMILIES = {
     "pegasus": pegasus.PEGASUS,
     own.FAMILY: own.OWN,
 }
-_SAMPLED_VALUES = 256  # of each array, for the digest
+_SAMPLED_VALUES = 256  # The digest reads this many values of each array.
 
 
 @dataclasses.dataclass(frozen=True)
 class Identity:
     """Two checksums of a model's weights, which no type, layout or name changes."""
 
-    fingerprint: str  # of a few rows. Saved drafters hold it, so its definition must never change
-    digest: str  # of values from every array, so that it also tells a model from its LoRA
+    # This covers a few rows. Saved drafters hold it, so its definition must never change.
+    fingerprint: str
+    # This covers values from every array, so it also tells a model from the same with a LoRA.
+    digest: str
 
 
 def family_of(checkpoint: Checkpoint) -> str:
@@ -60,10 +62,9 @@ def load_tokenizer(checkpoint: Checkpoint) -> Tokenizer:
 
 
 def import_model(checkpoint: Checkpoint) -> tuple[ModelConfig, Fetch]:
-    convert, where = (
-        _FAMILIES[family_of(checkpoint)].convert,
-        f"the config.json of {checkpoint.name}",
-    )
+    """Returns a checkpoint's checked config, and the function that fetches its weights."""
+    convert = _FAMILIES[family_of(checkpoint)].convert
+    where = f"the config.json of {checkpoint.name}"
     try:
         config, fetch = convert(checkpoint)
         _check_numbers(config, where)
@@ -87,11 +88,12 @@ def _check_numbers(config: Any, where: str) -> None:
         elif field.type in (int, float):
             require(
                 isinstance(value, field.type | int) and 0 < value < 2**24,
-                f"{where} makes the model's {field.name} {shown(value)}, which cannot be",
+                f"{where} makes the model's {field.name} {shown(value)}, which is impossible",
             )
 
 
 def build_model(build: Builder, config: ModelConfig) -> tuple[Network, Identity]:
+    """Builds the network, and computes the checksums of its weights as they are fetched."""
     if build.layout:
         check_divides(build.layout.mesh, config.split_sizes)
     fingerprint, samples = hashlib.sha256(), {}
@@ -103,7 +105,7 @@ def build_model(build: Builder, config: ModelConfig) -> tuple[Network, Identity]
         value = build.fetch(name, shape, fill)
         if name == "embedding.weight" or name.endswith("mlp.down.weight"):
             fingerprint.update(rounded(value[:4]))
-        if not name.endswith("positions"):  # sines may round differently on another machine
+        if not name.endswith("positions"):  # Sines may round differently on another machine.
             samples[name] = rounded(value.flat[:: value.size // _SAMPLED_VALUES + 1])
         return value
 

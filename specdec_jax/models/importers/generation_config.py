@@ -13,9 +13,9 @@ from specdec_jax.models.importers.checkpoint import Checkpoint
 from specdec_jax.models.importers.unsupported_settings import UNSUPPORTED, unsupported_in
 from specdec_jax.options.decoding import MAX_COUNT, MAX_NEW_TOKENS, MAX_NGRAM_SIZE, TaskOptions
 
-# The numbers that we read, each with its type and its bounds.
+# These are the numbers that we read, each with its type and its bounds.
 _NUMBERS: dict[str, tuple[type, float, float]] = {
-    "max_length": (int, 2, math.inf),  # this and min_length count the decoder's start token
+    "max_length": (int, 2, math.inf),  # This and min_length count the decoder's start token.
     "max_new_tokens": (int, 1, math.inf),
     "min_length": (int, -1, MAX_NEW_TOKENS),
     "min_new_tokens": (int, 0, MAX_NEW_TOKENS),
@@ -38,7 +38,7 @@ _TOKEN_LISTS = (
 
 # These change no token that a job writes, so they only get a warning. Each has its neutral value.
 _NOT_APPLIED = {"max_time": None, "num_return_sequences": 1, "remove_invalid_values": False}
-# Settings that we apply, or that leave the output alone. A warning names any other.
+# We apply these settings, or they leave the output alone. A warning names any other.
 _UNDERSTOOD = re.compile(
     r"(max|min)_(length|new_tokens)|.*_token_id|(begin_)?suppress_tokens|no_repeat_ngram_size"
     r"|force_bos_token_to_be_generated|bad_words_ids"
@@ -84,7 +84,7 @@ class GenerationConfig:
         return [prefix for prefix in prefixes if isinstance(prefix, str)]
 
     def overridden(self, values: Mapping[str, Any]) -> "GenerationConfig":
-        """With those of `values` that are settings and are not None."""
+        """Returns a copy with those of `values` that are settings and are not None."""
         given = {name: values[name] for name in vars(self) if values.get(name) is not None}
         return dataclasses.replace(self, **given)
 
@@ -95,7 +95,7 @@ class GenerationConfig:
         return {key: value for key, value in self.tasks[name].items() if value is not None}
 
     def for_options(self, options: TaskOptions) -> "GenerationConfig":
-        """Returns this config under the user's task, and then under their generation config."""
+        """Returns this config, overridden by the user's task and then by their own config."""
         config = self
         if options.task is not None:
             task = {key: value for key, value in self.task(options.task).items() if key != "prefix"}
@@ -192,7 +192,7 @@ def _fields_of(settings: Mapping[str, Any], owner: str) -> dict[str, Any]:
 
 
 def _not_applied(settings: Mapping[str, Any]) -> list[str]:
-    """Returns, as `name=value`, each setting that we neither apply nor refuse by its method."""
+    """Returns, as `name=value`, each setting that we do not apply and that is not UNSUPPORTED."""
     return [
         f"{key}={value}"
         for key, value in sorted(settings.items())

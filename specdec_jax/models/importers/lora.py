@@ -13,7 +13,7 @@ from specdec_jax.models.importers.tensors import Tensors
 CONFIG = "adapter_config.json"
 FILES = ("adapter_model.safetensors", "adapter_model.bin")
 
-# Settings that we apply, or that do not change what a saved adapter adds. Any other must be off.
+# We apply these settings, or they do not change what an adapter adds. Any other must be off.
 _UNDERSTOOD = re.compile(
     r"r|lora_(alpha|dropout)|use_rslora|(rank|alpha|layers)_pattern|bias|modules_to_save"
     r"|(target|exclude)_modules|layers_to_transform|init_lora_weights|(peft|task)_type|peft_version"
@@ -27,6 +27,7 @@ _TABLES = ("shared.weight", "embed_tokens.weight")
 
 
 def check_adapter(name: str, config: dict[str, Any]) -> None:
+    """Refuses an adapter whose config asks for more than plain LoRA."""
     unsupported = {key for key, value in config.items() if value and not _UNDERSTOOD.fullmatch(key)}
     if config.get("init_lora_weights", True) not in _PLAIN_STARTS:
         unsupported.add("init_lora_weights")
@@ -38,25 +39,25 @@ def check_adapter(name: str, config: dict[str, Any]) -> None:
 
 
 def merged(name: str, config: dict[str, Any], base: Tensors, adapter: Tensors) -> Tensors:
-    """The base's tensors, with the adapter's changes."""
+    """Returns the base model's tensors with the adapter's changes, each computed when read."""
     stored = {_plain_name(key): read for key, read in adapter.items()}
     # A checkpoint may be saved with or without the `model.` that leads BART's names.
     rooted = any(key.startswith("model.") for key in base)
     tensors, factors = dict(base), {}
     for key, read in stored.items():
-        own = key if rooted else key.removeprefix("model.")
+        base_name = key if rooted else key.removeprefix("model.")
         if factor := _FACTOR.fullmatch(key):
-            factors[factor[1]] = _FACTOR.sub(r"\1.weight", own)
-        elif "lora_" in key or key.endswith(_TABLES):  # peft unties a table that it trains
+            factors[factor[1]] = _FACTOR.sub(r"\1.weight", base_name)
+        elif "lora_" in key or key.endswith(_TABLES):  # peft unties a table that it trains.
             raise _unmergeable(name, f"the tensor {key}")
-        else:  # from `modules_to_save`, or trained biases
-            tensors[own] = read
+        else:  # This is one of the `modules_to_save`, or a trained bias.
+            tensors[base_name] = read
     for module, target in factors.items():
-        if target not in tensors:  # a tied head, where peft's merged and unmerged models differ
+        if target not in tensors:  # For a tied head, peft's merged and unmerged models differ.
             raise _unmergeable(name, f"a change to {module}, which has no weights of its own")
         pair = [stored.get(f"{module}.lora_{side}.weight") for side in "AB"]
         require(all(pair), f"the adapter {name} has only one of the two factors of {module}")
-        tensors[target] = functools.partial(_sum, config, module, tensors[target], *pair)  # type: ignore[arg-type]
+        tensors[target] = functools.partial(_merged_weights, config, module, tensors[target], *pair)  # type: ignore[arg-type]
     return tensors
 
 
@@ -64,18 +65,20 @@ def _plain_name(key: str) -> str:
     return key.removeprefix("base_model.model.").replace(".base_layer.", ".")
 
 
-def _sum(config: dict[str, Any], module: str, *parts: Callable[[], np.ndarray]) -> np.ndarray:
+def _merged_weights(
+    config: dict[str, Any], module: str, *parts: Callable[[], np.ndarray]
+) -> np.ndarray:
+    """Returns one module's weights plus the scaled product of its two LoRA factors."""
     weights, down, up = (read().astype(np.float32) for read in parts)
     require(
         weights.shape == (len(up), down.shape[1]),
         f"the adapter's {module} does not fit the shape of its base model",
     )
     alphas = (config.get("alpha_pattern") or {}).items()
-    own = (alpha for pattern, alpha in alphas if re.fullmatch(rf"(.*\.)?({pattern})", module))
-    alpha, rank = next(own, config.get("lora_alpha", 8)), len(down)
-    return weights + (up @ down) * np.float32(
-        alpha / rank ** (0.5 if config.get("use_rslora") else 1)
-    )
+    matching = (alpha for pattern, alpha in alphas if re.fullmatch(rf"(.*\.)?({pattern})", module))
+    alpha, rank = next(matching, config.get("lora_alpha", 8)), len(down)
+    scale = alpha / rank**0.5 if config.get("use_rslora") else alpha / rank
+    return weights + (up @ down) * np.float32(scale)
 
 
 def _unmergeable(name: str, cause: str) -> SpecDecError:

@@ -22,7 +22,7 @@ from specdec_jax.models.importers.checkpoint import Checkpoint
 from specdec_jax.models.importers.family import Family
 from specdec_jax.models.network import Network
 from specdec_jax.models.sublayers import Linear
-from specdec_jax.sharding import whole
+from specdec_jax.sharding import to_host
 from specdec_jax.text.tokenizer import Tokenizer
 
 FAMILY = "specdec"
@@ -30,7 +30,7 @@ FORMAT_VERSION = 1
 
 
 def config_from(fields: dict[str, Any]) -> ModelConfig:
-    """The reverse of `dataclasses.asdict`."""
+    """Rebuilds a config from its `dataclasses.asdict` form."""
     parts: dict[str, Any] = {
         name: StackConfig(fields[name]["depth"], LayerConfig(**fields[name]["layer"]))
         for name in ("encoder", "decoder")
@@ -51,8 +51,8 @@ OWN = Family(convert, tokenizer="T5")
 
 
 def export_weights(model: Network) -> dict[str, np.ndarray]:
-    """Of a model in XLA's layout, without the rows that pad its vocabulary."""
-    weights = {name: whole(array) for name, array in named_weights(model).items()}
+    """Returns the weights of a model on XLA's kernels, without the vocabulary's padding."""
+    weights = {name: to_host(array) for name, array in named_weights(model).items()}
     for name, table in vars(model).items():
         if isinstance(table, Linear):
             weights[f"{name}.weight"] = weights[f"{name}.weight"][: table.columns]
@@ -60,7 +60,7 @@ def export_weights(model: Network) -> dict[str, np.ndarray]:
 
 
 def description(config: ModelConfig, tokenizer: Tokenizer) -> dict[str, Any]:
-    """The config.json of a model that belongs to no family of transformers."""
+    """Returns the config.json of a model that belongs to no family of transformers."""
     return {
         "model_type": FAMILY,
         "tokenizer_class": tokenizer.kind.name,
@@ -75,7 +75,7 @@ def save_model(
     tokenizer: Tokenizer,
     generation: dict[str, Any],
 ) -> None:
-    """config.json comes last, so a folder that has it is whole."""
+    """Writes a checkpoint. config.json is written last, so a folder that has it is complete."""
     write_whole(folder / "model.safetensors", safetensors.numpy.save(tensors, {"format": "pt"}))
     for name, path in tokenizer.files.items():
         write_whole(folder / name, path.read_bytes())

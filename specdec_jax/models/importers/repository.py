@@ -37,6 +37,7 @@ class Repository:
         return self.revision if re.fullmatch("[0-9a-f]{40}", self.revision or "") else None
 
     def find(self, filename: str) -> Path | None:
+        """Returns a file's local path, or None if the repository has no such file."""
         if self._folder:
             path = self._folder / filename
             return path if path.exists() else None
@@ -56,6 +57,7 @@ class Repository:
         raise self.lacks(filename)
 
     def lacks(self, what: str) -> SpecDecError:
+        """Returns the error to raise for a file that is missing."""
         if self._folder:
             problem = f"{self.name} has no {what}"
             if latest := _latest_trainer_checkpoint(self._folder):
@@ -76,7 +78,7 @@ class Repository:
         return huggingface_hub.try_to_load_from_cache(self.id, filename, folder, self.revision)
 
     def _known_absent(self, filename: str) -> bool:
-        """A branch may gain a file, but a commit never does."""
+        """Returns whether the cache knows that this commit lacks the file. A branch may gain it."""
         if self.commit is None:
             return False
         known = self._in_cache(filename)

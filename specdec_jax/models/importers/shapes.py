@@ -23,7 +23,7 @@ def _bart(family: str, vocab_size: int, width: int, depth: int) -> dict[str, Any
     return kind | sizes | tokens
 
 
-# Each is written as a config.json of transformers.
+# Each shape is written as a config.json of transformers.
 SHAPES = {
     "t5-small": _t5(512, 64, 8, 2048, 6),
     "t5-base": _t5(768, 64, 12, 3072, 12),

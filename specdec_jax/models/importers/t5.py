@@ -24,6 +24,7 @@ class Style:
 
 
 def convert(style: Style, checkpoint: Checkpoint) -> tuple[ModelConfig, Fetch]:
+    """Returns a checkpoint's config, and a function that fetches each weight by our name."""
     hf = checkpoint.config
     projection = hf.get("feed_forward_proj", style.projection)
     activation = "gelu_new" if projection == "gated-gelu" else projection.removeprefix("gated-")

@@ -49,6 +49,7 @@ _HEAD = "lm_head.out_proj.weight"
 
 
 def convert(version: int, checkpoint: Checkpoint) -> tuple[GemmaConfig, Fetch]:
+    """Returns a checkpoint's config, and a function that fetches each weight by our name."""
     hf, defaults = checkpoint.config, _DEFAULTS | _DEFAULTS_BY_VERSION[version]
     encoder = defaults | hf["encoder"].get("text_config", hf["encoder"])
     decoder = defaults | hf["decoder"]
@@ -61,9 +62,7 @@ def convert(version: int, checkpoint: Checkpoint) -> tuple[GemmaConfig, Fetch]:
     source_table = f"{roots['encoder']}.embed_tokens.weight"
     table = f"{roots['decoder']}.embed_tokens.weight"
     # Tied tables are stored under any one of their names. Version 1 does not tie the encoder's.
-    table = (
-        checkpoint.first(table, _HEAD) if version == 1 else checkpoint.first(table, source_table)
-    )
+    table = checkpoint.first(table, _HEAD if version == 1 else source_table)
     tables = {"source_embedding": source_table, "embedding": table}
     tables["head"] = checkpoint.first(_HEAD, table)
     config = GemmaConfig(

@@ -21,7 +21,7 @@ Tensors = dict[str, Callable[[], np.ndarray]]
 
 
 def read_tensors(repository: Repository, filenames: Sequence[str]) -> Tensors:
-    """From the first of `filenames` that is there, whole or in shards."""
+    """Returns the tensors of the first of `filenames` that exists, as one file or in shards."""
     for filename in filenames:
         if single := repository.find(filename):
             return _in_file(local_copy(single), filename)

@@ -29,18 +29,18 @@ _TYPES = {
     "Byte": np.uint8,
     "Bool": np.bool_,
 }
-_MAGIC_NUMBER = 0x1950A86A20F9469CFC6C  # starts the older format
+_MAGIC_NUMBER = 0x1950A86A20F9469CFC6C  # A file in the older format starts with this.
 
 
 class _Storage(NamedTuple):
-    kind: str  # a key of _TYPES
+    kind: str  # This is a key of _TYPES.
     key: str
-    size: int  # in elements
+    size: int  # This is in elements.
 
 
 class _Tensor(NamedTuple):
     storage: _Storage
-    offset: int  # this and the strides are in elements
+    offset: int  # This and the strides are in elements.
     shape: tuple[int, ...]
     strides: tuple[int, ...]
 
@@ -100,7 +100,7 @@ class TorchFile:
         return np.ascontiguousarray(np.ndarray(shape, dtype, data, strides=steps))
 
     def _read_zip(self, file: IO[bytes]) -> tuple[Any, dict[str, int]]:
-        """The pickle's value, and where in the file each storage's bytes start."""
+        """Returns the pickle's value, and where in the file each storage's bytes start."""
         starts = {}
         with zipfile.ZipFile(file) as archive:
             members = {info.filename.partition("/")[2]: info for info in archive.infolist()}
@@ -116,13 +116,17 @@ class TorchFile:
         return stored, starts
 
     def _read_older(self, file: IO[bytes]) -> tuple[Any, dict[str, int]]:
-        """Five pickles: a magic number, a version, the machine, the value, the storages' order."""
+        """Does the same for the older format, which starts with five pickles.
+
+        They are a magic number, a version, the machine's details, the value, and the storages'
+        order.
+        """
         readers = [_TensorsOnly(file, self._path) for _ in range(5)]
         require(readers[0].load() == _MAGIC_NUMBER, f"{self._path} was not saved by torch")
         _, _, stored, order = (reader.load() for reader in readers[1:])
         starts, end = {}, file.tell()
         for key in order:
-            storage, starts[key] = readers[3].storages[key], end + 8  # its size comes first
+            storage, starts[key] = readers[3].storages[key], end + 8  # Its size comes first.
             end = starts[key] + storage.size * np.dtype(_TYPES[storage.kind]).itemsize
         require(end <= self._path.stat().st_size, f"{self._path} is cut short")
         return stored, starts

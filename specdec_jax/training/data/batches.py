@@ -1,19 +1,19 @@
-"""Sentences padded into the arrays of one update."""
+"""Pads sentences into the arrays of one update."""
 
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from specdec_jax.models.batch import NOTHING, Batch, BatchShape
+from specdec_jax.models.batch import NO_TOKEN, Batch, BatchShape
 from specdec_jax.runtime.batching import pad_sources
 from specdec_jax.training.data.shards import Sentence
 
 
 def batch_of(sentences: Sequence[Sentence], cursor: np.ndarray, shape: BatchShape) -> Batch:
-    """The rows of `cursor` that have no sentence are empty."""
+    """Returns a batch with a block at each of `cursor[B, A]`. Past the sentences, it is empty."""
     rows, blocks = cursor.shape
     memory = np.zeros((rows, shape.source_slots, shape.width), np.float16)
-    output = np.full((rows, shape.output_slots), NOTHING, np.int32)
+    output = np.full((rows, shape.output_slots), NO_TOKEN, np.int32)
     states = np.zeros((rows, blocks, 2 * shape.width), np.float16)
     for row, sentence in enumerate(sentences):
         memory[row, : len(sentence.source)] = sentence.memory[:, : shape.width]
@@ -24,7 +24,10 @@ def batch_of(sentences: Sequence[Sentence], cursor: np.ndarray, shape: BatchShap
 
 
 def in_order(sentences: Sequence[Sentence], rows: int, width: int, start: int) -> Iterator[Batch]:
-    """Batches of one shape for measuring, with a block at every output token."""
+    """Returns batches of `rows` sentences for measuring, with a block at every output token.
+
+    `width` is that of the stored states, and `start` is the decoder's start token.
+    """
     sentences = sorted(sentences, key=lambda sentence: len(sentence.output))
     slots = max(len(s.source) for s in sentences), len(sentences[-1].output)
     cursor = np.tile(np.arange(slots[1]) + 1, (rows, 1))

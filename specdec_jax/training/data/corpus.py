@@ -1,4 +1,4 @@
-"""A folder of shards, by length bucket. Its memory does not grow with the number of lines."""
+"""A folder of shards, read by length bucket. Its memory does not grow with the number of lines."""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -9,20 +9,25 @@ from specdec_jax.drafters.parts import TextStatistics
 from specdec_jax.errors import require
 from specdec_jax.files.paths import Path, local_copy
 from specdec_jax.models.batch import Batch
-from specdec_jax.sharding import whole
+from specdec_jax.sharding import to_host
 from specdec_jax.training.data.batches import in_order
 from specdec_jax.training.data.shards import Sentence, Shard
 
-# 16, 24, 32, 48, ...: finer than in decoding, because training pays for padding in full.
+# The buckets are 16, 24, 32, 48 and so on. They are finer than decoding's, because training pays
+# for padding in full.
 _BUCKETS = np.array([size << shift for shift in range(20) for size in (16, 24)])
-_HELD_OUT = -1  # in place of a bucket
+_HELD_OUT = -1  # This stands in the place of a bucket for a line that is not trained on.
 _MOST_HELD_OUT = 256
-_KEPT_SHARE, _SAMPLED_SHARDS = 0.97, 4  # of the lines, which one bucket holds
+# A single bucket is sized for this fraction of the lines, as estimated from this many shards.
+_KEPT_FRACTION, _SAMPLED_SHARDS = 0.97, 4
 _ROWS = 16
-_SAMPLES, _SAMPLED_TOKENS = 256, 64  # the sentences whose states are sampled, and their tokens
+# The statistics of hidden states come from this many sentences, and this many tokens of each.
+_SAMPLES, _SAMPLED_TOKENS = 256, 64
 
 
 class Corpus:
+    """The training sentences by length bucket, and some that are held out."""
+
     def __init__(
         self,
         paths: Sequence[Path],
@@ -32,24 +37,30 @@ class Corpus:
         output_ids: np.ndarray | None = None,
         one_shape: bool = False,
     ):
-        """With two vocabularies, `output_ids` has each source token's id in the output's.
+        """Reads through the shards once, to count their lines and tokens.
 
-        With `one_shape` there is one bucket to compile for, and the few longest lines are left out.
+        Args:
+            paths: The shards.
+            vocab_size: The size of the output's vocabulary.
+            start_token: The decoder's start token.
+            seed: Decides which lines are held out.
+            output_ids: For a model with two vocabularies, each source token's id in the output's.
+            one_shape: Whether to use one bucket, which compiles once, and drop the few longest
+                lines.
         """
         self._paths, self.start_token = [Path(local_copy(path)) for path in paths], start_token
         self.held_out = self._hold_out(np.random.default_rng(seed))
-        self._only: np.ndarray | None = None  # the slots of the one bucket
+        self._only: np.ndarray | None = None  # The source and output slots of the one bucket.
         if one_shape:
-            lengths = np.concatenate(
-                [Shard(path).lengths for path in self._paths[:_SAMPLED_SHARDS]]
-            )
-            self._only = np.quantile(lengths, _KEPT_SHARE, axis=0, method="higher")
+            sampled = self._paths[:_SAMPLED_SHARDS]
+            lengths = np.concatenate([Shard(path).lengths for path in sampled])
+            self._only = np.quantile(lengths, _KEPT_FRACTION, axis=0, method="higher")
         held = {sentence.source.tobytes() for sentence in self.held_out}
-        self._left_out: list[list[int]] = []  # each shard's rows with a held-out source
+        self._left_out: list[list[int]] = []  # For each shard, the lines with a held-out source.
         counts = np.zeros((len(paths) + 1, len(_BUCKETS)), int)
-        self._longest = np.zeros(2, int)  # source and output
+        self._longest = np.zeros(2, int)  # The lengths of the longest source and output.
         self._written = np.zeros(vocab_size, int)
-        self._copied = np.zeros(vocab_size, int)  # the times that a token was in the source too
+        self._copied = np.zeros(vocab_size, int)  # How often a token was in the source too.
         for number, shard in enumerate(map(Shard, self._paths)):
             sources, outputs = shard.sources(), shard.outputs()
             self._left_out.append([i for i, ids in enumerate(sources) if ids.tobytes() in held])
@@ -61,7 +72,7 @@ class Corpus:
                 np.add.at(self._written, output, 1)
                 copies = source if output_ids is None else output_ids[source]
                 np.add.at(self._copied, output, (output[:, None] == copies).any(axis=1))
-        self._before = counts.cumsum(axis=0)  # each bucket's lines before each shard
+        self._before = counts.cumsum(axis=0)  # This counts each bucket's lines before each shard.
         self.sizes = {bucket: int(size) for bucket, size in enumerate(self._before[-1]) if size}
         self.lines = sum(self.sizes.values())
         require(self.lines, "training needs more different lines: all of these are held out")
@@ -82,12 +93,12 @@ class Corpus:
         return buckets
 
     def slots(self, bucket: int) -> list[int]:
-        """The slots that a source and an output need in this bucket."""
+        """Returns the slots that a source and an output need in this bucket."""
         most = _BUCKETS[bucket] if self._only is None else self._only
         return np.minimum(most, self._longest).tolist()
 
     def read(self, bucket: int, lines: Sequence[int]) -> list[Sentence]:
-        """These lines of a bucket, which are numbered from the first shard to the last."""
+        """Returns these lines of a bucket, which are numbered from the first shard to the last."""
         numbers, found = np.searchsorted(self._before[:, bucket], lines, side="right") - 1, {}
         for number in set(numbers):
             shard = Shard(self._paths[number])
@@ -97,17 +108,16 @@ class Corpus:
         return [found[line] for line in lines]
 
     def statistics(self, with_states: Callable[[Batch], Batch]) -> TextStatistics:
+        """Returns the text's statistics. `with_states` adds hidden states to a batch."""
         shard, memory, states = Shard(self._paths[0]), [], []
         samples = [shard[row] for row in range(min(_SAMPLES, len(shard.lengths)))]
         for batch in in_order(samples, _ROWS, samples[0].memory.shape[1], self.start_token):
-            filled, first = with_states(batch), np.arange(_SAMPLED_TOKENS)
-            in_source = np.asarray(first < batch.source.lengths[:, None])[
-                :, : batch.shape.source_slots
-            ]
-            memory.append(whole(filled.memory)[:, :_SAMPLED_TOKENS][in_source])
-            states.append(
-                whole(filled.states)[:, :_SAMPLED_TOKENS][batch.output[:, :_SAMPLED_TOKENS] >= 0]
-            )
+            filled = with_states(batch)
+            positions = np.arange(min(_SAMPLED_TOKENS, batch.shape.source_slots))
+            in_source = np.asarray(positions < batch.source.lengths[:, None])
+            in_output = batch.output[:, :_SAMPLED_TOKENS] >= 0
+            memory.append(to_host(filled.memory)[:, :_SAMPLED_TOKENS][in_source])
+            states.append(to_host(filled.states)[:, :_SAMPLED_TOKENS][in_output])
         return TextStatistics(
             self._written, self._copied, np.concatenate(memory), np.concatenate(states)
         )

@@ -1,4 +1,4 @@
-"""From source text to a folder of distilled shards, a window of the input at a time."""
+"""Distils source text into a folder of shards: the verifier's outputs, to train a drafter on."""
 
 import concurrent.futures
 import dataclasses
@@ -22,7 +22,7 @@ from specdec_jax.runtime import hosts
 from specdec_jax.runtime.pretrained import Pretrained, source_limit
 from specdec_jax.runtime.progress import progress_bar, say
 from specdec_jax.runtime.sources import SourceEncoder
-from specdec_jax.sharding import Share
+from specdec_jax.sharding import HostPart
 from specdec_jax.training import records
 from specdec_jax.training.claim import claimed
 from specdec_jax.training.data.sample import Spool, affordable
@@ -38,18 +38,22 @@ _BYTES_PER_VALUE = 2  # States are stored in float16.
 
 
 class _Window(NamedTuple):
+    """The sources of one shard."""
+
     number: int
-    missing: bool  # whether it has no shard yet
+    missing: bool  # Whether the shard has yet to be written.
     sources: list[list[int]]
 
 
 @dataclasses.dataclass
 class _Survey:
+    """The size of the input, and of the part that is not distilled yet."""
+
     digest: str = ""
     lines: int = 0
     shards: int = 0
-    missing: int = 0  # lines
-    missing_vectors: int = 0  # of the model's width
+    missing: int = 0  # The lines that are not distilled yet.
+    missing_vectors: int = 0  # The hidden states that those would store, each of the model's width.
 
 
 def distill(
@@ -83,20 +87,16 @@ def distill(
             sources = (tuple(source.ids) for source in encoder.encode_all(spool.sample(size)))
             survey = _survey(sources, folder, model.policy(options).rules, windows)
             needed = survey.missing_vectors * width * _BYTES_PER_VALUE
-            if (
-                width
-                and not earlier
-                and config.states == "auto"
-                and hosts.highest(2 * needed > _room(folder))
-            ):
+            may_recompute = width and not earlier and config.states == "auto"
+            if may_recompute and hosts.maximum(2 * needed > _free_bytes(folder)):
                 width = needed = 0
             manifest = _manifest(config, options, model, survey, bool(width), size)
             records.check(config.output, RUN, {"input": survey.digest})
             records.check(folder, DATA, vars(manifest))
             require(
-                needed <= _room(folder),
+                needed <= _free_bytes(folder),
                 f"distilling needs about {needed / 1e9:.1f} GB in {folder}, and "
-                f"{_room(folder) / 1e9:.1f} GB is free; use another disk, "
+                f"{_free_bytes(folder) / 1e9:.1f} GB is free; use another disk, "
                 f"or {option('states', 'recomputed')}",
             )
             hosts.once(lambda: records.write(folder, DATA, vars(manifest)))
@@ -106,7 +106,9 @@ def distill(
             done = survey.lines - survey.missing
             with progress_bar("distilling", survey.lines, initial=done, unit="line") as bar:
                 listed = (_Window(*json.loads(line)) for line in windows)
-                _write_shards(teacher_for(width), listed, model.layout.share, folder, bar.update)
+                _write_shards(
+                    teacher_for(width), listed, model.layout.host_part, folder, bar.update
+                )
         hosts.wait()
     return manifest
 
@@ -141,7 +143,7 @@ def _checked(examples: Iterable[Example], encoder: SourceEncoder) -> Iterator[Ex
 
 
 def _options(config: DistillConfig, model: Pretrained, folder: Path) -> DecodeOptions:
-    """Data that is being resumed goes on cutting its sources where it began to."""
+    """Returns the options to decode with. Resumed data keeps the source limit that it had."""
     limit = config.max_source_tokens
     if not limit and (earlier := records.recorded(folder, DATA)):
         limit = recorded_source_limit(earlier, model.config.max_positions)
@@ -158,7 +160,7 @@ def _manifest(
 ) -> Manifest:
     lines = survey.lines
     require(lines >= 2, f"training needs at least 2 different lines, and got {lines}")
-    require(len({*hosts.pooled([survey.digest])}) == 1, "the input differs between the hosts")
+    require(len({*hosts.all_gather([survey.digest])}) == 1, "the input differs between the hosts")
     return Manifest(
         **{name: getattr(config, name) for name in Manifest.SETTINGS},
         model=config.model,
@@ -176,27 +178,32 @@ def _manifest(
 def _write_shards(
     teacher: Teacher,
     windows: Iterator[_Window],
-    share: Share,
+    host_part: HostPart,
     folder: Path,
     count: Callable[[int], object],
 ) -> None:
-    """In each round every host takes a window. It writes one shard while it decodes the next."""
+    """Distils the missing shards, and calls `count` with the lines that are done.
+
+    In each round every host takes a window. It writes one shard while it decodes the next.
+    """
     missing = (window for window in windows if window.missing)
     with concurrent.futures.ThreadPoolExecutor(1) as writer:
         writing = None
-        while taken := list(itertools.islice(missing, share.count)):
-            own = taken[share.index] if share.index < len(taken) else _Window(-1, False, [])
+        while taken := list(itertools.islice(missing, host_part.count)):
+            local = (
+                taken[host_part.index] if host_part.index < len(taken) else _Window(-1, False, [])
+            )
             sentences = {}
-            for index, sentence in teacher.decode(own.sources):
+            for index, sentence in teacher.decode(local.sources):
                 sentences[index] = sentence
                 count(1)
             if writing:
                 writing.result()
-            if sentences and share.leads:
+            if sentences and host_part.leads:
                 ordered = [sentences[index] for index in sorted(sentences)]
-                writing = writer.submit(write_shard, shard_path(folder, own.number), ordered)
+                writing = writer.submit(write_shard, shard_path(folder, local.number), ordered)
                 del ordered
-            count(sum(len(other.sources) for other in taken if other is not own))
+            count(sum(len(other.sources) for other in taken if other is not local))
         if writing:
             writing.result()
 
@@ -241,5 +248,5 @@ def _windows(sources: Iterable[tuple[int, ...]]) -> Iterator[list[tuple[int, ...
         yield list(window)
 
 
-def _room(folder: Path) -> float:
+def _free_bytes(folder: Path) -> float:
     return math.inf if is_remote(folder) else shutil.disk_usage(folder).free

@@ -1,4 +1,4 @@
-"""A fair sample of an input that is too large to distil in the time that a run has."""
+"""Samples an input that is too large to distil in the time that a run has."""
 
 import json
 import random
@@ -11,11 +11,12 @@ from specdec_jax.runtime import hosts
 from specdec_jax.runtime.progress import say
 from specdec_jax.training.data.teacher import Teacher
 
-_PILOT_BATCHES = 4
+_TIMED_BATCHES = 4  # The rate of distilling is measured on this many batches.
+_SMALL_INPUT = 8  # An input of up to this many times that size is distilled whole, with no timing.
 
 
 class Spool:
-    """Sources in a file, so that a pipe's can be read again."""
+    """A copy of the sources in a file, so that those of a pipe can be read again."""
 
     def __init__(self, examples: Iterable[Example], file: IO[str]):
         self._file = file
@@ -39,13 +40,14 @@ def affordable(
     teacher: Teacher, spool: Spool, encode: Callable[[Example], list[int]], deadline: float
 ) -> int | None:
     """Times a few lines, and returns how many can be distilled by the deadline, or None if all."""
-    size = _PILOT_BATCHES * teacher.batch
-    if spool.count <= 8 * size * teacher.shares:
+    size = _TIMED_BATCHES * teacher.batch_size
+    if spool.count <= _SMALL_INPUT * size * teacher.host_parts:
         return None
     say("compiling the model, and timing it on a few lines")
-    began, compiled = time.monotonic(), teacher.compiling
+    began, compiled = time.monotonic(), teacher.compile_seconds
     count = sum(1 for _ in teacher.decode([encode(each) for each in spool.sample(size)]))
-    seconds = time.monotonic() - began - (teacher.compiling - compiled)
-    lines = int(count * teacher.shares / seconds * (deadline - time.monotonic()))
-    lines = max(min(hosts.pooled([lines])), size)  # The slowest host decides.
+    seconds = time.monotonic() - began - (teacher.compile_seconds - compiled)
+    lines = int(count * teacher.host_parts / seconds * (deadline - time.monotonic()))
+    # The slowest host decides. Even with no time left, training needs some lines.
+    lines = max(min(hosts.all_gather([lines])), size)
     return lines if lines < spool.count else None

@@ -1,4 +1,4 @@
-"""One file of training sentences."""
+"""Reads and writes a shard, which is one file of training sentences."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -16,7 +16,10 @@ FORMAT_VERSION = 1
 
 @dataclasses.dataclass(frozen=True)
 class Sentence:
-    """The width is 0 in data for an independent drafter or a verifier."""
+    """A source and its output, with the verifier's hidden states for both.
+
+    Their width is 0 if no states are stored, as for an independent drafter or a verifier.
+    """
 
     source: np.ndarray  # [S] ids
     memory: np.ndarray  # [S, width]: the encoder's output

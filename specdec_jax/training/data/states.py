@@ -1,4 +1,4 @@
-"""The verifier's states for a batch that has only ids. One pass gives them all."""
+"""Computes the verifier's hidden states for a batch that has only ids, in one pass."""
 
 import dataclasses
 
@@ -7,18 +7,19 @@ import jax.numpy as jnp
 
 from specdec_jax.kernels.protocol import Span
 from specdec_jax.kernels.xla import unit_rms
-from specdec_jax.models.batch import NOTHING, Batch
+from specdec_jax.models.batch import NO_TOKEN, Batch
 from specdec_jax.models.network import Network
 
 
 @jax.jit
 def with_states(verifier: Network, batch: Batch) -> Batch:
-    """What distilling would have stored."""
+    """Returns the batch with the states that distilling would have stored."""
     memory, start = verifier.encode(batch.source), batch.shape.start_token
     tokens = jnp.pad(batch.output[:, :-1].clip(0), ((0, 0), (1, 0)), constant_values=start)
-    span = Span.leading((batch.output != NOTHING).sum(axis=1, dtype=jnp.int32))
-    scored, _ = verifier.decode(verifier.new_cache(memory, batch.source.lengths, 0), tokens, span)
-    places = (batch.cursor - 1).clip(0)[:, :, None]
-    states = jnp.take_along_axis(scored.hidden_states, places, axis=1, mode="clip")
+    span = Span.leading((batch.output != NO_TOKEN).sum(axis=1, dtype=jnp.int32))
+    output, _ = verifier.decode(verifier.new_cache(memory, batch.source.lengths, 0), tokens, span)
+    # The state at position i chose output token i, and the last token before a block is cursor - 1.
+    positions = (batch.cursor - 1).clip(0)[:, :, None]
+    states = jnp.take_along_axis(output.hidden_states, positions, axis=1, mode="clip")
     shape = dataclasses.replace(batch.shape, width=memory.shape[2])
     return dataclasses.replace(batch, memory=unit_rms(memory), states=states, shape=shape)

@@ -21,7 +21,10 @@ _MOST_RUNS = 32
 
 
 class Stream:
-    """Each length bucket is shuffled anew for each pass, and the buckets take turns by size."""
+    """The endless training batches.
+
+    Each length bucket is shuffled anew in each epoch, and is drawn in proportion to its size.
+    """
 
     def __init__(self, corpus: Corpus, config: TrainConfig, layout: Layout, width: int = 0):
         """`width` is that of the recorded states, if they are to be read."""
@@ -36,25 +39,30 @@ class Stream:
             self._orders[bucket] = run, grain.MapDataset.range(0, size, run).shuffle(seed).repeat()
             turns.append(grain.MapDataset.range(sys.maxsize).map(lambda n, b=bucket: (b, n)))
         weights = [size / self._shapes[bucket].sentences for bucket, size in corpus.sizes.items()]
-        self.dataset = grain.MapDataset.mix(turns, weights).map(self._own_rows)
+        self.dataset = grain.MapDataset.mix(turns, weights).map(self._local_batch)
 
     @contextlib.contextmanager
     def open(self, position: int) -> Iterator[Iterator[Batch]]:
-        """The batches from `position` on, read ahead and placed on the mesh."""
+        """Yields the batches from `position` on, read ahead and placed on the mesh."""
         batches = iter(self.dataset[position:].to_iter_dataset(_READING))
         with contextlib.closing(batches):
-            yield map(self._layout.spread, batches)
+            yield map(self._layout.global_batch, batches)
 
-    def _own_rows(self, turn: tuple[int, int]) -> Batch:
-        """This host's rows of a batch. `turn` is a bucket, and the batch's number within it."""
-        (bucket, nth), layout = turn, self._layout
-        shape, (run, starts_of_runs) = self._shapes[bucket], self._orders[bucket]
+    def _local_batch(self, turn: tuple[int, int]) -> Batch:
+        """Returns this host's part of a batch. `turn` is a bucket, and a batch's number in it."""
+        bucket, nth = turn
+        layout, shape = self._layout, self._shapes[bucket]
+        run, starts_of_runs = self._orders[bucket]
+        # These are the indices within the whole batch that fall to this host's data shards.
         each = math.ceil(shape.sentences / layout.data)
-        rows = np.add.outer(np.multiply(layout.share.shards, each), np.arange(each)).ravel()
+        rows = np.add.outer(np.multiply(layout.host_part.shards, each), np.arange(each)).ravel()
         real = rows[rows < shape.sentences]
-        places = (divmod(nth * shape.sentences + row, run) for row in real.tolist())
-        size, start = self._corpus.sizes[bucket], functools.cache(starts_of_runs.__getitem__)
-        sentences = self._corpus.read(bucket, [(start(n) + i) % size for n, i in places])
+        start_of = functools.cache(starts_of_runs.__getitem__)
+        lines = []
+        for row in real.tolist():
+            run_number, offset = divmod(nth * shape.sentences + row, run)
+            lines.append((start_of(run_number) + offset) % self._corpus.sizes[bucket])
+        sentences = self._corpus.read(bucket, lines)
         # Blocks are evenly spaced from a random start, so that they overlap as little as they can.
         starts = np.random.default_rng([self._config.seed, bucket, nth]).random(shape.sentences)
         blocks = self._config.blocks_for(shape.output_slots)

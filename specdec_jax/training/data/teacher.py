@@ -22,13 +22,15 @@ _SMALLEST_DEFAULT_BATCH = 32  # Distilling needs throughput alone, so a CPU take
 def distilling_planner(
     engine: Engine, policy: Policy, keeps_states: bool, batch_size: int | None, count: int | None
 ) -> Planner:
-    """Beam search knows its best output only at the end, so its loop keeps no hidden states."""
+    """Plans distillation. Beam search knows its best output last, so its loop keeps no states."""
     policy = dataclasses.replace(policy, hidden_states=keeps_states and policy.beam is None)
     default = max(_SMALLEST_DEFAULT_BATCH, engine.device.batch_size)
     return Planner(engine, policy, batch_size, count, default_size=default)
 
 
 class Teacher:
+    """Decodes training sources with the verifier alone."""
+
     def __init__(
         self,
         model: Pretrained,
@@ -37,15 +39,18 @@ class Teacher:
         batch_size: int | None,
         count: int,
     ):
-        """Plans for `count` sources. `width` is the model's to keep hidden states, or else 0."""
+        """Plans for `count` sources. To keep hidden states, pass the model's `width`, or else 0."""
         self._engine, self._keeps_states = Engine(model.verifier, None, model.layout), width > 0
-        self._policy, share = model.policy(options), model.layout.share
+        self._policy, host_part = model.policy(options), model.layout.host_part
         planner = distilling_planner(self._engine, self._policy, width > 0, batch_size, count)
         self._scheduler, self._plan = planner.scheduler(), planner.plan_for(0)
-        self.batch, self.shares = self._plan.batch_size * len(share.shards), share.count
+        self.batch_size = self._plan.batch_size * len(host_part.shards)  # This host's batch slots.
+        self.host_parts = (
+            host_part.count
+        )  # The number of parts that the hosts divide the work into.
 
     @property
-    def compiling(self) -> float:
+    def compile_seconds(self) -> float:
         """The seconds spent on compiling so far."""
         return self._engine.programs.compile_seconds
 

@@ -7,7 +7,7 @@ import numpy as np
 from flax import nnx
 
 from specdec_jax.drafters.card import Card, bundled_cards, locate
-from specdec_jax.drafters.kinds import part
+from specdec_jax.drafters.kinds import module_of
 from specdec_jax.drafters.parts import TextStatistics
 from specdec_jax.drafters.storage import read_weights
 from specdec_jax.errors import explained, flag, require
@@ -56,20 +56,22 @@ def _check_start(folder: Path, config: DrafterConfig, model: Pretrained) -> None
 
 
 def adapted_network(
-    folder: Path, config: DrafterConfig, verifier: Network, text: TextStatistics
+    folder: Path, config: DrafterConfig, verifier: Network, statistics: TextStatistics
 ) -> nnx.Module:
     """Returns the drafter in `folder`, with this text's frequent tokens on its shortlist."""
     weights = read_weights(folder)
     with explained(f"the weights in {folder} do not fit its card"):
         shortlist = np.array(weights["shortlist"])
-        wanted = text.shortlist(len(shortlist), config.copies)
+        wanted = statistics.shortlist(len(shortlist), config.copies)
         newcomers = wanted[~np.isin(wanted, shortlist)]
         unwanted_places = np.flatnonzero(~np.isin(shortlist, wanted))
         places = unwanted_places[::-1][: len(newcomers)]  # The rarest tokens are at the end.
         shortlist[places] = newcomers
         # Each bias was learned for the evicted token, so a newcomer's starts as in a new run.
         bias = np.array(weights["output_bias"])
-        bias[places] = np.log(text.frequencies[newcomers])
+        bias[places] = np.log(statistics.frequencies[newcomers])
         weights |= {"shortlist": shortlist, "output_bias": bias}
         build = Builder(given_weights(weights), XlaKernels())
-        return part(config.kind, "network").build(build, Card.read(folder).network, verifier.config)
+        return module_of(config.kind, "network").build(
+            build, Card.read(folder).network, verifier.config
+        )

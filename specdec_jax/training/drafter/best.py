@@ -14,12 +14,14 @@ from specdec_jax.runtime import hosts
 from specdec_jax.runtime.pretrained import Pretrained
 from specdec_jax.training.data.corpus import Corpus
 from specdec_jax.training.data.teacher import Teacher
-from specdec_jax.training.drafter.replay import Acceptance, replay
+from specdec_jax.training.drafter.replay import ReplayedAcceptance, replay
 
 _AS_A_CHAIN = 0  # This tree size makes `replay` draft chains.
 
 
 class BestDrafter:
+    """Keeps the candidate with the most tokens per step as the run's drafter."""
+
     def __init__(
         self,
         config: DrafterConfig,
@@ -29,14 +31,20 @@ class BestDrafter:
         width: int,
         with_states: Callable[[Batch], Batch],
     ):
-        """`width` is that of the states that are stored."""
+        """Prepares the held-out lines.
+
+        `width` is the verifier's width if the data stores its hidden states, or else 0.
+        `with_states` computes the states for a batch that needs them and has none.
+        """
         self._folder, self._card, self._verifier = config.output, card, model.verifier
         self._sentences, self._start_token, self._width = corpus.held_out, corpus.start_token, width
         self._with_states = with_states
-        if config.num_beams > 1:  # in exact mode drafts must match greedy's output, not the beam's
+        # Decoding accepts the greedy output, so the drafter is measured on that and not on beams.
+        if config.num_beams > 1:
             greedy = dataclasses.replace(config.decoding, num_beams=1)
             sources = [sentence.source.tolist() for sentence in corpus.held_out]
-            decoded = Teacher(model, greedy, width, None, len(sources)).decode(sources)
+            teacher = Teacher(model, greedy, width, batch_size=None, count=len(sources))
+            decoded = teacher.decode(sources)
             self._sentences = [sentence for _, sentence in decoded]
         self.best = self._saved_tokens_per_step()
 
@@ -49,16 +57,16 @@ class BestDrafter:
             return self.measure(load_drafter(self._folder, card, self._verifier)).tokens_per_step
         return card.tokens_per_step
 
-    def consider(self, network: nnx.Module) -> Acceptance:
+    def consider(self, network: nnx.Module) -> ReplayedAcceptance:
         """Measures the drafter as it would be saved, and saves it unless a better one is there."""
         weights = export_weights(network)
         acceptance = self.measure(build_drafter(self._card, weights, self._verifier))
-        if hosts.highest(acceptance.tokens_per_step >= self.best):
+        if hosts.maximum(acceptance.tokens_per_step >= self.best):
             self.best = acceptance.tokens_per_step
             card = dataclasses.replace(self._card, tokens_per_step=self.best)
             hosts.once(lambda: save_drafter(self._folder, card, weights))
         return acceptance
 
-    def measure(self, drafter: Drafter) -> Acceptance:
+    def measure(self, drafter: Drafter) -> ReplayedAcceptance:
         data = self._sentences, self._start_token, self._width
         return replay(drafter, self._verifier, *data, _AS_A_CHAIN, self._with_states)

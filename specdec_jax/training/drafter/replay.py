@@ -16,7 +16,7 @@ from jax import Array
 from specdec_jax.drafters.protocol import Drafter, Progress
 from specdec_jax.functional.acceptance import choose_path
 from specdec_jax.functional.block import Block
-from specdec_jax.models.batch import NOTHING, Batch
+from specdec_jax.models.batch import NO_TOKEN, Batch
 from specdec_jax.models.protocol import Verifier
 from specdec_jax.training.data.batches import in_order
 from specdec_jax.training.data.shards import Sentence
@@ -25,18 +25,18 @@ _ROWS = 16
 
 
 @dataclasses.dataclass(frozen=True)
-class Acceptance:
+class ReplayedAcceptance:
     tokens_per_step: float
     by_position: list[float]
-    """The share of steps in which the first 1, 2, ... k drafts all passed."""
+    """The fraction of steps in which the first 1, 2, ... k drafts all passed."""
 
     def scalars(self) -> dict[str, float]:
-        shares = {f"accepted_{n:02}": share for n, share in enumerate(self.by_position, 1)}
-        return {"tokens_per_step": self.tokens_per_step} | shares
+        rates = {f"accepted_{n:02}": rate for n, rate in enumerate(self.by_position, 1)}
+        return {"tokens_per_step": self.tokens_per_step} | rates
 
     def __str__(self) -> str:
-        shares = " ".join(f"{share:.0%}" for share in self.by_position)
-        return f"{self.tokens_per_step:.2f} tokens per step; accepted by position: {shares}"
+        rates = " ".join(f"{rate:.0%}" for rate in self.by_position)
+        return f"{self.tokens_per_step:.2f} tokens per step; accepted by position: {rates}"
 
 
 def replay(
@@ -47,49 +47,55 @@ def replay(
     width: int,
     tree_size: int = 0,
     with_states: Callable[[Batch], Batch] = lambda batch: batch,
-) -> Acceptance:
-    """`width` is that of the states that are stored. A `tree_size` of 0 is a chain."""
+) -> ReplayedAcceptance:
+    """Returns the acceptance that the drafter would have on these sentences.
+
+    `width` is the verifier's width if the data stores its hidden states, or else 0. `with_states`
+    computes the states for a batch that needs them and has none. A `tree_size` of 0 means a chain.
+    """
     batches = map(with_states, in_order(sentences, _ROWS, width, start_token))
     reached = np.sum(
         [np.asarray(_count(drafter, verifier, batch, tree_size)) for batch in batches], axis=0
     )
     steps, tokens = int(reached[0]), sum(len(sentence.output) for sentence in sentences)
     deepest = max(drafter.block_size, np.count_nonzero(reached[1:]))
-    return Acceptance(tokens / steps, (reached[1:][:deepest] / steps).tolist())
+    return ReplayedAcceptance(tokens / steps, (reached[1:][:deepest] / steps).tolist())
 
 
 @functools.partial(jax.jit, static_argnames="tree_size")
 def _count(drafter: Any, verifier: Verifier, batch: Batch, tree_size: int) -> Array:
-    """The steps in which at least 0, 1, ... k drafts passed."""
+    """Returns `[k + 1]`: the number of steps in which at least 0, 1, ... k drafts passed."""
     k, output = tree_size or drafter.block_size, jnp.asarray(batch.output)
-    lengths = (output != NOTHING).sum(axis=1, dtype=jnp.int32)
+    lengths = (output != NO_TOKEN).sum(axis=1, dtype=jnp.int32)
     tokens = jnp.pad(output, ((0, 0), (1, 0)), constant_values=batch.shape.start_token)
 
-    def settled(cursor: Array) -> Progress:
+    def progress_at(cursor: Array) -> Progress:
         known, start = jnp.arange(tokens.shape[1]) <= cursor[:, None], batch.shape.start_token
         return Progress(jnp.where(known, tokens, start), cursor, cursor == lengths)
 
     def step(carry: tuple[Progress, Any, Array]) -> tuple[Progress, Any, Array]:
         before, state, reached = carry
-        places = before.cursor[:, None] + jnp.arange(k + 1)
+        positions = before.cursor[:, None] + jnp.arange(k + 1)
         if tree_size:
             drafts = drafter.draft_tree(verifier, state, before, tree_size)
             block = Block.tree(tokens[:, :1], drafts, verifier.vocab_size)
         else:
-            block = Block.chain(
-                tokens[:, :1], drafter.draft(verifier, state, before, k), verifier.vocab_size
-            )
-        positions = block.span(before.cursor, lengths).positions(block.tokens.shape[1])
-        wanted = jnp.take_along_axis(output, positions, axis=1, mode="fill", fill_value=NOTHING)
+            drafts = drafter.draft(verifier, state, before, k)
+            block = Block.chain(tokens[:, :1], drafts, verifier.vocab_size)
+        node_positions = block.span(before.cursor, lengths).positions(block.tokens.shape[1])
+        wanted = jnp.take_along_axis(
+            output, node_positions, axis=1, mode="fill", fill_value=NO_TOKEN
+        )
         right = (block.tokens[:, 1:] == block.of_parents(wanted)) & (block.tokens[:, 1:] >= 0)
-        right = choose_path(block, right, None, lengths, ())[1] if tree_size else right
+        if tree_size:
+            _, right = choose_path(block, right, None, lengths, ())
         passed = jnp.cumprod(right, axis=1).sum(axis=1, dtype=jnp.int32)
-        after = settled(jnp.minimum(before.cursor + passed + 1, lengths))
-        states = jnp.take_along_axis(batch.states, places[:, :, None], axis=1, mode="clip")
+        after = progress_at(jnp.minimum(before.cursor + passed + 1, lengths))
+        states = jnp.take_along_axis(batch.states, positions[:, :, None], axis=1, mode="clip")
         reached += ((passed[:, None] >= jnp.arange(k + 1)) & ~before.done[:, None]).sum(axis=0)
         return after, drafter.observe(state, states.astype(jnp.float32), before, after), reached
 
     memory = jnp.asarray(batch.memory, jnp.float32)
     state = drafter.start(verifier, batch.source, memory, tokens.shape[1])
-    start = settled(jnp.zeros_like(lengths)), state, jnp.zeros(k + 1, jnp.int32)
+    start = progress_at(jnp.zeros_like(lengths)), state, jnp.zeros(k + 1, jnp.int32)
     return jax.lax.while_loop(lambda carry: ~carry[0].done.all(), step, start)[2]

@@ -1,4 +1,4 @@
-"""From source text to a saved drafter: distil, train, keep the best."""
+"""Runs a drafter's training: it distils the text, trains, and keeps the best network."""
 
 import dataclasses
 import functools
@@ -10,7 +10,7 @@ import numpy as np
 
 from specdec_jax.drafters.card import Card, holds_drafter
 from specdec_jax.drafters.copy import CopyDrafter
-from specdec_jax.drafters.kinds import part, recorded_width
+from specdec_jax.drafters.kinds import module_of, recorded_width
 from specdec_jax.drafters.storage import load_drafter
 from specdec_jax.errors import explained, flag, option, require
 from specdec_jax.files.paths import Path
@@ -37,37 +37,42 @@ from specdec_jax.training.records import OWN_DATA, RUN, Manifest
 from specdec_jax.training.trainer import fit
 from specdec_jax.training.update import Loss, Updater
 
-_DISTILLING_SHARE = 0.45  # Distilling may take this fraction of a run's time.
+_DISTILLING_FRACTION = 0.45  # Distilling may take this fraction of a run's time.
+_LEAST_GAIN = 1.05  # A drafter must have this many times `copy`'s tokens per step to be advised.
 _SHORT_RUN = 30 * 60  # A run of fewer seconds cannot afford to compile for each length bucket.
 
 
 def train_drafter(config: DrafterConfig, given: Collection[str], started: float) -> str:
-    """Trains or resumes the run, and returns its summary. The arguments are those of `run`."""
+    """Trains or resumes the run, and returns its summary.
+
+    `given` names the settings that the user chose, and `started` is the run's `time.monotonic`.
+    """
     folder = config.output
     earlier, resuming = records.recorded(folder, RUN), has_checkpoint(folder)
     require(
         resuming or not holds_drafter(folder),
-        f"{folder} holds a finished drafter with no checkpoints to train on from; "
+        f"{folder} holds a finished drafter with no checkpoints from which to resume; "
         "give --output a new folder, and name this one in --start-from",
     )
     model = Pretrained.load(config.model, config.loading, bulk=True)
-    part(config.kind, "training").check_model(model.config)
-    verifier, start = model.verifier, None
+    module_of(config.kind, "training").check_model(model.config)
+    verifier, start_folder = model.verifier, None
     if not resuming:
-        config, start = choose_start(config, {*given, *earlier}, model)
+        config, start_folder = choose_start(config, {*given, *earlier}, model)
     settings = config.settings | vars(model.identity)
-    if not resuming or "start_from" in earlier:  # A run's start cannot be found out afterwards.
+    # Old records do not say which drafter a run started from, and that cannot be found out later.
+    if not resuming or "start_from" in earlier:
         settings["start_from"] = config.start_from
     records.check(folder, RUN, settings)
-    if start and "start_from" in given:
+    if start_folder and "start_from" in given:
         say(f"starting from the drafter {config.start_from}")
-    elif start:
+    elif start_folder:
         from_scratch = option("start_from", FROM_SCRATCH)
         say(f"starting from the drafter {config.start_from}; {from_scratch} trains from scratch")
 
     data, manifest = _data(config, model, started)
     say("reading the distilled data, and building the drafter")
-    width = 0
+    width = 0  # This stays 0 unless the data stores hidden states that the drafter reads.
     if manifest.states and config.READS_STATES:
         width = recorded_width(manifest.kind, model.config.width)
     is_short = config.seconds is not None and config.seconds < _SHORT_RUN
@@ -75,33 +80,35 @@ def train_drafter(config: DrafterConfig, given: Collection[str], started: float)
     start_token = model.rules(config.decoding).start_token
     output_ids, paths = verifier.output_ids, manifest.paths(data)
     corpus = Corpus(paths, verifier.vocab_size, start_token, config.seed, output_ids, one_shape)
-    filled = functools.partial(_filled, config, verifier)
-    text = corpus.statistics(filled)
+    add_states = functools.partial(_with_needed_states, config, verifier)
+    statistics = corpus.statistics(add_states)
     if resuming:  # The checkpoint replaces every one of these random weights.
         build = Builder(random_weights(0), XlaKernels())
         with explained(f"{folder / RUN.file} is damaged: no network has the shape in it"):
-            network = part(config.kind, "network").build(build, earlier["network"], verifier.config)
-    elif start:
-        network = adapted_network(start, config, verifier, text)
+            network = module_of(config.kind, "network").build(
+                build, earlier["network"], verifier.config
+            )
+    elif start_folder:
+        network = adapted_network(start_folder, config, verifier, statistics)
     else:
-        network = part(config.kind, "training").new_network(config, verifier, text)
+        network = module_of(config.kind, "training").new_network(config, verifier, statistics)
     shape = dataclasses.asdict(network.config)
     record = settings | {"input": manifest.input, "network": shape, "one_shape": one_shape}
 
     def write_record() -> None:
-        upgrade_tree_run(folder / RUN.file)
+        upgrade_tree_run(folder / RUN.file)  # This must read an old record before it is replaced.
         records.write(folder, RUN, record)
 
     hosts.once(write_record)
     layout = Layout(model.layout.mesh, over_data=config.shard_weights)
     design, fingerprint = design_of(model.config, model.tokenizer), model.identity.fingerprint
     card = Card(config.kind, config.model, fingerprint, config.prefix, shape, design=design)
-    kept = BestDrafter(config, card, model, corpus, width, filled)
-    updater = Updater(config, layout, network, loss_of(config, text.frequencies), verifier)
+    keeper = BestDrafter(config, card, model, corpus, width, add_states)
+    updater = Updater(config, layout, network, loss_of(config, statistics.frequencies), verifier)
     stream = Stream(corpus, config, layout, width)
     baseline_metric = None if config.start_from in (None, FROM_SCRATCH) else "tokens_per_step"
-    state = fit(config, updater, stream, kept.consider, baseline_metric, started)
-    return _summary(config, corpus, state, kept, _speed(config, model, corpus))
+    state = fit(config, updater, stream, keeper.consider, baseline_metric, started)
+    return _summary(config, corpus, state, keeper, _speed(config, model, corpus))
 
 
 def _speed(config: DrafterConfig, model: Pretrained, corpus: Corpus) -> Speed | None:
@@ -114,12 +121,12 @@ def _speed(config: DrafterConfig, model: Pretrained, corpus: Corpus) -> Speed | 
 
 
 def _summary(
-    config: DrafterConfig, corpus: Corpus, state: RunState, kept: BestDrafter, speed: Speed | None
+    config: DrafterConfig, corpus: Corpus, state: RunState, keeper: BestDrafter, speed: Speed | None
 ) -> str:
-    copying = kept.measure(CopyDrafter(config.block_size)).tokens_per_step
+    copying = keeper.measure(CopyDrafter(config.block_size)).tokens_per_step
     lines = [
         f"trained on {corpus.lines} lines for {state.steps} steps "
-        f"({(state.setup + state.seconds) / 60:.1f} min); the best drafter gives {kept.best:.2f} "
+        f"({(state.setup + state.seconds) / 60:.1f} min); the best drafter gives {keeper.best:.2f} "
         f"tokens per step on {len(corpus.held_out)} held-out lines at k={config.block_size}, "
         f"and `copy` gives {copying:.2f}"
     ]
@@ -129,9 +136,9 @@ def _summary(
             f"over {speed.sources} held-out lines"
         )
     if not math.isnan(state.baseline):
-        start = f"it started from {config.start_from}, which gave {state.baseline:.2f}"
-        lines.append(start if kept.best > state.baseline else f"nothing improved: {start}")
-    if kept.best <= 1.05 * copying:
+        origin = f"it started from {config.start_from}, which gave {state.baseline:.2f}"
+        lines.append(origin if keeper.best > state.baseline else f"nothing improved: {origin}")
+    if keeper.best <= _LEAST_GAIN * copying:
         lines.append(
             "it is no better than `copy`, so use that, or train for longer or on more text"
         )
@@ -143,34 +150,39 @@ def _summary(
     else:
         lines.append(
             f"decode with {option('drafter', str(config.output))}; "
-            "the folders inside it are needed only to train on"
+            "the folders inside it are needed only to resume training"
         )
     return "\n".join(lines)
 
 
 def loss_of(config: DrafterConfig, frequencies: np.ndarray) -> Loss:
     def loss(network: Any, verifier: Any, batch: Batch, *rest: Any) -> Any:
-        own, batch = part(config.kind, "training").loss, _filled(config, verifier, batch)
-        return own(config, frequencies, network, verifier, batch, *rest)
+        batch = _with_needed_states(config, verifier, batch)
+        return module_of(config.kind, "training").loss(
+            config, frequencies, network, verifier, batch, *rest
+        )
 
     return loss
 
 
-def _filled(config: DrafterConfig, verifier: Any, batch: Batch) -> Batch:
+def _with_needed_states(config: DrafterConfig, verifier: Any, batch: Batch) -> Batch:
     """Adds the verifier's states to the batch, if the drafter reads them and none are stored."""
     return with_states(verifier, batch) if config.READS_STATES and not batch.shape.width else batch
 
 
 def _data(config: DrafterConfig, model: Pretrained, started: float) -> tuple[Path, Manifest]:
+    """Returns the folder and the manifest of the run's data, which it distils if none is given."""
     if config.distilled is None:
         folder = config.output / OWN_DATA
-        deadline = started + _DISTILLING_SHARE * config.seconds if config.seconds else None
+        deadline = started + _DISTILLING_FRACTION * config.seconds if config.seconds else None
         return folder, distill(config, model, config.rows, folder, deadline)
     folder, manifest = config.distilled, Manifest.read(config.distilled)
     identity = model.identity
-    theirs, ours = manifest.digest or manifest.fingerprint, identity.digest
+    theirs, ours = manifest.digest, identity.digest
+    if theirs is None:  # Data of version 2 has only the older checksum.
+        theirs, ours = manifest.fingerprint, identity.fingerprint
     require(
-        theirs in (identity.digest, identity.fingerprint),
+        theirs == ours,
         f"the data in {folder} was distilled from {manifest.model} (weights {theirs}), "
         f"not from {config.model} (weights {ours})",
     )

@@ -55,11 +55,11 @@ def speed_over_copy(
     sources = [source for source in sources if bucket(len(source)) == usual]
     for decoder in (trained, copying):  # A program's first run is slower than its later ones.
         decoder.seconds_for(sources[0])
-    own, theirs, count = 0.0, 0.0, 0
+    trained_seconds, copy_seconds, count = 0.0, 0.0, 0
     for source in sources:
-        own += trained.seconds_for(source)
-        theirs += copying.seconds_for(source)
+        trained_seconds += trained.seconds_for(source)
+        copy_seconds += copying.seconds_for(source)
         count += 1
-        if count >= _FEWEST_SOURCES and hosts.highest(own + theirs) > seconds:
+        if count >= _FEWEST_SOURCES and hosts.maximum(trained_seconds + copy_seconds) > seconds:
             break
-    return Speed(float(hosts.highest(theirs / own)), count)
+    return Speed(float(hosts.maximum(copy_seconds / trained_seconds)), count)

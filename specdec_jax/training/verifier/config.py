@@ -1,4 +1,4 @@
-"""The settings of a run that trains a verifier. Imports no JAX."""
+"""The settings of a run that trains a verifier. This module imports no JAX."""
 
 import dataclasses
 from typing import Annotated, Literal
@@ -21,7 +21,7 @@ _SHAPE = ("vocab_size", "width", "encoder_depth", "depth", "heads", "mlp_dim", "
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class VerifierConfig(TrainConfig):
-    """The shape is that of a new Transformer, and by default Transformer-base."""
+    """The sizes describe a new Transformer, and by default Transformer-base."""
 
     kind: str = "verifier"
     """What to train: attached, independent (the paper's Spec-Drafter) or verifier."""
@@ -48,9 +48,9 @@ class VerifierConfig(TrainConfig):
     positions: Annotated[int, Range(3, MAX_NEW_TOKENS)] = 256
     """The most tokens in a source or an output."""
     dropout: Annotated[float, FRACTIONS] = 0.1
-    """The share of each sublayer's output that is dropped."""
+    """The fraction of each sublayer's output that is dropped."""
     label_smoothing: Annotated[float, FRACTIONS] = 0.1
-    """The share of each target's probability that is spread over the vocabulary."""
+    """The fraction of each target's probability that is spread over the vocabulary."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -1,4 +1,4 @@
-"""How a verifier starts, what it is trained to do, and which is kept."""
+"""A verifier's initial weights, its loss, and the choice of the best candidate."""
 
 import dataclasses
 import math
@@ -10,7 +10,7 @@ from jax import Array
 
 from specdec_jax.files.encoding import read_json
 from specdec_jax.kernels.protocol import Span
-from specdec_jax.models.batch import NOTHING, Batch
+from specdec_jax.models.batch import NO_TOKEN, Batch
 from specdec_jax.models.builder import Fetch, Fill, Shape, random_weights
 from specdec_jax.models.config import (
     LayerConfig,
@@ -22,7 +22,7 @@ from specdec_jax.models.config import (
 from specdec_jax.models.importers import export, own
 from specdec_jax.models.importers.checkpoint import Checkpoint
 from specdec_jax.models.importers.families import family_of
-from specdec_jax.models.layers import Dropout, keep_all
+from specdec_jax.models.layers import Dropout, no_dropout
 from specdec_jax.models.network import Network
 from specdec_jax.models.regularization import dropout, smoothed_cross_entropy
 from specdec_jax.runtime import hosts
@@ -34,18 +34,18 @@ from specdec_jax.training.verifier.config import VerifierConfig
 # The vocabulary is padded to the same size on every mesh, so that a run can resume on another.
 VOCAB_MULTIPLE = 128
 _ROWS = 8
-_LARGE = 100_000  # MLP units in all layers; t5-base and bart-large have fewer, and t5-large more
+# A large model has more MLP units than this in all its layers. t5-base and bart-large have fewer.
+_LARGE = 100_000
 
 
 def is_large(model: ModelConfig) -> bool:
-    """Whether memory matters more than the extra third of the work that recomputing takes."""
-    return (
-        sum(stack.depth * stack.layer.mlp_dim for stack in (model.encoder, model.decoder)) > _LARGE
-    )
+    """Returns whether to recompute layers in the backward pass, which costs a third more work."""
+    units = sum(stack.depth * stack.layer.mlp_dim for stack in (model.encoder, model.decoder))
+    return units > _LARGE
 
 
 def new_model(config: VerifierConfig, vocab_size: int) -> tuple[ModelConfig, Fetch]:
-    """The Transformer of Vaswani et al., with one table for both sides and the output."""
+    """Returns the Transformer of Vaswani et al., with one table for both sides and the output."""
     layer = LayerConfig(
         width=config.width,
         heads=config.heads,
@@ -79,16 +79,16 @@ def loss(
 
 
 def _summed(
-    model: Network, batch: Batch, drop: Dropout = keep_all, smoothing: float = 0
+    model: Network, batch: Batch, drop: Dropout = no_dropout, smoothing: float = 0
 ) -> tuple[Array, Array]:
-    """The cross-entropy summed over the output tokens, and their number."""
-    real = batch.output != NOTHING
+    """Returns the cross-entropy summed over the output tokens, and their number."""
+    real = batch.output != NO_TOKEN
     start = batch.shape.start_token
     inputs = jnp.pad(batch.output[:, :-1].clip(0), ((0, 0), (1, 0)), constant_values=start)
     cache = model.new_cache(model.encode(batch.source, drop), batch.source.lengths, 0)
-    scored, _ = model.decode(cache, inputs, Span.leading(real.sum(1, dtype=jnp.int32)), drop)
-    losses = smoothed_cross_entropy(scored.logits, batch.output, smoothing)
-    return (losses * real).sum(), real.sum(dtype=jnp.float32)
+    output, _ = model.decode(cache, inputs, Span.leading(real.sum(1, dtype=jnp.int32)), drop)
+    losses = smoothed_cross_entropy(output.logits, batch.output, smoothing)
+    return jnp.where(real, losses, 0).sum(), real.sum(dtype=jnp.float32)
 
 
 _measure = jax.jit(_summed)
@@ -96,7 +96,7 @@ _measure = jax.jit(_summed)
 
 @dataclasses.dataclass(frozen=True)
 class Fit:
-    loss: float  # for each token, without smoothing
+    loss: float  # This is the mean for a token, without label smoothing.
 
     def scalars(self) -> dict[str, float]:
         return {"loss": self.loss}
@@ -115,7 +115,7 @@ class BestVerifier:
         corpus: Corpus,
         original: Checkpoint | None,
     ):
-        """A model that is fine-tuned from an `original` is saved as that one's family is."""
+        """A model that is fine-tuned from an `original` checkpoint is saved in its format."""
         self._original = original if original and family_of(original) != own.FAMILY else None
         self._folder, self._conventions, self._corpus = config.output, conventions, corpus
         generation = conventions.generation_for(config.decoding).overridden(
@@ -133,13 +133,13 @@ class BestVerifier:
         batches = in_order(self._corpus.held_out, _ROWS, 0, self._corpus.start_token)
         total, tokens = np.sum([jax.device_get(_measure(model, batch)) for batch in batches], 0)
         fit = Fit(float(total / tokens))
-        if hosts.highest(fit.loss <= self.best):
+        if hosts.maximum(fit.loss <= self.best):
             self.best, tokenizer = fit.loss, self._conventions.tokenizer
             weights, config = own.export_weights(model), own.description(model.config, tokenizer)
 
             def save() -> None:
                 original, loss = self._original, {"held_out_loss": fit.loss}
-                described = export.config_of(original) if original else config
+                described = export.model_config_of(original) if original else config
                 tensors = export.tensors_of(weights, original) if original else weights
                 own.save_model(self._folder, described | loss, tensors, tokenizer, self._generation)
 

@@ -25,7 +25,7 @@ from specdec_jax.training.data.shards import Sentence, Shard, write_shard
 from specdec_jax.training.records import Manifest, shard_path
 from specdec_jax.training.verifier.config import VerifierConfig
 
-START, END = 0, 1  # in a learned vocabulary
+START, END = 0, 1  # These are the ids of the start and end tokens in a learned vocabulary.
 _SHARD_LINES = 4096
 
 
@@ -80,7 +80,7 @@ def survey(config: VerifierConfig) -> tuple[str, int]:
 
 
 def learn_vocabulary(config: VerifierConfig, path: Path) -> None:
-    """Byte-pair merges over both sides. It starts from bytes, so no character is unknown."""
+    """Learns byte-level BPE over both sides, so that no character is unknown, and saves it."""
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE())
     tokenizer.normalizer = normalizers.NFC()
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=True)

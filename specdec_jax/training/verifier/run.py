@@ -1,4 +1,4 @@
-"""From parallel text to a saved verifier, new or fine-tuned."""
+"""Runs the training of a verifier on parallel text, from scratch or by fine-tuning."""
 
 import functools
 import math
@@ -38,11 +38,11 @@ _DATA = "pairs"
 
 
 def train_verifier(config: VerifierConfig, started: float) -> str:
-    """Trains or resumes the run, and gives a summary of it."""
+    """Trains or resumes the run, and returns its summary."""
     folder, data = config.output, config.output / _DATA
     require(
         has_checkpoint(folder) or not (folder / "config.json").exists(),
-        f"{folder} holds a finished model with no checkpoints to train on from; "
+        f"{folder} holds a finished model with no checkpoints from which to resume; "
         "give --output a new folder, and name this one in --model",
     )
     limit_threads(config.threads)
@@ -76,23 +76,24 @@ def train_verifier(config: VerifierConfig, started: float) -> str:
     hosts.once(prepare)
     corpus = Corpus(paths, model.vocab_size, start_token, config.seed)
     updater = Updater(config, layout, model, functools.partial(loss, config), None)
-    kept = BestVerifier(config, conventions, corpus, checkpoint)
+    keeper = BestVerifier(config, conventions, corpus, checkpoint)
     stream, baseline_metric = Stream(corpus, config, layout), "loss" if config.model else None
-    state = fit(config, updater, stream, kept.consider, baseline_metric, started)
+    state = fit(config, updater, stream, keeper.consider, baseline_metric, started)
     lines = [
         f"trained on {corpus.lines} pairs for {state.steps} steps "
         f"({(state.setup + state.seconds) / 60:.1f} min); "
-        f"the best model's loss is {kept.best:.3f} on {len(corpus.held_out)} held-out pairs"
+        f"the best model's loss is {keeper.best:.3f} on {len(corpus.held_out)} held-out pairs"
     ]
     if not math.isnan(state.baseline):
         start = f"it started from {config.model}, whose loss was {state.baseline:.3f}"
-        lines.append(start if kept.best < state.baseline else f"nothing improved: {start}")
+        lines.append(start if keeper.best < state.baseline else f"nothing improved: {start}")
     usage = f"decode with {option('model', str(folder))}"
-    lines.append(f"{usage}; the folders inside it are needed only to train on")
+    lines.append(f"{usage}; the folders inside it are needed only to resume training")
     return "\n".join(lines)
 
 
 def _new(config: VerifierConfig, settings: dict[str, object]) -> tuple[Conventions, Fetch]:
+    """Learns a vocabulary unless the run has one, and returns a new model's config and weights."""
     folder = config.output
 
     def learn() -> None:
