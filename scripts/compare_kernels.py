@@ -33,7 +33,7 @@ VARIANTS: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
     "attend in chunks": ({}, {"_CHUNKED_BYTES": 0, "_CHUNKED_BYTES_ON_GPU": 0}),
     "attend at once": ({}, {"_CHUNKED_BYTES": 2**60, "_CHUNKED_BYTES_ON_GPU": 2**60}),
     "attend by products": ({"few_products": 0}, {}),
-    "attend by cuDNN": ({"few_products": 0}, {"_mixed_by_products_on_gpu": by_cudnn}),
+    "attend by cuDNN": ({"few_products": 0}, {"_attention_by_products_on_gpu": by_cudnn}),
 }
 
 
@@ -53,7 +53,7 @@ def main(shape: str = "t5-small") -> None:
                 f"batch {r.batch_size}, k={r.block_size}: {r.milliseconds:.2f} ms" for r in rows
             )
             print(f"{name:20}{'; '.join(times)}", flush=True)
-        except Exception as error:  # a variant that this device lacks
+        except Exception as error:  # This device lacks the variant.
             print(f"{name:20}failed: {first_line(error)}", flush=True)
 
 

@@ -19,9 +19,9 @@ from specdec_jax.functional.rules import among
 from specdec_jax.kernels.ranking import score_of
 
 # Relaxed mode scores a path by its log-probability plus this reward for each token. Without a
-# reward, the shortest path would always win. A higher one favours longer paths, and so speed.
-_TREE_REWARD = 0.5
-_FORK_REWARD = 0.3  # This is about the negative log-probability of an average token.
+# reward, the shortest path would always win. This one is about the negative log-probability of an
+# average token. A higher one favours longer paths, which is faster and less like beam search.
+_TOKEN_REWARD = 0.3
 # Up to this beta, the CPU kernels return only this many best tokens, in place of all the logits.
 _CANDIDATES = 8
 
@@ -165,12 +165,11 @@ def _best_end(
     assert block.sees is not None and block.parents is not None
     nodes, is_root = jnp.arange(reached.shape[1]), block.depths == 0
     draft_score, best = judgement.draft_logprob, judgement.best_logprob
-    reward = _TREE_REWARD if fork_margin is None else _FORK_REWARD
-    gains = jnp.pad(draft_score + reward, ((0, 0), (1, 0)))
+    gains = jnp.pad(draft_score + _TOKEN_REWARD, ((0, 0), (1, 0)))
     if fork_margin is not None:
         gains = jnp.where(is_root & (nodes > 0), fork_margin[:, None], gains)
     path_scores = jnp.where(block.sees & reached[:, None], gains[:, None], 0).sum(axis=2)
-    path_scores += jnp.where(final, 0, best + reward)
+    path_scores += jnp.where(final, 0, best + _TOKEN_REWARD)
     agreed = reached & ~is_root & jnp.pad(draft_score >= block.of_parents(best), ((0, 0), (1, 0)))
     goes_on = (agreed[:, None] & (block.parents[:, None] == nodes[:, None])).any(axis=2)
     return jnp.argmax(jnp.where(reached & ~goes_on, path_scores, -jnp.inf), axis=1)

@@ -195,9 +195,9 @@ def test_argmax_takes_the_first_of_a_tie(cpu, size):
     np.testing.assert_array_equal(cpu.argmax(scores), scores.argmax(-1))
 
 
-def best_tokens(kernels, normalize):
+def best_tokens(kernels, normalize, x):
     """There are more positions than the kernel holds at once, and more tokens than XLA sorts."""
-    x, weights, live = normal(2, 40, 9), normal(1500, 9), counts(40, 23)
+    weights, live = normal(1500, 9), counts(40, 23)
     lists = np.random.default_rng(0).integers(-1, 1500, (2, 2, 40, 300), np.int32)
     limits = Limits((jnp.array(lists[0]),), (jnp.array(lists[1]),), 1.3)
     head = dense(kernels, weights, bias=normal(1500))
@@ -207,9 +207,10 @@ def best_tokens(kernels, normalize):
 
 @pytest.mark.parametrize("normalize", ["never", "before", "before and after"])
 def test_the_best_tokens_and_their_log_probabilities(normalize):
-    with_xla = jax.jit(best_tokens, static_argnums=(0, 1))(XLA, normalize)
+    x = normal(2, 40, 9)
+    with_xla = jax.jit(best_tokens, static_argnums=(0, 1))(XLA, normalize, x)
     for instructions in instruction_sets():
-        with_cpu = best_tokens(CpuKernels(instructions), normalize)
+        with_cpu = best_tokens(CpuKernels(instructions), normalize, x)
         for actual, expected in zip(with_cpu, with_xla, strict=True):
             assert_live_close(actual, expected, counts(40, 23))
 

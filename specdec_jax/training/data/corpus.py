@@ -103,7 +103,7 @@ class Corpus:
         for number in set(numbers):
             shard = Shard(self._paths[number])
             rows = np.flatnonzero(self._buckets(number, shard) == bucket)
-            for line in itertools.compress(lines, numbers == number):
+            for line in set(itertools.compress(lines, numbers == number)):
                 found[line] = shard[rows[line - self._before[number, bucket]]]
         return [found[line] for line in lines]
 

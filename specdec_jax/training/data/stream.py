@@ -18,6 +18,8 @@ from specdec_jax.training.data.corpus import Corpus
 _READING = grain.ReadOptions(num_threads=2, prefetch_buffer_size=4)
 # Opening a shard costs more than reading a line, so a large batch takes runs of neighbouring lines.
 _MOST_RUNS = 32
+# grain shuffles a range of any size with no memory, but takes milliseconds a value for a short one.
+_SHORT_RANGE = 1024
 
 
 class Stream:
@@ -36,7 +38,7 @@ class Stream:
             self._shapes[bucket] = BatchShape(rows, slots[0], slots[1], width, corpus.start_token)
             seed = int(np.random.default_rng([config.seed, bucket]).integers(2**32))
             run = math.ceil(rows / _MOST_RUNS)
-            self._orders[bucket] = run, grain.MapDataset.range(0, size, run).shuffle(seed).repeat()
+            self._orders[bucket] = run, _shuffled_epochs(range(0, size, run), seed)
             turns.append(grain.MapDataset.range(sys.maxsize).map(lambda n, b=bucket: (b, n)))
         weights = [size / self._shapes[bucket].sentences for bucket, size in corpus.sizes.items()]
         self.dataset = grain.MapDataset.mix(turns, weights).map(self._local_batch)
@@ -70,3 +72,15 @@ class Stream:
         for place, (row, sentence) in enumerate(zip(real, sentences, strict=True)):
             cursor[place] = (np.arange(blocks) + starts[row]) * len(sentence.output) / blocks
         return batch_of(sentences, cursor, shape)
+
+
+def _shuffled_epochs(values: range, seed: int) -> grain.MapDataset[int]:
+    """Returns the values for ever, in a new order for each epoch."""
+    if len(values) > _SHORT_RANGE:
+        return grain.MapDataset.range(values.start, values.stop, values.step).shuffle(seed).repeat()
+
+    def value_at(position: int) -> int:
+        epoch, index = divmod(position, len(values))
+        return values[np.random.default_rng([seed, epoch]).permutation(len(values))[index]]
+
+    return grain.MapDataset.range(sys.maxsize).map(value_at)
