@@ -146,23 +146,36 @@ def _by_scatter(cached: Array, block: Array, positions: Array) -> Array:
 
 def _by_product(cached: Array, block: Array, positions: Array) -> Array:
     """Writes by a product with a one-hot matrix, because a TPU scatters one sequence at a time."""
+    if _is_large(cached, _CHUNKED_BYTES):
+        return _write_in_chunks(cached, block, positions)
+    return _write_at_once(cached, block, positions)
 
-    def rewritten(part: Array, first: Array | int) -> Array:
-        hits = positions[:, :, None] == first + jnp.arange(part.shape[2])
-        spread = multiply("bts,bhtd->bhsd", hits, block)
-        return jnp.where(hits.any(1)[:, None, :, None], spread.astype(part.dtype), part)
 
-    if not _is_large(cached, _CHUNKED_BYTES):
-        return rewritten(cached, 0)
+def _write_at_once(cached: Array, block: Array, positions: Array) -> Array:
+    hits = positions[:, :, None] == jnp.arange(cached.shape[2])
+    placed = multiply("bts,bhtd->bhsd", hits, block)
+    return jnp.where(hits.any(1)[:, None, :, None], placed.astype(cached.dtype), cached)
+
+
+@jax.custom_jvp
+def _write_in_chunks(cached: Array, block: Array, positions: Array) -> Array:
+    """Rewrites only the chunks of the cache that hold some of the positions."""
 
     def rewrite_chunk(index: Array, cached: Array) -> Array:
         first = _chunk_start(index, cached.shape[2])
-        part = rewritten(jax.lax.dynamic_slice_in_dim(cached, first, CHUNK_SLOTS, 2), first)
-        return jax.lax.dynamic_update_slice_in_dim(cached, part, first, 2)
+        chunk = jax.lax.dynamic_slice_in_dim(cached, first, CHUNK_SLOTS, 2)
+        chunk = _write_at_once(chunk, block, positions - first)
+        return jax.lax.dynamic_update_slice_in_dim(cached, chunk, first, 2)
 
     last = jnp.minimum(positions.max(), cached.shape[2] - 1)
     lowest, highest = positions.min() // CHUNK_SLOTS, last // CHUNK_SLOTS
     return jax.lax.fori_loop(lowest, highest + 1, rewrite_chunk, cached)
+
+
+@_write_in_chunks.defjvp
+def _gradients_of_a_write(arguments: tuple[Any, ...], tangents: tuple[Any, ...]) -> Any:
+    """`jax.grad` cannot reverse a loop of unknown length, so it goes through the plain form."""
+    return jax.jvp(_write_at_once, arguments, tangents)
 
 
 def _is_large(cached: Array, least_bytes: int) -> bool:

@@ -79,3 +79,20 @@ def test_a_card_without_bfloat16_says_so_and_keeps_float32():
     assert kernels.lay_out(weights, ())[0].dtype == kernels.kv_dtype(jnp.int8) == jnp.float32
     kernels = xla_kernels("bfloat16", types.SimpleNamespace(compute_capability="8.9"))
     assert kernels.lay_out(weights, ())[0].dtype == kernels.kv_dtype(jnp.int8) == jnp.bfloat16
+
+
+@pytest.mark.parametrize("how", [None, "product"])
+def test_a_write_to_a_large_cache_has_gradients(how):
+    """Training a Spec-Drafter on long outputs needs them."""
+    cached, block = normal(0, BATCH, HEADS, SLOTS, DIM), normal(1, BATCH, HEADS, LENGTH, DIM)
+    assert xla_attention._is_large(cached, xla_attention._CHUNKED_BYTES)
+
+    def gradients(how):
+        def total(cached, block):
+            written = xla_attention.write_cache(cached, block, jnp.array([0, 63, 100]), how)
+            return jnp.sin(written).sum()
+
+        return jax.jit(jax.grad(total, (0, 1)))(cached, block)
+
+    for ours, plain in zip(gradients(how), gradients("scatter"), strict=True):
+        np.testing.assert_allclose(ours, plain, atol=1e-6)
