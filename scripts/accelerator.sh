@@ -56,7 +56,7 @@ recipe() {
     --output "$out/recipe" --set "input=$MULTI30K/train.en" "verifier.target=$MULTI30K/train.de" \
     "eval.input=$MULTI30K/test2016.en" "eval.reference=$MULTI30K/test2016.de" \
     width=512 heads=8 mlp_dim=2048 verifier.encoder_depth=6 verifier.depth=6 verifier.dropout=0.3 \
-    drafter.encoder_depth=12 drafter.block_size=25 verifier.dtype=bfloat16 drafter.dtype=bfloat16 \
+    drafter.encoder_depth=12 drafter.depth=2 drafter.block_size=25 verifier.dtype=bfloat16 drafter.dtype=bfloat16 \
     batch_tokens=8192 learning_rate=2e-3 steps=3000
 }
 

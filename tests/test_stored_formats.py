@@ -21,6 +21,7 @@ VERSIONS = sorted((Path(__file__).parent / "stored").iterdir())
 earlier_versions = pytest.mark.parametrize(
     "stored", VERSIONS[:-1], ids=lambda path: path.name, indirect=True
 )
+TRAIN = ["--config", "config.yaml", "--input", "source.txt", "--timing-seconds", 0]
 version_3 = pytest.mark.parametrize("stored", [VERSIONS[1]], ids=["v3"], indirect=True)
 
 
@@ -48,7 +49,7 @@ def test_the_run_goes_on_from_its_config_checkpoint_and_distilled_data(cli, stor
         return {path.stat().st_mtime_ns for path in stored.glob("run/distilled/*.safetensors")}
 
     written = shards()
-    flags = ["--config", "config.yaml", "--input", "source.txt", "--output", "run"]
+    flags = [*TRAIN, "--output", "run"]
     status, _, err = cli("train", *flags, "--steps", 200)
     assert status == 0
     assert "training:  75%" in err.partition("training: 100%")[0]
@@ -71,7 +72,7 @@ def test_the_run_distils_again_and_keeps_its_drafter_until_it_has_a_better(
     before = drafted()
     monkeypatch.setattr(best, "replay", lambda *_: ReplayedAcceptance(1.0, []))
     shutil.rmtree(stored / "run/distilled")
-    flags = ["--config", "config.yaml", "--input", "source.txt", "--output", "run"]
+    flags = [*TRAIN, "--output", "run"]
     assert cli("train", *flags, "--steps", 151)[0] == 0
     assert drafted() == before
 
@@ -88,7 +89,7 @@ def test_a_run_that_was_still_distilling_keeps_its_shards(cli, stored):
     shutil.rmtree(stored / "run/checkpoints")
     for name in ("drafter.json", "weights.safetensors", "run.json"):
         (stored / "run" / name).unlink()
-    flags = ["--config", "config.yaml", "--input", "source.txt", "--output", "run"]
+    flags = [*TRAIN, "--output", "run"]
     assert cli("train", *flags, "--steps", 1)[0] == 0
     lines = sum(len(Shard(path).lengths) for path in stored.glob("run/distilled/*.safetensors"))
     assert lines == len(set((stored / "source.txt").read_text().splitlines()))
@@ -103,16 +104,7 @@ def test_the_verifier_decodes_as_it_did_and_trains_on(cli, stored):
 
 @earlier_versions
 def test_the_drafter_can_be_adapted(cli, stored):
-    flags = [
-        "--config",
-        "config.yaml",
-        "--start-from",
-        "run",
-        "--input",
-        "source.txt",
-        "--output",
-        "adapted",
-    ]
+    flags = [*TRAIN, "--start-from", "run", "--output", "adapted"]
     assert cli("train", *flags, "--steps", 1)[0] == 0
 
 
@@ -122,6 +114,7 @@ def test_a_run_that_trained_its_tree_head_alone_goes_on_with_all_its_weights(cli
     before, card = last_checkpoint(run), json.loads((run / "drafter.json").read_text())
     (run / "drafter.json").write_text(json.dumps(card | {"tokens_per_step": 9.0}))
     flags = ["train", "--input", "source.txt", "--output", run, "--learning-rate", 1e-6]
+    flags += ["--timing-seconds", 0]
     status, _, err = cli(*flags, "--steps", 21)
     assert (status, "began with `--trains tree`" in err) == (0, True)
     after = last_checkpoint(run)

@@ -36,7 +36,9 @@ def test_it_runs_to_its_table(cli, datasets, recipe, t5_folder, tmp_path, monkey
 
 def test_a_student_takes_the_verifiers_place_in_the_later_stages(tmp_path):
     out = AnyPath(tmp_path)
-    stages = read_recipe(AnyPath(RECIPES[0].with_stem("multi30k-en-de")), out, (), {})
+    recipe = RECIPES[0].with_stem("multi30k-en-de").read_text() + "student: {steps: 600}\n"
+    (out / "recipe.yaml").write_text(recipe.replace("num_beams: 1", "num_beams: 5"))
+    stages = read_recipe(out / "recipe.yaml", out, (), {})
     assert list(stages) == ["verifier", "distill", "student", "redistill", "drafter", "eval"]
     _, first, student, second, drafter, table = (stage.config for stage in stages.values())
     assert first.model == student.model == str(out / "verifier")

@@ -40,6 +40,7 @@ def folder(t5_folder, source_file, tmp_path_factory):
     folder = tmp_path_factory.mktemp("independent")
     flags = ["--model", t5_folder, "--input", source_file, "--output", folder, "--steps", 400]
     flags += ["--encoder-depth", 2, "--block-size", 4, "--learning-rate", 0.02, "--evaluations", 1]
+    flags += ["--batch-tokens", 512, "--max-new-tokens", 16, "--timing-seconds", 0]
     main(["train", "--kind", "independent", *map(str, flags)])
     return folder
 
@@ -60,7 +61,7 @@ def test_it_is_exact_and_saves_steps(t5_folder, folder, monkeypatch, path, k, tr
 
 def test_it_adapts_as_an_attached_one_does(cli, folder, source_file, tmp_path):
     flags = ["--start-from", folder, "--input", source_file, "--output", tmp_path, "--steps", 1]
-    assert cli("train", *flags)[0] == 0
+    assert cli("train", *flags, "--max-new-tokens", 16, "--timing-seconds", 0)[0] == 0
     assert Card.read(tmp_path).kind == "independent"
     assert Card.read(tmp_path).tokens_per_step >= Card.read(folder).tokens_per_step
 

@@ -31,6 +31,8 @@ STRICT = Rules(
     no_repeat_ngram_size=2,
     repetition_penalty=1.3,
 )
+# Its value is part of the key of JAX's caches, so a trace for one platform serves no other.
+PRETENDED_PLATFORM = jax.make_user_context()
 TRIGRAMS = dataclasses.replace(PLAIN, no_repeat_ngram_size=3)
 
 
@@ -142,15 +144,16 @@ def test_the_arithmetic_of_a_gpu_and_of_a_tpu_gives_greedys_output(monkeypatch, 
         taken.append(branches.get(platform, default))
         return taken[-1](*arguments)
 
-    monkeypatch.setattr(jax.lax, "platform_dependent", as_if_there)
-    jax.clear_caches()
     random, verifier = np.random.default_rng(0), tiny.model("t5", XlaKernels(dtype), dtype)
     sources, job = random_job(random, 6, TRIGRAMS)
     job = dataclasses.replace(job, max_new_tokens=30, min_new_tokens=30)
     plain = tiny.model("t5", XlaKernels())
     scripts = [corrupt(random, oracle.greedy(plain, source, job)) for source in sources]
-    results = decode(verifier, ScriptedDrafter.of(scripts), sources, Policy(job, drafts=Drafts(4)))
-    jax.clear_caches()
+    with PRETENDED_PLATFORM(platform), monkeypatch.context() as patch:
+        patch.setattr(jax.lax, "platform_dependent", as_if_there)
+        results = decode(
+            verifier, ScriptedDrafter.of(scripts), sources, Policy(job, drafts=Drafts(4))
+        )
     assert len(taken) > 3
     for source, result in zip(sources, results, strict=True):
         for place, token in enumerate(result.ids):

@@ -141,7 +141,7 @@ def test_a_start_from_a_drafter_begins_at_its_level(cli, trained, source_file, t
     """The model and the shape come from the drafter, which need not be there to resume."""
     start = shutil.copytree(trained, tmp_path / "start")
     flags = ["--start-from", start, "--input", source_file, "--output", tmp_path / "out"]
-    flags += ["--max-new-tokens", 16]
+    flags += ["--max-new-tokens", 16, "--timing-seconds", 0]
     assert cli("train", *flags, "--steps", 2)[0] == 0
     before, after = Card.read(trained), Card.read(tmp_path / "out")
     assert after.network == before.network
