@@ -5,6 +5,7 @@ the blocks whose output needs a real model.
 """
 
 import io
+import json
 import re
 import shlex
 import sys
@@ -63,6 +64,8 @@ def model(tmp_path, monkeypatch):
         *(f"examples/{path.name}" for path in ROOT.glob("examples/*.en")),
     ):
         Path(name).write_text("\n".join(tiny.sentences(3)))
+    articles = [{"article": text, "highlights": text} for text in tiny.sentences(3)]
+    Path("test.jsonl").write_text("".join(json.dumps(article) + "\n" for article in articles))
     tasks = {"task_specific_params": {"translation_en_to_de": {"prefix": "w3 ", "num_beams": 2}}}
     return tiny.write_t5(tmp_path / "model", config=tasks, generation={"max_length": 13})
 

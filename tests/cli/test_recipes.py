@@ -25,7 +25,12 @@ def test_it_runs_to_its_table(cli, datasets, recipe, t5_folder, tmp_path, monkey
     for name in re.findall(r"multi30k/[\w.]+", recipe.read_text()):
         Path(name).parent.mkdir(exist_ok=True)
         Path(name).write_text("\n".join(tiny.sentences(40)))
-    changes = TINY + [f"verifier.model={t5_folder}"] * ("  model: " in recipe.read_text())
+    changes = [*TINY, "eval.tune=false"]
+    if "  model: " in recipe.read_text():
+        changes.append(f"verifier.model={t5_folder}")
+    if "multi30k" in recipe.name:  # One recipe is run with a student too.
+        Path("recipe.yaml").write_text(recipe.read_text() + "student: {learning_rate: 2e-3}\n")
+        recipe = Path("recipe.yaml")
     status, out, err = cli("recipe", "--config", recipe, "--output", "run", "--set", *changes)
     assert status == 0, err
     assert "| exact k=3" in out
