@@ -19,9 +19,11 @@ from specdec_jax.files.python_inputs import (
     examples_of,
     is_lazy,
     lazy_examples,
+    options_for_each,
     with_options_for_each,
     with_targets,
 )
+from specdec_jax.files.token_ids import Role
 from specdec_jax.functional.acceptance import AcceptanceRule
 from specdec_jax.functional.policies import Drafts, Policy, for_caller
 from specdec_jax.models.importers.implied_options import with_implied_options
@@ -51,6 +53,7 @@ from specdec_jax.runtime.pairing import (
 from specdec_jax.runtime.pretrained import Pretrained
 from specdec_jax.runtime.progress import optional_progress_bar
 from specdec_jax.runtime.sources import SourceEncoder, whole_target
+from specdec_jax.sharding import with_both_axes
 from specdec_jax.text.tokenizer import Tokenizer
 from specdec_jax.training.keywords import TRAIN_OPTIONS, train_from_keywords
 
@@ -109,7 +112,7 @@ class SpecDec:
             dtype: "float32" or "bfloat16".
             quantize: "int8" multiplies in 8 bits.
             kernels: "xla" gives plain arrays and plain JAX on any device, which `jax.grad` needs.
-            mesh: "data=4,model=2", the same as a dictionary, or a JAX mesh with those two axes.
+            mesh: "data=4,model=2", the same as a dictionary, or a JAX mesh with those axes.
             threads: Limits the CPU threads of the whole process.
             acceptance: Your own rule for which drafts pass, in the place of exact mode's.
         """
@@ -122,8 +125,7 @@ class SpecDec:
             require_pytree(acceptance, ["passes"], "an acceptance rule is")
         own_mesh = None
         if isinstance(mesh, Mesh):
-            require(mesh.axis_names == ("data", "model"), "a mesh's axes must be data and model")
-            own_mesh, mesh = Mesh(mesh.devices, mesh.axis_names), None
+            own_mesh, mesh = with_both_axes(mesh), None
         elif isinstance(mesh, Mapping):
             mesh = ",".join(f"{name}={size}" for name, size in mesh.items())
         options = LoadOptions(
@@ -196,7 +198,6 @@ class SpecDec:
         else:
             drafters = find_drafter(drafter, loading.hub)(pretrained)
             loading = dataclasses.replace(loading, drafter=drafter)
-        drafters.reuse_programs(self._drafters)
         return SpecDec(pretrained, drafters, self._acceptance, loading)
 
     @takes_options(_DECODE_OPTIONS)
@@ -257,13 +258,17 @@ class SpecDec:
     ) -> list[Result]:
         """Returns a result for each target, with the `logprobs` of its ids and their sum, `score`.
 
-        Sources and targets are texts or lists of ints. Given ids are scored exactly as they are.
+        Sources and targets are texts or lists of ints. Ids get no end token, and may be padded.
         """
         require_known(options, _SCORE_OPTIONS)
-        examples = with_targets(self._examples(sources, "sources"), targets, "targets")
-        with_prefixes, options = with_options_for_each(examples, options)
+        for_each, options = options_for_each(options)
         options = with_implied_options(ScoreOptions, options, self._pretrained.generation)
         chosen = DecodeOptions(**options)
+        special = self._pretrained.special_tokens(chosen)
+        examples = with_targets(
+            examples_of(sources, "sources", special), targets, "targets", special
+        )
+        with_prefixes = with_options_for_each(examples, for_each, special)
         return list(self._results(list(with_prefixes), chosen, progress, scoring=True))
 
     @takes_options(_DECODE_OPTIONS)
@@ -289,7 +294,7 @@ class SpecDec:
     @takes_options(_DECODE_OPTIONS)
     def tokenize_targets(self, texts: Any, **options: Any) -> Source:
         """Returns outputs as `functional.score` takes them: with the end token, and padded."""
-        examples, chosen = self._examples_and_options(texts, options)
+        examples, chosen = self._examples_and_options(texts, options, role="target")
         model, rules = self._pretrained, self._pretrained.rules(chosen)
         return _batch_of([whole_target(model, rules, each.source, each.place) for each in examples])
 
@@ -302,8 +307,10 @@ class SpecDec:
             not options.get("target_prefix"),
             "a policy holds no target prefix; give its ids to functional.generate as target_prefix",
         )
-        policy = self._pretrained.policy(self._options(GenerateOptions, options), self._acceptance)
-        return for_caller(policy, options)
+        model, rule = self._pretrained, self._acceptance
+        return for_caller(
+            lambda given: model.policy(self._options(GenerateOptions, given), rule), options
+        )
 
     def job(
         self,
@@ -349,16 +356,16 @@ class SpecDec:
         warn_of_capped(capped, count, options)
 
     def _examples_and_options(
-        self, texts: Any, options: dict[str, Any], lazy: bool = False
+        self, texts: Any, options: dict[str, Any], lazy: bool = False, role: Role = "source"
     ) -> tuple[Any, GenerateOptions]:
         """Returns a list of examples or, if `lazy`, an iterator of them, and the job's options."""
         require_known(options, _DECODE_OPTIONS)
-        read = lazy_examples(texts, "texts") if lazy else self._examples(texts, "texts")
-        examples, options = with_options_for_each(read, options)
-        return (examples if lazy else list(examples)), self._options(GenerateOptions, options)
-
-    def _examples(self, given: Any, name: str) -> list[Example]:
-        return examples_of(given, name, self._pretrained.generation.pad_token_id)
+        for_each, options = options_for_each(options)
+        chosen = self._options(GenerateOptions, options)
+        special = self._pretrained.special_tokens(chosen)
+        read = (lazy_examples if lazy else examples_of)(texts, "texts", special, role)
+        examples = with_options_for_each(read, for_each, special)
+        return (examples if lazy else list(examples)), chosen
 
     def _options(self, kind: type[Options], given: dict[str, Any]) -> Options:
         return kind(**with_implied_options(kind, given, self._pretrained.generation))
@@ -415,7 +422,7 @@ def evaluate(
         exact = SpecDec(each._pretrained, each._drafters, None, each._loading)
         with_rule = each.job if each._acceptance else None
         contenders.append(Contender(each._drafters.name, exact.job, with_rule))
-    examples = examples_of(sources, "sources")
+    examples = examples_of(sources, "sources", model._pretrained.special_tokens(DecodeOptions()))
     given = [each for each in (references, *more_references) if each is not None]
     is_replaced = model._loading.verifier is not None
     return study_from_keywords(

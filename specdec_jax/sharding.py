@@ -39,6 +39,17 @@ def make_mesh(request: str | None = None, devices: Sequence[Any] | None = None) 
     return Mesh(grid, ("data", "model"))
 
 
+def with_both_axes(mesh: Mesh) -> Mesh:
+    """Returns a user's mesh with the axes `data` and `model`. One that it lacks gets the size 1."""
+    names = ("data", "model")
+    require(
+        set(mesh.axis_names) <= set(names),
+        f"a mesh's axes must be data and model, or one of them, not {mesh.axis_names}",
+    )
+    grid = mesh.devices.T if mesh.axis_names == names[::-1] else mesh.devices
+    return Mesh(grid.reshape([mesh.shape.get(name, 1) for name in names]), names)
+
+
 def check_divides(mesh: Mesh, sizes: dict[str, int]) -> None:
     """Refuses a mesh whose `model` axis does not divide each of these named sizes."""
     model_sizes = [

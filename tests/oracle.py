@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from specdec_jax.functional.token_lists import BOUNDARY
 from specdec_jax.kernels.protocol import Span
 from specdec_jax.models.protocol import Source
 
@@ -27,22 +28,23 @@ def logits_after(model, source, tokens):
 def scores_after(model, source, output, rules, prefix_length=0):
     tokens = [rules.start_token, *output]
     scores = logits_after(model, source, tokens)
-    for token in set(tokens):
+    for token in set(tokens) if rules.repetition_penalty else ():
         penalty = np.float32(rules.repetition_penalty)
         scores[token] = scores[token] * penalty if scores[token] < 0 else scores[token] / penalty
-    if size := rules.no_repeat_ngram_size:
+    if size := rules.no_repeats and rules.no_repeats.size:
         for first in range(len(tokens) - size + 1):
             *context, token = tokens[first : first + size]
             if context == tokens[len(tokens) - size + 1 :]:
                 scores[token] = -np.inf
-    for *start, token in rules.bad_words:
+    for *start, token in rules.bad_words or ():
+        if start[:1] == [BOUNDARY]:
+            before = len(output) - len(start) + 1
+            is_boundary = rules.bad_words.is_boundary
+            bounded = before == 0 or (before > 0 and is_boundary[output[before - 1]])
+            if bounded and output[before:] == start[1:]:
+                scores[token] = -np.inf
         end_token_alone = not start and token in rules.end_tokens
         if not end_token_alone and tokens[max(len(tokens) - len(start), 0) :] == start:
-            scores[token] = -np.inf
-    for *start, token in rules.bad_words_after_boundary:
-        before = len(output) - len(start)
-        bounded = before == 0 or (before > 0 and output[before - 1] in rules.word_boundaries)
-        if bounded and output[before:] == start:
             scores[token] = -np.inf
     if len(output) < rules.min_new_tokens:
         scores[list(rules.end_tokens)] = -np.inf
@@ -50,9 +52,9 @@ def scores_after(model, source, output, rules, prefix_length=0):
         if forced and len(output) == place:
             scores[:] = -np.inf
             scores[list(forced)] = 0
-    scores[list(rules.suppressed)] = -np.inf
+    scores[list(rules.suppressed or ())] = -np.inf
     if len(output) == (prefix_length or bool(rules.forced_first)):
-        scores[list(rules.suppressed_first)] = -np.inf
+        scores[list(rules.suppressed_first or ())] = -np.inf
     return scores
 
 

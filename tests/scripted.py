@@ -9,6 +9,8 @@ import numpy as np
 
 from specdec_jax import functional as F
 from specdec_jax.drafters.protocol import Tree
+from specdec_jax.functional.rules import NoRepeats, Rules
+from specdec_jax.functional.token_lists import BOUNDARY, BadWords, TokenSet
 from specdec_jax.runtime.batching import pad_sources
 from specdec_jax.runtime.scheduler import Decoded
 
@@ -91,3 +93,26 @@ def outputs(output):
 def decode(verifier, drafter, sources, policy):
     source = pad_sources(sources, len(sources))
     return outputs(F.generate(verifier, drafter, source, sized(policy)))
+
+
+def rules_of(
+    cap,
+    suppressed=(),
+    suppressed_first=(),
+    bad_words=(),
+    bad_words_after_boundary=(),
+    word_boundaries=(),
+    no_repeat_ngram_size=0,
+    **others,
+):
+    """Makes generation rules from plain tuples."""
+    words = [*bad_words, *((BOUNDARY, *word) for word in bad_words_after_boundary)]
+    is_boundary = np.isin(np.arange(32), word_boundaries) if word_boundaries else None
+    return Rules(
+        cap,
+        suppressed=TokenSet.of(suppressed),
+        suppressed_first=TokenSet.of(suppressed_first),
+        bad_words=BadWords.of(words, is_boundary) if words else None,
+        no_repeats=NoRepeats.of(no_repeat_ngram_size),
+        **others,
+    )

@@ -47,7 +47,7 @@ def test_given_ids_are_scored_as_they_are(model):
     [
         ({"text": TEXTS}, {}, r"mapping with the keys \['text'\]"),
         ([{"text": "w3"}], {}, r"texts\[0\] is dict"),
-        ([[3, -100]], {}, "whole numbers from 0"),
+        ([[3, -1]], {}, "whole numbers from 0"),
         ([[3, 99]], {}, r"texts\[0\] has a token that the model"),
         ([[3, 1]], {"prefix": "w4 "}, "a prefix cannot be added"),
         ([[3] * 9000], {}, "over the limit"),

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import itertools
-import json
 import os
 import sys
 import time
@@ -22,10 +21,10 @@ from specdec_jax.files.examples import Example
 from specdec_jax.files.formats import default_format
 from specdec_jax.files.job_input import JobInput
 from specdec_jax.files.job_output import JobOutput, ResumePoint
+from specdec_jax.files.job_record import JobRecord
 from specdec_jax.files.lock import lock_file
 from specdec_jax.files.paths import Path, has_content, same_file
 from specdec_jax.files.rows import ParallelRows, Rows
-from specdec_jax.options.decoding import DecodeOptions
 from specdec_jax.result import Result, as_record, trace_of
 from specdec_jax.text.trace import open_page
 
@@ -73,10 +72,13 @@ def run(args: Arguments, targets: Rows | None = None) -> None:
         # Every host runs the same job, and all but the first discard their rows.
         output = _claim_outputs(args, targets, stack) if writes else JobOutput(Path(os.devnull))
         stack.enter_context(output)
-        row_format = _format(args, output) if writes else "text"
+        earlier = next(hosts.all_gather([output.earlier]))  # Only the first host has seen it.
+        row_format = _format(args, earlier) if writes else "text"
+        if earlier.trims_sources:
+            source.trim_sources()
 
         # Making the job reads and checks the whole of a file, before any output is touched.
-        job = args.load().job(
+        job = args.load_with(_drafter(args, earlier)).job(
             args, source.check(), source.first(), scoring=bool(targets), resumable=bool(args.output)
         )
         require(
@@ -123,21 +125,24 @@ def _claim_outputs(args: Arguments, targets: Rows | None, locks: contextlib.Exit
     return JobOutput(args.output, args.resume, args.overwrite)
 
 
-def _format(args: Arguments, output: JobOutput) -> str:
+def _format(args: Arguments, earlier: JobRecord) -> str:
     if args.format != "auto":
         return args.format
-    return output.earlier_format or default_format(args.rows.suffix, args.output, args.has_scores)
+    recorded = earlier.settings.get("format")
+    return recorded or default_format(args.rows.suffix, args.output, args.has_scores)
+
+
+def _drafter(args: Arguments, earlier: JobRecord) -> str:
+    """A job that began with `copy` keeps it, even if `auto` would now take a bundled drafter."""
+    began_with_copy = (earlier.drafts or {}).get("drafter") == "copy"
+    return "copy" if args.drafter == "auto" and began_with_copy else args.drafter
 
 
 def _settings(args: Arguments, job: "Job", row_format: str) -> dict[str, Any]:
-    """Returns every setting that affects the output's rows. Drafts do only in relaxed mode."""
-    names = {*vars(DecodeOptions()), "dtype", "quantize", "field"}
-    names -= {"batch_size", "block_size", "tree_size", "truncate", "ignore_settings"}
-    if args.beta > 1:
-        names |= {"drafter", "block_size", "tree_size"}
-    settings = {name: getattr(args, name) for name in sorted(names)}
-    settings |= {"format": row_format, "model": f"weights {job.model.identity.digest}"}
-    return json.loads(json.dumps(settings))
+    """Returns all that decides the output's rows."""
+    from specdec_jax.runtime.description import describe
+
+    return describe(job) | {"field": args.field, "format": row_format}
 
 
 def _kept_rows(

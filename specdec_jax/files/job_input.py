@@ -1,5 +1,6 @@
 """A job's input. A file is read once to check it and once to decode it, and a pipe only once."""
 
+import dataclasses
 import itertools
 import zlib
 from collections.abc import Iterator
@@ -29,6 +30,7 @@ class JobInput:
         self._rows, self._limit = rows, limit
         self._unread = itertools.islice(rows, limit)
         self._peeked: list[Example] = []
+        self._trims = False
         self.count: int | None = None
         """The number of examples, once the check has run to its end."""
         self.checksum = 0
@@ -40,11 +42,20 @@ class JobInput:
     def __str__(self) -> str:
         return str(self._rows)
 
+    def trim_sources(self) -> None:
+        """From now on, gives each source without the white space at its ends."""
+        self._trims = True
+
+    def _as_read(self, example: Example) -> Example:
+        if self._trims and isinstance(example.source, str):
+            return dataclasses.replace(example, source=example.source.strip())
+        return example
+
     def first(self) -> Example | None:
         """Returns the first example without using it up. For a pipe, it waits for that."""
         if not self._peeked:
             self._peeked = list(itertools.islice(self._unread, 1))
-        return self._peeked[0] if self._peeked else None
+        return self._as_read(self._peeked[0]) if self._peeked else None
 
     def check(self) -> Iterator[Example] | None:
         """Returns a pass over a file that also counts and checksums it, or None for a pipe."""
@@ -52,7 +63,7 @@ class JobInput:
 
     def examples(self) -> Iterator[Example]:
         """Returns the pass that is decoded. It can be made once."""
-        return itertools.chain(self._peeked, self._unread)
+        return map(self._as_read, itertools.chain(self._peeked, self._unread))
 
     def _checking_pass(self) -> Iterator[Example]:
         count = checksum = text_checksum = 0
@@ -62,5 +73,5 @@ class JobInput:
             count += 1
             checksum = checksum_of_example(example, checksum)
             text_checksum = zlib.crc32(lines.encode(), text_checksum)
-            yield example
+            yield self._as_read(example)
         self.count, self.checksum, self.text_checksum = count, checksum, text_checksum

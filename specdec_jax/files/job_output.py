@@ -62,20 +62,20 @@ class JobOutput(contextlib.ExitStack):
         self._upload_due = time.monotonic() + _UPLOAD_SECONDS
 
     @property
-    def earlier_format(self) -> str | None:
-        """The format that the job being resumed has recorded."""
-        return self._earlier.settings.get("format") if self._earlier else None
+    def earlier(self) -> JobRecord:
+        """The record of the job that is resumed, or an empty one."""
+        return self._earlier or JobRecord({})
 
     def start(self, settings: dict[str, Any], source: JobInput) -> ResumePoint:
         """Refuses to resume another job's rows. A file's check must have run to its end."""
-        earlier = self._earlier or JobRecord({})
+        earlier = self.earlier
         self._source = source
         self._formatter = Formatter(settings["format"], earlier.always_quote)
         self._kept = self._kept_rows(settings, source)
         self._record = JobRecord(
             resume.with_input(settings, source.count, source.checksum),
             unverified=earlier.unverified or self._kept.unverified,
-            always_quote=earlier.always_quote,
+            began_as=earlier.began_as,
             drafts=earlier.drafts,
         )
         # The new record gathers here until the kept rows have all proved to be this job's.
@@ -90,7 +90,7 @@ class JobOutput(contextlib.ExitStack):
         if record:
             resume.require_same_job(output, record, settings, source)
         if record and record.version > 1:
-            kept: resume.KeptRows = resume.RecordedRows(output)
+            kept: resume.KeptRows = resume.RecordedRows(output, record.version)
         else:
             kept = resume.UnrecordedRows(output, record, source, self._formatter)
         if source.count is not None:

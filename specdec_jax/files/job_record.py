@@ -2,12 +2,13 @@
 
 It is JSON Lines, and a running job only appends to it:
 
-    {"format_version": 2, "settings": {...}, "unverified": false, "always_quote": false}
+    {"format_version": 3, "settings": {...}, "unverified": false, "began_as": 3}
     [2339913412, 917205113, 58]     One line for each row, written before the row. See `RowEntry`.
     {"drafts": {...}}               The job's choice of drafts. A later one replaces it.
     {"finished": true}
 
 Version 1 was one indented JSON object, with the settings and the checksum of a finished output.
+The settings of versions 1 and 2 are only the options and a digest of the weights.
 """
 
 import dataclasses
@@ -22,7 +23,7 @@ from specdec_jax.files.job_input import checksum_of_example
 from specdec_jax.files.paths import Path, absolute, open_bytes
 from specdec_jax.files.stored import check_version
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _LARGEST_ROW = 1 << 31  # A greater size in bytes can only come from damage.
 
 
@@ -46,17 +47,27 @@ class JobRecord:
     """Every setting that affects the output's rows."""
     unverified: bool = False
     """True if the job kept rows that had no checksums, which someone may have corrected."""
-    always_quote: bool = False
-    """True if the job began under version 1, and so goes on writing tables as that did."""
+    began_as: int = FORMAT_VERSION
+    """The version under which the job began. It goes on reading and writing rows as that did."""
     drafts: dict[str, Any] | None = None
     finished: bool = False
     version: int = FORMAT_VERSION
     whole_checksum: int | None = None
     """Version 1 has this CRC-32 of the finished output, in the place of row entries."""
 
+    @property
+    def always_quote(self) -> bool:
+        """Whether even a plain TSV is written with CSV's quoting."""
+        return self.began_as == 1
+
+    @property
+    def trims_sources(self) -> bool:
+        """Whether a source loses the white space at its ends, whatever kind of file it is from."""
+        return self.began_as <= 2
+
     def opening_lines(self) -> bytes:
         """Returns what comes before the row entries."""
-        names = ("settings", "unverified", "always_quote")
+        names = ("settings", "unverified", "began_as")
         header = {"format_version": FORMAT_VERSION} | {name: getattr(self, name) for name in names}
         if self.drafts is None:
             return as_line(header)
@@ -115,13 +126,15 @@ def _read_header(file: IO[bytes], path: Path) -> JobRecord:
         case {"format_version": 1, "checksum": int() | None as checksum}:
             return JobRecord(
                 header["settings"],
-                always_quote=True,
+                began_as=1,
                 finished=checksum is not None,
                 version=1,
                 whole_checksum=checksum,
             )
         case {"format_version": 2, "unverified": bool(unverified), "always_quote": bool(quote)}:
-            return JobRecord(header["settings"], unverified, quote)
+            return JobRecord(header["settings"], unverified, began_as=1 if quote else 2, version=2)
+        case {"format_version": 3, "unverified": bool(unverified), "began_as": 1 | 2 | 3 as began}:
+            return JobRecord(header["settings"], unverified, began)
     raise _damaged(path, "its header lacks a value, or has one of the wrong type")
 
 

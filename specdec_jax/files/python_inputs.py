@@ -8,23 +8,40 @@ from typing import Any
 
 import numpy as np
 
-from specdec_jax.errors import explained, require, shown
-from specdec_jax.files.examples import Example, TokenIds
+from specdec_jax.errors import SpecDecError, explained, require, shown
+from specdec_jax.files.examples import Example
 from specdec_jax.files.rows import trimmed
+from specdec_jax.files.token_ids import Role, SpecialTokens, read_ids
+
+# A tokenizer's output may hold both sides. Each role takes the first of these keys that it has.
+_KEYS: dict[Role, tuple[str, ...]] = {
+    "source": ("input_ids",),
+    "target": ("labels", "decoder_input_ids", "input_ids"),
+    "target_prefix": ("decoder_input_ids", "labels", "input_ids"),
+}
+_MASKS = {"input_ids": "attention_mask", "decoder_input_ids": "decoder_attention_mask"}
+_NO_TOKENS = SpecialTokens()
 
 
-def examples_of(given: Any, name: str, pad_token: int | None = None) -> list[Example]:
-    """Returns an example for each source. `name` is the argument's, for messages.
+def lazy_examples(
+    given: Any, name: str, special: SpecialTokens = _NO_TOKENS, role: Role = "source"
+) -> Iterator[Example]:
+    """Yields an example for each text or sequence of ids. `name` is the argument's, for messages.
 
-    As in transformers, `pad_token` marks padding among ids that come with no attention mask.
+    A text stays as it is, except that a file's lines are read as the commands read them.
     """
-    is_file = isinstance(given, io.TextIOBase)
-    return list(_as_examples(_items(given, name, pad_token), name, is_file))
+    for index, (item, mask) in enumerate(_items_and_masks(given, name, role)):
+        place = f"{name}[{index}]"
+        if isinstance(item, str):
+            yield Example(trimmed(item) if isinstance(given, io.TextIOBase) else str(item), place)
+        else:
+            yield Example(read_ids(item, place, role, special, mask), place)
 
 
-def lazy_examples(given: Iterable[Any], name: str) -> Iterator[Example]:
-    """Reads each text or sequence of ids only when its example is asked for."""
-    return _as_examples(given, name, isinstance(given, io.TextIOBase))
+def examples_of(
+    given: Any, name: str, special: SpecialTokens = _NO_TOKENS, role: Role = "source"
+) -> list[Example]:
+    return list(lazy_examples(given, name, special, role))
 
 
 def is_lazy(given: Any) -> bool:
@@ -32,42 +49,66 @@ def is_lazy(given: Any) -> bool:
     return isinstance(given, Iterable) and not isinstance(given, Sized)
 
 
-def _as_examples(items: Iterable[Any], name: str, is_file: bool) -> Iterator[Example]:
-    for index, item in enumerate(items):
-        place = f"{name}[{index}]"
-        if isinstance(item, str):
-            yield Example(trimmed(item) if is_file or item.endswith("\n") else str(item), place)
-        else:
-            yield Example(_token_ids(item, place), place)
-
-
-def with_targets(examples: list[Example], targets: Any, name: str) -> list[Example]:
-    values = [target.source for target in examples_of(targets, name)]
+def with_targets(
+    examples: list[Example], targets: Any, name: str, special: SpecialTokens
+) -> list[Example]:
+    values = [target.source for target in examples_of(targets, name, special, "target")]
     return list(_with_field(examples, "target", values, name))
 
 
-def with_options_for_each(
-    examples: Iterable[Example], options: Mapping[str, Any]
-) -> tuple[Iterator[Example], dict[str, Any]]:
-    """Moves a `prefix` or a `target_prefix` that has one value for each source into the examples.
+def with_references(examples: list[Example], references: Any) -> list[Example]:
+    """Returns the examples with one reference each as their targets."""
+    given = list(references) if is_lazy(references) else references
+    for index, (item, _) in enumerate(_items_and_masks(given, "references", "target")):
+        if isinstance(item, str):
+            continue
+        if isinstance(item, Iterable) and any(isinstance(each, str) for each in item):
+            raise SpecDecError(
+                f"references[{index}] is a list of texts; for several references of each source, "
+                "give several lists, as in evaluate(model, sources, *zip(*references))"
+            )
+        raise SpecDecError(
+            f"references[{index}] is {shown(item)}; references must be text and not token ids, "
+            "which have lost the characters that the vocabulary lacks"
+        )
+    return with_targets(examples, given, "references", _NO_TOKENS)
 
-    Returns those examples, and the other options.
-    """
-    others = dict(options)
-    if _is_a_list(options.get("prefix")):
-        prefixes = ["" if each is None else each for each in others.pop("prefix")]
+
+def options_for_each(options: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Returns a `prefix` or `target_prefix` that has a value for each source, and the others."""
+    names = [name for name in ("prefix", "target_prefix") if _is_a_batch(options.get(name))]
+    others = {name: value for name, value in options.items() if name not in names}
+    return {name: options[name] for name in names}, others
+
+
+def with_options_for_each(
+    examples: Iterable[Example], for_each: Mapping[str, Any], special: SpecialTokens
+) -> Iterator[Example]:
+    """Moves the first result of `options_for_each` into the examples."""
+    if "prefix" in for_each:
+        prefixes = ["" if each is None else each for each in for_each["prefix"]]
         for index, prefix in enumerate(prefixes):
             require(isinstance(prefix, str), f"prefix[{index}] must be text, not {shown(prefix)}")
         examples = _with_field(examples, "prefix", prefixes, "prefix")
-    if _is_a_list(options.get("target_prefix")):
-        given = ["" if each is None else each for each in others.pop("target_prefix")]
-        targets = [target.source for target in examples_of(given, "target_prefix")]
-        examples = _with_field(examples, "target", targets, "target_prefix")
-    return iter(examples), others
+    if "target_prefix" in for_each:
+        given = for_each["target_prefix"]
+        if isinstance(given, Iterable) and not isinstance(given, Mapping):
+            given = ["" if each is None else each for each in _as_batch(given)]
+        read = examples_of(given, "target_prefix", special, "target_prefix")
+        examples = _with_field(examples, "target", [each.source for each in read], "target_prefix")
+    return iter(examples)
 
 
-def _is_a_list(value: Any) -> bool:
-    return isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping | Set)
+def _is_a_batch(value: Any) -> bool:
+    if isinstance(value, Mapping):
+        return not value.keys().isdisjoint(_KEYS["target_prefix"])
+    is_a_list = isinstance(value, Iterable) and not isinstance(value, str | bytes | Set)
+    return is_a_list or _has_lengths(value)
+
+
+def _has_lengths(value: Any) -> bool:
+    """Returns whether it is a `Source` or an `Output`."""
+    return hasattr(value, "ids") and hasattr(value, "lengths")
 
 
 def _with_field(
@@ -84,31 +125,31 @@ def _with_field(
     require(count == len(values), f"there are {count} sources, and {name} has {len(values)}")
 
 
-def _items(given: Any, name: str, pad_token: int | None) -> list[Any]:
-    """Returns the texts or the id sequences that `given` holds."""
+def _items_and_masks(given: Any, name: str, role: Role) -> Iterable[tuple[Any, Any]]:
+    """Returns each text or sequence of ids that `given` holds, with its mask or None."""
     if isinstance(given, str):
-        return [given]
+        return [(given, None)]
     if isinstance(given, Mapping):
+        key = next((key for key in _KEYS[role] if key in given), "")
         require(
-            "input_ids" in given,
+            key,
             f"{name} is a mapping with the keys {shown(list(given))}; give its texts, "
             "or a tokenizer's output with input_ids",
         )
-        return _unpadded(given["input_ids"], given.get("attention_mask"), pad_token)
-    if hasattr(given, "ids") and hasattr(given, "lengths"):  # It is a `Source` or an `Output`.
-        pairs = zip(given.ids.tolist(), given.lengths.tolist(), strict=True)
-        return [ids[:length] for ids, length in pairs]
+        return _masked(given[key], given.get(_MASKS.get(key)))
+    if _has_lengths(given):
+        return _masked(
+            given.ids, np.arange(given.ids.shape[1]) < np.asarray(given.lengths)[:, None]
+        )
     require(
         not hasattr(given, "columns"),
         f"{name} is a table, whose iteration would give its column names; give one column",
     )
-    if getattr(given, "ndim", None) == 2:
-        return _unpadded(given, None, pad_token)
     require(
         isinstance(given, Iterable) and not isinstance(given, bytes),
         f"{name} is {type(given).__name__}, not text or token ids",
     )
-    return _as_batch(given)
+    return ((item, None) for item in (given if is_lazy(given) else _as_batch(given)))
 
 
 def _as_batch(given: Any) -> list[Any]:
@@ -118,29 +159,11 @@ def _as_batch(given: Any) -> list[Any]:
     return [items] if is_one_sequence else items
 
 
-def _unpadded(input_ids: Any, attention_mask: Any, pad_token: int | None) -> list[TokenIds]:
+def _masked(ids: Any, mask: Any) -> list[tuple[Any, Any]]:
     with explained("input_ids and attention_mask must be arrays or lists"):
-        rows = [_token_ids(row, f"input_ids[{n}]") for n, row in enumerate(_as_batch(input_ids))]
-        if attention_mask is None:
-            masks = [[token != pad_token for token in row] for row in rows]
-        else:
-            masks = [np.asarray(mask).tolist() for mask in _as_batch(attention_mask)]
-        same_shape = list(map(len, rows)) == list(map(len, masks))
-    require(same_shape, "attention_mask must have the shape of input_ids")
-    return [
-        tuple(token for token, kept in zip(row, mask, strict=True) if kept)
-        for row, mask in zip(rows, masks, strict=True)
-    ]
-
-
-def _token_ids(item: Any, place: str) -> TokenIds:
-    values = item.tolist() if hasattr(item, "tolist") else item
-    require(
-        isinstance(values, list | tuple),
-        f"{place} is {type(item).__name__}, not text or token ids",
-    )
-    require(
-        all(isinstance(token, numbers.Integral) and int(token) >= 0 for token in values),
-        f"{place} must hold token ids, which are whole numbers from 0, not {shown(values)}",
-    )
-    return tuple(map(int, values))
+        rows = _as_batch(ids)
+        if mask is None:
+            return [(row, None) for row in rows]
+        masks = [list(np.asarray(each)) for each in _as_batch(mask)]
+    require(len(rows) == len(masks), "attention_mask must have the shape of input_ids")
+    return list(zip(rows, masks, strict=True))

@@ -14,7 +14,8 @@ from specdec_jax.files.job_record import JobRecord, RowEntry, row_entries
 from specdec_jax.files.paths import Path, open_bytes
 from specdec_jax.files.stored import differences
 
-_SAMPLES = 8  # Without checksums, this many spaced rows and this many last rows are decoded again.
+_SAMPLES = 8  # This many spaced rows, and this many last rows, are decoded again.
+_SCORES = re.compile(rb'"logprobs": \[[^\]]*\], "score": [^,}]*')
 _START_AGAIN = "give --overwrite to start again, or choose another --output"
 
 
@@ -34,7 +35,7 @@ def require_replaceable(output: Path, record: JobRecord | None) -> None:
         unchanged = record.whole_checksum == _checksum_of_file(output)
     else:
         recorded_size = sum(entry.output_size for entry in row_entries(output))
-        unchanged = RecordedRows(output).size == recorded_size
+        unchanged = RecordedRows(output, record.version).size == recorded_size
     require(unchanged, f"{output} has been changed since its job finished; {_START_AGAIN}")
 
 
@@ -73,6 +74,13 @@ class KeptRows:
         """
         raise AssertionError("a job with no earlier rows has none to confirm")
 
+    def _require_written(self, number: int, matches: bool) -> None:
+        require(
+            matches,
+            f"row {number + 1} of {self.output} is not what this job writes, so the file has been "
+            f"changed, or is from another input, model or options; {_START_AGAIN}",
+        )
+
     def confirm_tail(self, next_row: bytes) -> None:
         """Refuses a partial last row, unless it is the start of the row that replaces it."""
         require(
@@ -83,11 +91,21 @@ class KeptRows:
 
 
 class RecordedRows(KeptRows):
-    """Rows with checksums in the job record, which alone decides whether they are kept."""
+    """Rows with checksums in the job record.
 
-    def __init__(self, output: Path):
+    A record of version 2 leaves out some of what decides a row, so some are also decoded again.
+    """
+
+    def __init__(self, output: Path, version: int):
         super().__init__(output)
         self._entries = row_entries(output)
+        self._offset = 0  # This is where the next row to confirm starts.
+        self._read_rows()
+        if version == 2:
+            self.decode_again = _sample_of(self.count)
+
+    def _read_rows(self) -> None:
+        output = self.output
         with open_bytes(output, "r") as file:
             for entry in row_entries(output):
                 row = file.read(entry.output_size)
@@ -114,6 +132,11 @@ class RecordedRows(KeptRows):
             f"{example.place} is not what row {number + 1} of {self.output} was made from, so the "
             f"input has changed; {_START_AGAIN}",
         )
+        if decoded:
+            with open_bytes(self.output, "r") as file:
+                file.seek(self._offset)
+                self._require_written(number, _is_among(file.read(entry.output_size), decoded))
+        self._offset += entry.output_size
         return entry
 
 
@@ -134,9 +157,7 @@ class UnrecordedRows(KeptRows):
                 self.size += len(row)
             else:
                 self.tail = row
-        spaced = (self.count * step // _SAMPLES for step in range(_SAMPLES))
-        last = range(self.count - _SAMPLES, self.count)
-        self.decode_again = frozenset(n for n in (*spaced, *last) if 0 <= n < self.count)
+        self.decode_again = _sample_of(self.count)
         self.unverified = self.count > 0
         if record and record.finished:
             unchanged = record.whole_checksum == _checksum_of_file(output)
@@ -149,14 +170,10 @@ class UnrecordedRows(KeptRows):
     def confirm(self, number: int, example: Example, decoded: Sequence[bytes]) -> RowEntry:
         row, _ = next(self._rows)
         if decoded:
-            matches = _without_steps(row) in map(_without_steps, decoded)
+            matches = _is_among(row, decoded)
         else:
             matches = self._formatter.passes_through(row, example.record, number == 0)
-        require(
-            matches,
-            f"row {number + 1} of {self.output} is not what this job writes, so the file has been "
-            f"changed, or is from another input, model or options; {_START_AGAIN}",
-        )
+        self._require_written(number, matches)
         return RowEntry.of(example, row)
 
 
@@ -180,6 +197,22 @@ def _split_rows(output: Path, is_table: bool, quoted: bool) -> Iterator[tuple[by
                 row = b""
     if row:
         yield row, False
+
+
+def _sample_of(count: int) -> frozenset[int]:
+    """Returns the numbers of the rows to decode again, out of that many."""
+    spaced = (count * step // _SAMPLES for step in range(_SAMPLES))
+    last = range(count - _SAMPLES, count)
+    return frozenset(number for number in (*spaced, *last) if 0 <= number < count)
+
+
+def _is_among(row: bytes, decoded: Sequence[bytes]) -> bool:
+    """Compares all but the steps, and the scores, whose last digits another device changes."""
+
+    def comparable(row: bytes) -> bytes:
+        return _SCORES.sub(b"", _without_steps(row))
+
+    return comparable(row) in map(comparable, decoded)
 
 
 def _without_steps(row: bytes) -> bytes:

@@ -15,6 +15,7 @@ Fields = TypeVar("Fields")
 
 _LARGEST_RECORD = 10_000_000  # This is in bytes.
 _RECORD_START = b'{"format_version"'  # Apart from white space, every record starts like this.
+_OF_THE_MODEL = "fingerprint", "digest"  # These checksums stand for --model in a message.
 _TYPE_NAMES = {
     str: "text",
     int: "a whole number",
@@ -115,10 +116,19 @@ def _described(annotation: Any) -> str:
 
 
 def differences(old: Mapping[str, Any], new: Mapping[str, Any], free: Container[str] = ()) -> str:
-    """Describes each setting that both have and that has changed, except the `free` ones."""
+    """Describes each setting that both have and that has changed, except the `free` ones.
+
+    A name is an option's, or else a phrase that says what the setting is.
+    """
     changes = {}
-    for name, value in old.items():
-        if name in new and name not in free and new[name] != value:
-            option = flag("model" if name in ("fingerprint", "digest") else name)
-            changes[option] = f"{option} was {value!r} and is now {new[name]!r}"
-    return "; ".join(changes.values())
+    for name, was in old.items():
+        if name not in new or name in free:
+            continue
+        label = name if " " in name else flag("model" if name in _OF_THE_MODEL else name)
+        if isinstance(was, dict) and isinstance(now := new[name], dict):
+            for key in sorted({*was, *now}):
+                if was.get(key) != now.get(key):
+                    changes[f"{key} in {label}"] = was.get(key), now.get(key)
+        elif was != new[name]:
+            changes[label] = was, new[name]
+    return "; ".join(f"{label} was {a!r} and is now {b!r}" for label, (a, b) in changes.items())

@@ -9,15 +9,17 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from specdec_jax.drafters.protocol import NO_GUESS, Drafter, Progress
 from specdec_jax.errors import require
 from specdec_jax.functional import beam
 from specdec_jax.functional.beam import BeamState
+from specdec_jax.functional.checks import check_batch, out_of_range, refusing_what_does_not_fit
 from specdec_jax.functional.policies import Policy
 from specdec_jax.functional.sampling import sequence_keys
-from specdec_jax.functional.scoring import check_batch, recorded_states, teacher_force
+from specdec_jax.functional.scoring import recorded_states, teacher_force
 from specdec_jax.functional.speculation import accept, draft, verify
 from specdec_jax.functional.state import History, Output, RunnerUp, State
 from specdec_jax.functional.transforms import refusing_gradients, sharded_like_the_batch
@@ -29,6 +31,7 @@ _NO_GRADIENT = (
 )
 
 
+@refusing_what_does_not_fit
 @sharded_like_the_batch
 def generate(
     verifier: Verifier,
@@ -63,6 +66,7 @@ def generate(
     return dataclasses.replace(output, logprobs=logprobs)
 
 
+@refusing_what_does_not_fit
 @sharded_like_the_batch
 def start(
     verifier: Verifier,
@@ -127,6 +131,12 @@ def prefill(
     """
     source = check_batch(source, "source")
     batch, output_slots = len(source.lengths), policy.output_slots(source)
+    target = None
+    if target_prefix is not None and np.size(target_prefix.ids):
+        target = check_batch(target_prefix, "target_prefix", batch)
+    source = Source(
+        source.ids, jnp.where(out_of_range(verifier, source, target), 0, source.lengths)
+    )
     memory = verifier.encode(source)
     if source_slots is None:
         cache = verifier.new_cache(memory, source.lengths, slots)
@@ -139,8 +149,8 @@ def prefill(
     empty = Progress(tokens, jnp.zeros(batch, jnp.int32), done=source.lengths == 0)
     progress, prefix_output = empty, None
     logprobs = jnp.zeros((batch, output_slots), jnp.float32)
-    if target_prefix is not None and target_prefix.ids.size:
-        target = check_batch(target_prefix, "target_prefix", batch)
+    if target is not None:
+        target = Source(target.ids, jnp.where(empty.done, 0, target.lengths))
         columns = target.ids.shape[1]
         require(
             columns <= output_slots,

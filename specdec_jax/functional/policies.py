@@ -1,10 +1,12 @@
 """The policy: everything about how to decode, as a pytree that can be passed into `jax.jit`."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import flax.struct
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 from specdec_jax.drafters.protocol import (
@@ -16,8 +18,9 @@ from specdec_jax.drafters.protocol import (
 )
 from specdec_jax.errors import require, shown
 from specdec_jax.functional.acceptance import AcceptanceRule, Relaxation
-from specdec_jax.functional.rules import Rules
+from specdec_jax.functional.rules import NoRepeats, Rules
 from specdec_jax.functional.sampling import Sampling
+from specdec_jax.functional.token_lists import BadWords, TokenSet
 from specdec_jax.functional.verifiers import verifies_trees
 from specdec_jax.models.importers.generation_config import GenerationConfig
 from specdec_jax.models.protocol import Source, Verifier
@@ -39,6 +42,15 @@ _EARLY_STOPPING: dict[bool | str, str] = {True: "full", False: "likely"}
 # These options need a tokenizer or the scheduler, so `policy` does not take them.
 _HOST_OPTIONS = {"bad_words", "target_prefix", "split", "keep_special_tokens"}
 _HOST_OPTIONS |= option_types(ScoreOptions).keys()
+# These options may be computed under `jax.jit`. Each has the part of a policy that holds it, and a
+# number that stands in for it while the options are checked.
+_TRACEABLE = {
+    "temperature": ("sampling", 1.0),
+    "top_p": ("sampling", 0.5),
+    "repetition_penalty": ("rules", 2.0),
+    "length_penalty": ("beam", 1.0),
+    "tau": ("acceptance", 1.0),
+}
 
 
 class Drafts(NamedTuple):
@@ -148,12 +160,29 @@ def policy(
         f"start_token and end_tokens must be token ids, not {shown(tokens)}",
     )
     config = GenerationConfig(int(start_token), tuple(tokens[1:]))
-    chosen = DecodeOptions(max_new_tokens=max_new_tokens, **options)
-    return for_caller(policy_of(config, chosen, None, acceptance), options)
+    return for_caller(
+        lambda given: policy_of(config, DecodeOptions(**given), None, acceptance),
+        options | {"max_new_tokens": max_new_tokens},
+    )
 
 
-def for_caller(policy: Policy, options: Mapping[str, Any]) -> Policy:
-    """Adapts a policy for direct calls to `generate`, given the options that the user typed."""
+def for_caller(make: Callable[[dict[str, Any]], Policy], options: Mapping[str, Any]) -> Policy:
+    """Returns a policy for direct calls to `generate`. `make` builds one from plain options."""
+    traced = {name: value for name, value in options.items() if isinstance(value, jax.core.Tracer)}
+    for name in traced:
+        require(
+            name in _TRACEABLE,
+            f"{name} is a traced value, and only {', '.join(_TRACEABLE)} may be; "
+            "make the policy outside jax.jit, and pass it in as an argument",
+        )
+    policy = make({**options, **{name: _TRACEABLE[name][1] for name in traced}})
+    for name, value in traced.items():
+        part = _TRACEABLE[name][0]
+        if hasattr(getattr(policy, part), name):
+            # As for a plain number, a temperature of 0 picks the best token.
+            number = jnp.maximum(value, MIN_TEMPERATURE) if part == "sampling" else value
+            changed = dataclasses.replace(getattr(policy, part), **{name: jnp.float32(number)})
+            policy = dataclasses.replace(policy, **{part: changed})
     if policy.sampling is None:
         return policy
     require(
@@ -235,11 +264,11 @@ def _rules_of(config: GenerationConfig, options: DecodeOptions, positions: int) 
         end_tokens=config.eos_token_id,
         forced_first=config.forced_bos_token_id,
         forced_last=config.forced_eos_token_id,
-        suppressed=config.suppress_tokens,
-        suppressed_first=config.begin_suppress_tokens,
-        bad_words=config.bad_words_ids,
-        no_repeat_ngram_size=config.no_repeat_ngram_size,
-        repetition_penalty=config.repetition_penalty,
+        suppressed=TokenSet.of(config.suppress_tokens),
+        suppressed_first=TokenSet.of(config.begin_suppress_tokens),
+        bad_words=BadWords.of(config.bad_words_ids) if config.bad_words_ids else None,
+        no_repeats=NoRepeats.of(config.no_repeat_ngram_size),
+        repetition_penalty=None if config.repetition_penalty == 1 else config.repetition_penalty,
     )
     require(
         (options.min_new_tokens or 0) <= rules.max_new_tokens,

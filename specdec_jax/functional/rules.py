@@ -3,43 +3,54 @@
 Shapes: B sequences in the batch, T positions in a block, V tokens in the vocabulary.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterator
 
 import flax.struct
+import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
+from specdec_jax.functional.token_lists import BadWords, TokenSet
 from specdec_jax.kernels.limits import NONE, Limits, is_listed
 
 _GROWTH = 2  # A cap that grows with the source allows this many tokens for each of its own.
+_SHORT_NGRAM = 4  # An n-gram of up to this size is found with no loop, which a GPU would wait for.
+
+
+@flax.struct.dataclass
+class NoRepeats:
+    """The rule that no n-gram of `size` tokens comes twice."""
+
+    size: int
+    is_long: bool = flax.struct.field(pytree_node=False)
+
+    @classmethod
+    def of(cls, size: int) -> "NoRepeats | None":
+        return cls(size, is_long=size > _SHORT_NGRAM) if size else None
 
 
 @flax.struct.dataclass
 class Rules:
     """The bans, penalties and length limits of decoding, which follow those of transformers.
 
-    The three lengths are traced, so changing them compiles nothing. Changing another field does.
+    Every value is traced, so changing one compiles nothing. A rule that is None or empty is left
+    out of the program.
     """
 
     max_new_tokens: int
     min_new_tokens: int = 0
     # A long source raises its cap above `max_new_tokens`, as far as this. 0 keeps the cap fixed.
     longest_output: int = 0
-    start_token: int = flax.struct.field(pytree_node=False, default=0)
-    end_tokens: tuple[int, ...] = flax.struct.field(pytree_node=False, default=())
-    forced_first: tuple[int, ...] = flax.struct.field(pytree_node=False, default=())
-    forced_last: tuple[int, ...] = flax.struct.field(pytree_node=False, default=())
-    suppressed: tuple[int, ...] = flax.struct.field(pytree_node=False, default=())
-    suppressed_first: tuple[int, ...] = flax.struct.field(pytree_node=False, default=())
-    bad_words: tuple[tuple[int, ...], ...] = flax.struct.field(pytree_node=False, default=())
-    # These are banned only at the start of the output, and after one of the `word_boundaries`.
-    bad_words_after_boundary: tuple[tuple[int, ...], ...] = flax.struct.field(
-        pytree_node=False, default=()
-    )
-    word_boundaries: tuple[int, ...] = flax.struct.field(pytree_node=False, default=())
-    no_repeat_ngram_size: int = flax.struct.field(pytree_node=False, default=0)
-    repetition_penalty: float = flax.struct.field(pytree_node=False, default=1.0)
+    start_token: int = 0
+    end_tokens: tuple[int, ...] = ()
+    forced_first: tuple[int, ...] = ()
+    forced_last: tuple[int, ...] = ()
+    suppressed: TokenSet | None = None
+    suppressed_first: TokenSet | None = None
+    bad_words: BadWords | None = None
+    no_repeats: NoRepeats | None = None
+    repetition_penalty: float | None = None
 
     def cap(self, source_length: int) -> int:
         """Returns the most output tokens for a source of this length."""
@@ -63,7 +74,8 @@ class Prefixes:
 
 def among(tokens: Array, ids: tuple[int, ...]) -> Array:
     """Returns whether each of `tokens` is one of the `ids`."""
-    return jnp.isin(tokens, np.array(ids, np.int32))
+    nowhere = jnp.zeros(tokens.shape, bool)
+    return functools.reduce(jnp.logical_or, (tokens == each for each in ids), nowhere)
 
 
 def apply_rules(rules: Rules, logits: Array, prefixes: Prefixes) -> Array:
@@ -117,31 +129,19 @@ def limits_of(rules: Rules, prefixes: Prefixes) -> Limits:
     """Lists the tokens that the rules ban or penalise at each position."""
     tokens, lengths = prefixes.tokens, prefixes.lengths
     seen = jnp.arange(tokens.shape[2]) <= lengths
-    banned = [
-        *_listed_where(lengths < rules.min_new_tokens, rules.end_tokens),
-        *_suppressed(rules, prefixes),
-    ]
-    if size := rules.no_repeat_ngram_size:
-        banned.append(jnp.where(seen & _follows_suffix(prefixes, size - 1), tokens, NONE))
-    # As in transformers, an end token by itself is never a bad word.
-    words = [word for word in rules.bad_words if len(word) > 1 or word[0] not in rules.end_tokens]
-    if words:
-        banned.append(_completing_tokens(words, prefixes))
-    if rules.bad_words_after_boundary:
-        bounded = _follows_boundary(rules, prefixes)
-        banned.append(
-            jnp.where(bounded, _completing_tokens(rules.bad_words_after_boundary, prefixes), NONE)
-        )
-    penalised = [jnp.where(seen, tokens, NONE)] if rules.repetition_penalty != 1 else []
-    return Limits(tuple(banned), tuple(penalised), rules.repetition_penalty)
-
-
-def _listed_where(condition: Array, ids: tuple[int, ...]) -> list[Array]:
-    """Returns one list `[B, T, len(ids)]` that holds the ids where `condition[B, T, 1]` is true.
-
-    If there are no ids, it returns no list, so that nothing is compiled for the rule.
-    """
-    return [jnp.where(condition, np.array(ids, np.int32), NONE)] if ids else []
+    banned = _suppressed(rules, prefixes)
+    if rules.end_tokens:
+        end_tokens = jnp.array(rules.end_tokens, jnp.int32)
+        banned.append(jnp.where(lengths < rules.min_new_tokens, end_tokens, NONE))
+    if rules.no_repeats is not None:
+        banned.append(jnp.where(_would_repeat(rules.no_repeats, prefixes, seen), tokens, NONE))
+    if (words := rules.bad_words) is not None:
+        # As in transformers, an end token by itself is never a bad word.
+        is_end_token = (words.backwards[1] == NONE) & among(words.backwards[0], rules.end_tokens)
+        banned.append(jnp.where(is_end_token, NONE, words.completing_tokens(tokens, lengths)))
+    if rules.repetition_penalty is None:
+        return Limits(tuple(banned))
+    return Limits(tuple(banned), (jnp.where(seen, tokens, NONE),), rules.repetition_penalty)
 
 
 def _suppressed(rules: Rules, prefixes: Prefixes) -> list[Array]:
@@ -152,10 +152,8 @@ def _suppressed(rules: Rules, prefixes: Prefixes) -> list[Array]:
     lengths, given = prefixes.lengths, prefixes.prefix_lengths[:, None, None]
     first = lengths == jnp.maximum(given, 1 if rules.forced_first else 0)
     everywhere = jnp.ones(lengths.shape, bool)
-    return [
-        *_listed_where(everywhere, rules.suppressed),
-        *_listed_where(first, rules.suppressed_first),
-    ]
+    sets = (everywhere, rules.suppressed), (first, rules.suppressed_first)
+    return [jnp.where(where, tokens.ids, NONE) for where, tokens in sets if tokens is not None]
 
 
 def _forced(rules: Rules, prefixes: Prefixes) -> Iterator[tuple[Array, Array]]:
@@ -168,49 +166,29 @@ def _forced(rules: Rules, prefixes: Prefixes) -> Iterator[tuple[Array, Array]]:
     for position, ids in ((0, rules.forced_first), (last_position, rules.forced_last)):
         if not ids:
             continue
-        allowed = jnp.broadcast_to(np.array(ids, np.int32), (*lengths.shape[:2], len(ids)))
+        allowed = jnp.broadcast_to(jnp.array(ids, jnp.int32), (*lengths.shape[:2], len(ids)))
         for banned in _suppressed(rules, prefixes):
             is_banned = (allowed[..., None] == banned[:, :, None]).any(axis=-1)
             allowed = jnp.where(is_banned, NONE, allowed)
         yield lengths == position, allowed
 
 
-def _token_before(prefixes: Prefixes, steps: int) -> Array:
-    """Returns `[B, T, 1]`: the token that comes `steps` positions before each prefix's last."""
-    return jnp.take_along_axis(prefixes.tokens, (prefixes.lengths - steps).clip(0), 2, mode="clip")
+def _would_repeat(rule: NoRepeats, prefixes: Prefixes, seen: Array) -> Array:
+    """Returns `[B, T, slots]`: whether a slot's token would repeat the n-gram that ends there.
 
-
-def _completing_tokens(words: Sequence[tuple[int, ...]], prefixes: Prefixes) -> Array:
-    """Returns `[B, T, words]`: the token that would complete each word, or NONE.
-
-    A word can be completed if the prefix ends with all of its tokens but the last.
+    It would if the n - 1 tokens before that slot are also the last of the output.
     """
-    longest = max(map(len, words))
-    backwards = np.array(
-        [(*word[::-1], *[NONE] * (longest - len(word))) for word in words], np.int32
-    )
-    # As in transformers, a word may begin with the start token.
-    begun = prefixes.lengths + 2 >= np.array([len(word) for word in words])
-    for steps, wanted in enumerate(backwards.T[1:]):
-        begun &= (wanted == NONE) | (_token_before(prefixes, steps) == wanted)
-    return jnp.where(begun, backwards[:, 0], NONE)
+    tokens, context = prefixes.tokens, rule.size - 1
 
+    def compare(carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        steps, matching = carry
+        last = jnp.take_along_axis(tokens, (prefixes.lengths - steps).clip(0), 2, mode="clip")
+        is_equal = jnp.roll(tokens, steps + 1, axis=2) == last
+        return steps + 1, matching & (is_equal | (steps >= context))
 
-def _follows_boundary(rules: Rules, prefixes: Prefixes) -> Array:
-    """Returns `[B, T, words]`: whether a word that ended here would have begun at a boundary."""
-    lengths = np.array([len(word) for word in rules.bad_words_after_boundary], np.int32)
-    before = prefixes.lengths + 1 - lengths
-    tokens = jnp.take_along_axis(prefixes.tokens, before.clip(0), 2, mode="clip")
-    # The table's last entry is false, and stands for all the higher ids.
-    is_boundary = np.zeros(max(rules.word_boundaries, default=0) + 2, bool)
-    is_boundary[list(rules.word_boundaries)] = True
-    return (before == 0) | ((before > 0) & jnp.take(is_boundary, tokens, mode="clip"))
-
-
-def _follows_suffix(prefixes: Prefixes, size: int) -> Array:
-    """Returns `[B, T, slots]`: whether the `size` tokens before a slot equal the prefix's last."""
-    slots = prefixes.tokens.shape[2]
-    follows = jnp.arange(slots) >= size
-    for steps in range(min(size, slots)):
-        follows &= jnp.roll(prefixes.tokens, steps + 1, axis=2) == _token_before(prefixes, steps)
-    return follows
+    carry: tuple = 0, seen & (jnp.arange(tokens.shape[2]) >= context)
+    if rule.is_long:  # Few slots match for long, so this mostly stops early.
+        return jax.lax.while_loop(lambda c: (c[0] < context) & c[1].any(), compare, carry)[1]
+    for _ in range(_SHORT_NGRAM - 1):
+        carry = compare(carry)
+    return carry[1]

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from specdec_jax.errors import require
+from specdec_jax.functional.checks import check_batch, out_of_range, refusing_what_does_not_fit
 from specdec_jax.functional.policies import Policy
 from specdec_jax.functional.state import HiddenStates, Output, zero_past
 from specdec_jax.functional.transforms import refusing_gradients, sharded_like_the_batch
@@ -25,6 +25,7 @@ _NO_GRADIENT = (
 )
 
 
+@refusing_what_does_not_fit
 @sharded_like_the_batch
 def score(verifier: Verifier, source: Source, target: Source, policy: Policy) -> Array:
     """Returns the log-probability `[B, T]` of each token of `target`, and 0 past its lengths.
@@ -43,10 +44,14 @@ def scored_output(verifier: Verifier, source: Source, target: Source, policy: Po
     """Returns the target as an output, as if the verifier had written it in one step."""
     source = check_batch(source, "source")
     target = check_batch(target, "target", len(source.lengths))
+    # A source of length 0 pads the batch, and leaves its target nothing to attend to.
+    target = Source(target.ids, jnp.where(source.lengths > 0, target.lengths, 0))
     memory, positions = verifier.encode(source), target.ids.shape[1]
     slots = 0 if isinstance(verifier, OptimizedVerifier) else positions
     cache = verifier.new_cache(memory, source.lengths, slots)
     decoded, logprobs, _ = teacher_force(verifier, cache, target, policy)
+    is_unreadable = out_of_range(verifier, source, target)[:, None]
+    logprobs = zero_past(jnp.where(is_unreadable, jnp.nan, logprobs), target.lengths)
     return Output(
         ids=target.ids,
         lengths=target.lengths,
@@ -78,17 +83,3 @@ def recorded_states(memory: Array, given: DecoderOutput | None, slots: int) -> H
         count = given.hidden_states.shape[1]
         decoder = decoder.at[:, :count].set(given.hidden_states.astype(jnp.float16))
     return HiddenStates(unit_rms(memory).astype(jnp.float16), decoder)
-
-
-def check_batch(batch: Source, name: str, size: int | None = None) -> Source:
-    """Refuses a batch of the wrong shape, and returns it with its integers in 32 bits."""
-    require(isinstance(batch, Source), f"{name} must be a Source, not {type(batch).__name__}")
-    ids, lengths = jnp.asarray(batch.ids), jnp.asarray(batch.lengths, jnp.int32)
-    require(
-        ids.ndim >= 2 and lengths.shape == ids.shape[:1] and size in (None, len(ids)),
-        f"{name} needs ids of shape [B, positions] and lengths of shape [B], for the whole batch; "
-        f"it has {ids.shape} and {lengths.shape}",
-    )
-    if jnp.issubdtype(ids.dtype, jnp.integer):
-        ids = ids.astype(jnp.int32)
-    return Source(ids, lengths.clip(0, ids.shape[1]))

@@ -15,13 +15,14 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
-from specdec_jax.errors import warn
+from specdec_jax.errors import require, warn
 from specdec_jax.kernels.limits import Limits
 from specdec_jax.kernels.protocol import Dense, Matrix, Normalization, Span
 from specdec_jax.sharding import Axes
 
 PANEL = 16  # This must equal kPanel in csrc/jobs.h.
 BF16_INSTRUCTIONS = "avx512bf16"  # This instruction set rounds a product's input to bfloat16 too.
+_INTERFACE = 1  # This must equal what specdec_interface returns, in csrc/handlers.cc.
 _OPERATIONS = (
     "linear",
     "rows",
@@ -47,8 +48,10 @@ def _library() -> Any:
         return None
     try:
         library = ctypes.CDLL(spec.origin)
+        if library.specdec_interface() != _INTERFACE:
+            raise OSError("they were built from other sources")
         handlers = {f"specdec_{name}": library[f"specdec_{name}"] for name in _OPERATIONS}
-    except (OSError, AttributeError) as error:  # A build from older sources lacks some handlers.
+    except (OSError, AttributeError) as error:  # A build from older sources lacks some functions.
         warn(
             f"the CPU kernels do not load, so XLA does the work; install again: {error}",
             stacklevel=2,
@@ -103,25 +106,42 @@ def narrowest_exact_type(weights: np.ndarray) -> np.ndarray:
 def _call(name: str, result: Any, *arrays: Any, in_place: Any = None, **settings: Any) -> Any:
     """Calls a C++ kernel. A None among the arrays is passed as an array with no elements."""
     given = [np.zeros(0, np.float32) if array is None else array for array in arrays]
-    call = jax.ffi.ffi_call(f"specdec_{name}", result, input_output_aliases=in_place)
+    call = jax.ffi.ffi_call(
+        f"specdec_{name}", result, vmap_method="sequential", input_output_aliases=in_place
+    )
     return call(*given, **settings)
+
+
+def _in_float32(*vectors: Array | None) -> list[Array | None]:
+    """Widens small weights, which a user may have cast. The C++ code reads them as float32."""
+    return [None if vector is None else vector.astype(jnp.float32) for vector in vectors]
 
 
 def _floats(*shape: int) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(shape, jnp.float32)
 
 
-def _check(x: Array, dense: Dense, live: Array) -> None:
-    """Checks the shapes of a product, since the C++ code trusts them."""
+def _check_weights(dense: Dense) -> None:
+    """Checks the layout of a matrix, since the C++ code trusts it."""
     columns, depth = dense.shape
     weights = dense.weights
     panel = (math.ceil(depth / 4), 4 * PANEL) if weights.dtype == jnp.int8 else (depth, PANEL)
-    chex.assert_shape(x, (len(live), None, depth))
-    chex.assert_shape(weights, (math.ceil(columns / PANEL), *panel))
+    require(
+        weights.shape == (math.ceil(columns / PANEL), *panel)
+        and weights.dtype in (jnp.float32, jnp.bfloat16, jnp.float16, jnp.int8),
+        f"the CPU kernels cannot read a matrix of {weights.dtype}{list(weights.shape)}, since they "
+        "keep weights in a layout of their own; for plain arrays that you may change, load the "
+        'model with SpecDec.from_pretrained(..., kernels="xla")',
+    )
+
+
+def _check(x: Array, dense: Dense, live: Array) -> None:
+    """Checks the shapes of a product."""
+    _check_weights(dense)
+    chex.assert_shape(x, (len(live), None, dense.shape[1]))
     for vector in (dense.scale, dense.bias):
         if vector is not None:
-            chex.assert_shape(vector, (columns,))
-    assert weights.dtype in (jnp.float32, jnp.bfloat16, jnp.float16, jnp.int8)
+            chex.assert_shape(vector, dense.shape[:1])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -156,6 +176,7 @@ class CpuKernels:
         return panels.reshape(len(panels), -1, PANEL * word), (*axes, None)
 
     def rows(self, table: Dense, ids: Array, live: Array) -> Array:
+        _check_weights(table)
         chex.assert_shape(ids, (len(live), None))
         result = _floats(*ids.shape, table.shape[1])
         return _call("rows", result, table.weights, ids.astype(jnp.int32), live)
@@ -166,22 +187,22 @@ class CpuKernels:
         _check(x, dense, live)
         result = _floats(*x.shape[:2], dense.shape[0])
         assert onto is None or onto.shape == result.shape
-        arrays = x, dense.weights, live, dense.scale, dense.bias, onto
+        arrays = x, dense.weights, live, *_in_float32(dense.scale, dense.bias), onto
         return _call("linear", result, *arrays, relu=relu, isa=self._index)
 
     def normalize(
         self, x: Array, weight: Array, bias: Array | None, epsilon: float, live: Array
     ) -> Array:
         chex.assert_shape(x, (len(live), None, len(weight)))
-        return _call(
-            "normalize", _floats(*x.shape), x, weight, bias, live, epsilon=np.float32(epsilon)
-        )
+        arrays = x, *_in_float32(weight, bias), live
+        return _call("normalize", _floats(*x.shape), *arrays, epsilon=np.float32(epsilon))
 
     def screen(self, head: Dense) -> Any:
         """Returns an int8 copy of the head, with the error bounds that csrc/screen.h describes.
 
         An int8 head needs none, and the bounds do not hold if the inputs are rounded to bfloat16.
         """
+        _check_weights(head)
         if head.weights.dtype == jnp.int8 or self.isa == BF16_INSTRUCTIONS:
             return None
         columns, depth = head.shape
@@ -214,10 +235,10 @@ class CpuKernels:
         scores, tokens = _call(
             "top_tokens",
             (_floats(*shape), jax.ShapeDtypeStruct(shape, jnp.int32)),
-            *(x, head.weights, live, head.scale, head.bias),
-            *(joined(limits.banned), joined(limits.penalised), *screen),
+            *(x, head.weights, live, *_in_float32(head.scale, head.bias)),
+            *(joined(limits.banned), joined(limits.penalised), jnp.float32(limits.penalty)),
+            *screen,
             columns=np.int64(head.shape[0]),
-            penalty=np.float32(limits.penalty),
             normalize_before="before" in normalize,
             normalize_after="after" in normalize,
             isa=self._index,
@@ -227,7 +248,7 @@ class CpuKernels:
     def log_probabilities(self, x: Array, head: Dense, tokens: Array, live: Array) -> Array:
         _check(x, head, live)
         chex.assert_shape(tokens, (*x.shape[:2], None))
-        arrays = x, head.weights, live, head.scale, head.bias, tokens.astype(jnp.int32)
+        arrays = x, head.weights, live, *_in_float32(head.scale, head.bias), jnp.int32(tokens)
         settings = {"columns": np.int64(head.shape[0]), "isa": self._index}
         return _call("log_probabilities", _floats(*tokens.shape), *arrays, **settings)
 
@@ -255,7 +276,7 @@ class CpuKernels:
         self, qkv: Array, kv: Array, span: Span, causal: bool, bias: Array | None, scale: float
     ) -> tuple[Array, Array]:
         batch, length, heads, _, dim = qkv.shape
-        bias = jnp.zeros((heads, 1), jnp.float32) if bias is None else bias
+        bias = jnp.zeros((heads, 1), jnp.float32) if bias is None else jnp.float32(bias)
         chex.assert_shape([kv, bias], [(batch, heads, 2, None, dim), (heads, None)])
         chex.assert_shape([span.start, span.live], (batch,))
         tree: Any = np.zeros(0, np.int32), np.zeros(0, bool)

@@ -3,6 +3,7 @@
 import flax.struct
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import ArrayLike
 
 NONE = -1  # This pads a list of tokens.
 _FEW = 8  # A list of up to this many tokens is compared with all ids. A longer one is scattered.
@@ -14,7 +15,7 @@ class Limits:
 
     banned: tuple[Array, ...] = ()  # lists of tokens, each [B, T, any length]
     penalised: tuple[Array, ...] = ()
-    penalty: float = flax.struct.field(pytree_node=False, default=1.0)
+    penalty: ArrayLike = 1.0
 
     def applied(self, scores: Array) -> Array:
         """Returns `scores[B, T, V]` after the penalty and the bans.

@@ -78,6 +78,14 @@ class Network(nnx.Module):
         return self.config.vocab_size
 
     @property
+    def source_vocab_size(self) -> int:
+        return self.config.source_vocab_size or self.config.vocab_size
+
+    @property
+    def max_positions(self) -> int | None:
+        return self.config.max_positions
+
+    @property
     def output_matrix(self) -> Linear:
         return self.head or self.embedding
 

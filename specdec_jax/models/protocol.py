@@ -47,6 +47,9 @@ class Verifier(Protocol):
 
     `as_output(ids)` maps source tokens to the output's vocabulary, for a model that has two.
 
+    `max_positions` and `source_vocab_size` let the loop notice a sequence that is too long for the
+    model, or a source token that it lacks.
+
     `drops_overflow = True` promises that `decode` ignores the positions of a block that lie past
     the end of the cache. Without it, the cache is made long enough for every block.
     """

@@ -13,6 +13,7 @@ import dataclasses
 import functools
 import inspect
 import numbers
+import re
 import types
 import typing
 from collections.abc import Callable, Iterable, Mapping
@@ -45,6 +46,13 @@ _PEER_NAMES = {
     "dtype": "compute_type torch_dtype",
 }
 OUR_NAMES = {theirs: ours for ours, names in _PEER_NAMES.items() for theirs in names.split()}
+# Other libraries have these options, and none of ours stands for them.
+_PEER_ONLY = re.compile(
+    r"(output|return)_\w+|\w+_cache|cache_\w+|\w+_(token_id|ids|embeds|mask|outputs|cutoff|fn)"
+    r"|stop\w+|streamer|constraints|logits_processor|sequence_bias|\w*suppress_tokens|\w+_groups"
+    r"|(min|typical)_p|(diversity|encoder_\w+|\w+_length|coverage)_penalty|penalty_alpha|max_time"
+    r"|encoder_no_repeat_ngram_size|guidance_scale|renormalize_logits|past_key_values|patience"
+)
 _LARGEST_FLOAT = 1e30  # Larger values, infinity included, are lowered to fit float32.
 
 
@@ -107,6 +115,8 @@ def _checked(name: str, value: Any, annotation: Any, limits: Range | None) -> An
 
 def _checked_number(name: str, value: Any, whole: bool, limits: Range) -> int | float:
     """Returns a Python number, because a NumPy scalar's type would reach the compiled program."""
+    if getattr(value, "shape", None) == ():  # An Optax schedule gives an array with one number.
+        value = value.item()
     kind, described = (numbers.Integral, "a whole number") if whole else (numbers.Real, "a number")
     require(
         isinstance(value, kind) and limits.low <= value <= limits.high,  # type: ignore[operator]
@@ -121,6 +131,8 @@ def suggestion(name: str, known: Iterable[str]) -> str:
     known = list(known)
     if OUR_NAMES.get(name) in known:
         return f"ours is {OUR_NAMES[name]!r}"
+    if _PEER_ONLY.fullmatch(name):
+        return "it is not supported"
     return f"the nearest is {nearest(name, known)!r}"
 
 

@@ -12,7 +12,7 @@ from typing import Any
 from specdec_jax.functional.policies import Drafts
 from specdec_jax.kernels.xla_attention import CacheWrite
 from specdec_jax.runtime import hosts
-from specdec_jax.runtime.costs import Acceptance, GuessedCosts, MeasuredCosts, Observed
+from specdec_jax.runtime.costs import Acceptance, GuessedCosts, MeasuredCosts, Observed, too_slow
 from specdec_jax.runtime.tuning import Tuner
 
 _FEWEST_ROWS, _FEWEST_STEPS = 4, 32  # A smaller pilot would say too little.
@@ -125,7 +125,10 @@ class DraftChooser:
             trial = compiling + self._tuner.trial_size * seconds_for_a_request
             budget, trial = hosts.maximum([_TUNING_FRACTION * seconds_left, trial]).tolist()
             if budget >= _FEWEST_TRIALS * trial:
-                costs = self._costs = self._tuner.measure(first, budget)
+                earlier = costs if isinstance(costs, MeasuredCosts) else None
+                measured = self._tuner.measure(first, budget, earlier)
+                if not too_slow(measured.rows):
+                    costs = self._costs = measured
         seen = Acceptance.total(self._seen.values())
         if first.size and seen.steps >= _FEWEST_STEPS:
             later = costs.best(Observed(first, seen))

@@ -12,6 +12,7 @@ from specdec_jax.files.paths import Path, cache_folder, is_remote
 
 _ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
 _LAST_CHECK = ".last-check"  # Entries that are older than this file are known to be complete.
+MOST_BYTES, MOST_ENTRIES = 2**30, 4000  # The folder keeps no more than this.
 
 
 def keep_compiled_code() -> None:
@@ -24,10 +25,29 @@ def keep_compiled_code() -> None:
         compilation_cache.set_cache_dir(str(folder))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.0)
         compilation_cache.reset_cache()
+        prune_cache()
     in_use = jax.config.values["jax_compilation_cache_dir"]
     if in_use and is_remote(Path(in_use)):
         # JAX would put XLA's autotuning results in a subfolder, and XLA cannot open a bucket.
         jax.config.update("jax_persistent_cache_enable_xla_caches", "none")
+
+
+def prune_cache() -> None:
+    """Deletes the entries that have been unused for longest, until the folder is within its limits.
+
+    A bucket, and a folder that the user gave to JAX, are left alone.
+    """
+    folder = cache_folder() / "compiled"
+    if is_remote(folder) or jax.config.values["jax_compilation_cache_dir"] != str(folder):
+        return
+    with contextlib.suppress(OSError):  # The folder is read-only, or another run is pruning it.
+        entries = [(entry, entry.stat()) for entry in pathlib.Path(folder).glob("*-cache")]
+        entries.sort(key=lambda pair: max(pair[1].st_atime_ns, pair[1].st_mtime_ns), reverse=True)
+        total = 0
+        for count, (entry, status) in enumerate(entries, 1):
+            total += status.st_size
+            if total > MOST_BYTES or count > MOST_ENTRIES:
+                entry.unlink(missing_ok=True)
 
 
 def _suits_this_job(folder: Path) -> bool:

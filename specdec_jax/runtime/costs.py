@@ -2,12 +2,15 @@
 
 import dataclasses
 import math
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from specdec_jax.drafters.protocol import drafts_trees, within_limit
+from specdec_jax.errors import require
 from specdec_jax.functional.policies import Drafts
 from specdec_jax.functional.verifiers import verifies_trees
 from specdec_jax.kernels.xla_attention import CacheWrite
+from specdec_jax.options.decoding import MAX_BLOCK_SIZE
 from specdec_jax.runtime.engine import Engine
 
 CHAIN_SIZES, TREE_SIZES = (1, 3, 5, 7, 15), (3, 7, 15, 31, 63)
@@ -15,6 +18,8 @@ _ASSUMED_ACCEPTANCE = 0.75  # The first guess supposes that each draft of a chai
 _TREE_DEPTH = 8  # A tree's acceptance is compared with that of a chain of at most this length.
 # Tuning leaves out the drafter's work on each source, so drafts must promise this much to be used.
 _LEAST_SPEEDUP = 1.05
+# Timings that differ by less than this factor, plus this many milliseconds, may be noise.
+_NOISE_FACTOR, _NOISE_MILLISECONDS = 1.1, 0.05
 
 
 class Acceptance(NamedTuple):
@@ -61,6 +66,7 @@ class MeasuredCosts:
     rows: tuple[StepCost, ...]
     skips_padding: bool  # Whether a draft that is not offered costs nothing, as on the CPU kernels.
     cache_write: CacheWrite = None  # The faster way, on a device that has two worth trying.
+    complete: bool = True  # This is False if time ran out before all the drafts were tried.
     basis = "costs measured on this device"
 
     def speedups(self, observed: Observed | None = None) -> dict[Drafts, float]:
@@ -113,7 +119,20 @@ class MeasuredCosts:
             StepCost(Drafts(**row["drafts"]), *(float(row[name]) for name in numbers))
             for row in record["rows"]
         ]
-        return cls(record["setup"], tuple(rows), record["skips_padding"], record["cache_write"])
+        is_sound = all(
+            0 < row.milliseconds < math.inf
+            and 0 <= row.tokens_per_step < math.inf
+            and 0 <= row.offered_per_step < math.inf
+            and type(row.drafts.size) is int
+            and 0 <= row.drafts.size <= MAX_BLOCK_SIZE
+            and 0 <= row.drafts.min_probability < math.inf
+            for row in rows
+        )
+        cache_write = record["cache_write"]
+        is_sound &= cache_write in (None, "scatter", "product") and rows[0].drafts == Drafts()
+        require(is_sound and not too_slow(rows), "these costs are impossible")
+        complete = bool(record.get("complete", True))
+        return cls(record["setup"], tuple(rows), record["skips_padding"], cache_write, complete)
 
     def __repr__(self) -> str:
         setup, speedups, best = self.setup, self.speedups(), self.best()
@@ -185,6 +204,32 @@ class GuessedCosts:
         else:
             tokens = sum(_ASSUMED_ACCEPTANCE**count for count in range(drafts.size + 1))
         return tokens / self._cost(drafts, drafts.size)
+
+
+def too_slow(rows: Collection[StepCost]) -> list[Drafts]:
+    """Returns the drafts whose step took longer than a step that does all their work and more.
+
+    That happens when the machine was busy with something else, which can only add time.
+    """
+
+    def does_more(larger: Drafts, smaller: Drafts) -> bool:
+        if not smaller.size:
+            return larger.size > 0
+        if larger.tree != smaller.tree or larger == smaller:
+            return False
+        if bool(larger.min_probability) != bool(smaller.min_probability):
+            return False
+        return larger.size >= smaller.size and larger.min_probability <= smaller.min_probability
+
+    return [
+        row.drafts
+        for row in rows
+        if any(
+            does_more(other.drafts, row.drafts)
+            and row.milliseconds > _NOISE_FACTOR * other.milliseconds + _NOISE_MILLISECONDS
+            for other in rows
+        )
+    ]
 
 
 def chains_of(engine: Engine) -> list[Drafts]:

@@ -37,6 +37,7 @@ class Device:
     run_steps: int | None
     # A pass over up to about this many positions costs only the reading of the weights.
     free_positions: int
+    largest_batch: int | None = None  # A larger batch would take more memory, and be no faster.
     # The next three costs are in greedy steps.
     block_cost: float = 0.0  # The extra for a pass over more than one position.
     pass_cost: float = 0.02  # The least that one pass of a drafter's network costs.
@@ -44,6 +45,12 @@ class Device:
     # Whether padding costs nothing, and a position's scores are the same in arrays of any shape.
     skips_padding: bool = False
     cache_writes: tuple[CacheWrite, ...] = ()  # Tuning times these ways to write the KV cache.
+
+    def batches_in_a_window(self, batch_size: int) -> int:
+        """Large batches get fewer, since a window's first result may come only at its end."""
+        if self.largest_batch is None:
+            return self.window_batches
+        return min(self.window_batches, 4 * self.largest_batch // max(batch_size, 1))
 
     def step_cost(
         self, drafts: float, tree: bool, batch_size: int, drafter_costs: tuple[float, float]
@@ -76,6 +83,7 @@ XLA_ON_CPU = Device(
     window_batches=16,
     run_steps=32,
     free_positions=20,
+    largest_batch=256,
     block_cost=1.2,
 )
 CPU_KERNELS = dataclasses.replace(XLA_ON_CPU, free_positions=6, block_cost=0, skips_padding=True)

@@ -95,6 +95,11 @@ class Job:
     def choice(self) -> Choice:
         return self.planner.chooser.choice
 
+    @property
+    def depends_on_drafts(self) -> bool:
+        """Whether other drafts would give other tokens, as they do outside exact mode."""
+        return self._policy.acceptance is not None
+
     def run(
         self, examples: Iterable[Example], first: int = 0
     ) -> Generator[tuple[Example, Result], None, None]:
@@ -170,7 +175,10 @@ class Job:
 
     def _windows(self, examples: Iterable[Example], first: int) -> Iterator[Window]:
         planner, checked = self.planner, map(self._checked, examples)
-        batches, breaks = self.engine.device.window_batches, planner.chooser.window_breaks
+        batches = self.engine.device.batches_in_a_window(
+            planner.full_batch // self.model.layout.data
+        )
+        breaks = planner.chooser.window_breaks
         if self._survey.rows is not None and self._survey.rows <= planner.chooser.switch_row:
             breaks = ()  # The job ends before it could switch, and one window sorts better.
         one_request_each = not self.options.split and self._samples == 1

@@ -1,6 +1,7 @@
 """Finds the drafter that a name stands for, and checks that it suits the model."""
 
 import dataclasses
+import functools
 import hashlib
 import os
 from collections.abc import Callable, Sequence
@@ -68,7 +69,7 @@ class Drafters:
         if not self.automatic:
             return self.name
         choices = []
-        for folder, card in self._bundled_cards():
+        for folder, card in self._bundled_cards:
             if not card.prefix:  # This drafter suits every source.
                 return f"auto ({folder.name})"
             choices.append(f"{folder.name} for {card.prefix!r}")
@@ -79,7 +80,7 @@ class Drafters:
 
         With "auto", a bundled drafter is used if most of the sources have its prefix.
         """
-        for folder, card in self._bundled_cards():
+        for folder, card in self._bundled_cards:
             count = sum(source.lstrip().startswith(card.prefix.strip()) for source in sources)
             if 2 * count > len(sources):
                 return self._load_bundled(folder, card)
@@ -87,30 +88,41 @@ class Drafters:
 
     def main(self) -> Pairing:
         """Returns the pairing to use where the task is not known."""
-        bundled = self._bundled_cards()
+        bundled = self._bundled_cards
         return self._load_bundled(*bundled[0]) if bundled else self._chosen
 
     def for_model(self, model: Pretrained) -> "Drafters":
         """Returns the same drafters beside other weights."""
         chosen = self._chosen
         drafters = Drafters(model, self.name, chosen.engine.drafter, self.origin, chosen.prefix)
-        for folder, _ in drafters._bundled_cards():
-            if folder in self._bundled:
+        fitting = dict(drafters._bundled_cards)
+        for folder, _ in self._bundled_cards:
+            if folder not in fitting:
+                warn(
+                    f"the bundled drafter {folder.name} does not fit the new verifier, "
+                    "so `copy` drafts for it",
+                    stacklevel=3,
+                )
+            elif folder in self._bundled:
                 drafters._add_bundled(folder, self._bundled[folder].engine.drafter)
         return drafters
 
-    def reuse_programs(self, other: "Drafters") -> None:
-        for pairing in (self._chosen, *self._bundled.values()):
-            for theirs in (other._chosen, *other._bundled.values()):
-                pairing.engine.programs.reuse(theirs.engine.programs)
-
+    @functools.cached_property
     def _bundled_cards(self) -> list[tuple[Path, Card]]:
-        """Returns the bundled drafters that "auto" may pick: those trained for these weights."""
-        if not (self.automatic and isinstance(self._model.verifier, EncoderDecoder)):
+        """The bundled drafters that "auto" may pick: those for this model or for its fine-tunes."""
+        model = self._model
+        if not (self.automatic and isinstance(model.verifier, EncoderDecoder)):
             return []
-        fingerprint = self._model.identity.fingerprint
+        config = model.verifier.config
         return [
-            (folder, card) for folder, card in bundled_cards() if card.fingerprint == fingerprint
+            (folder, card)
+            for folder, card in bundled_cards()
+            # The sizes are compared first, since the vocabulary's digest takes a moment.
+            if str(card.design).startswith(_sizes_of(config))
+            and (
+                card.fingerprint == model.identity.fingerprint
+                or card.design == design_of(config, model.tokenizer)
+            )
         ]
 
     def _load_bundled(self, folder: Path, card: Card) -> Pairing:
@@ -189,7 +201,11 @@ def _origin_of(folder: Path) -> str:
 
 def design_of(config: ModelConfig, tokenizer: Tokenizer) -> str:
     """Returns a description of a model's sizes and vocabulary, which fine-tuning keeps."""
-    return f"{'-'.join(map(str, config.sizes))} {tokenizer.digest}"
+    return f"{_sizes_of(config)} {tokenizer.digest}"
+
+
+def _sizes_of(config: ModelConfig) -> str:
+    return "-".join(map(str, config.sizes))
 
 
 def check_model(folder: Path, card: Card, model: Pretrained) -> bool:

@@ -40,6 +40,8 @@ class Planner:
         self._asked_size, self._count = batch_size, count
         default_size = default_size or engine.device.batch_size
         self.full_batch = batch_size or default_size * engine.layout.data
+        if engine.device.largest_batch:
+            self.full_batch = min(self.full_batch, engine.device.largest_batch * engine.layout.data)
         # With XLA, and among many hosts, a batch's size can change the rounding of its results.
         size_is_harmless = engine.device.skips_padding and jax.process_count() == 1
         self._grows = may_grow and count is None and size_is_harmless
@@ -105,10 +107,10 @@ class Planner:
         return None
 
     def _costs_and_tuner(self) -> tuple[GuessedCosts | MeasuredCosts, Tuner | None]:
-        """Returns stored costs, or else the first guess and a tuner that could improve on it."""
+        """Returns stored costs or the first guess, and a tuner if it could improve on them."""
         tuner = self._tuner(self._batch_size) if self._sample else None
         if tuner and (stored := tuner.stored()):
-            return stored, None
+            return stored, None if stored.complete else tuner
         return GuessedCosts(self._engine, self._batch_size), tuner
 
     def _tuner(self, batch_size: int) -> Tuner:

@@ -1,9 +1,12 @@
 """Compiles functions of a verifier and a drafter for a mesh, and keeps the compiled programs."""
 
+import collections
+import dataclasses
 import functools
 import threading
 import time
-from collections.abc import Callable, Hashable
+import weakref
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 import jax
@@ -12,10 +15,31 @@ from jax.sharding import PartitionSpec
 
 from specdec_jax.kernels.protocol import KV_AXES
 from specdec_jax.models.network import Cache
+from specdec_jax.runtime.compilation_cache import prune_cache
 from specdec_jax.sharding import Layout, abstract_like
 
+# A process keeps only this many programs. On a CPU each takes megabytes and over a hundred memory
+# mappings, and Linux allows a process about 65,000 of those.
+MOST_PROGRAMS = 96
+_kept: collections.OrderedDict[Hashable, Any] = (
+    collections.OrderedDict()
+)  # The oldest use is first.
+_KEEPING = threading.Lock()
 # Programs that span devices must reach them all in the same order, whichever thread calls.
 _DISPATCHING = threading.Lock()
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Signature:
+    """What a program needs to know of the models. Models that are alike share their programs."""
+
+    structure: Any
+    arrays: tuple[Any, ...]  # The shape, type and sharding of each weight.
+    layout: Layout
+
+
+# Equal signatures become one object, which is then quick to hash and to compare.
+_signature_of = functools.lru_cache(MOST_PROGRAMS)(_Signature)
 
 
 class Programs:
@@ -24,20 +48,18 @@ class Programs:
     def __init__(self, models: tuple[Any, Any], layout: Layout):
         """`models` are the verifier and the drafter."""
         # Flattening hundreds of modules takes as long as a decoder step, so it is done once.
-        self.weights, self._structure = jax.tree.flatten(models)
-        self._layout = layout
-        self.compiled: dict[tuple[Any, ...], Any] = {}  # Each key starts with the function.
+        self.weights, structure = jax.tree.flatten(models)
+        arrays = tuple((array.shape, array.dtype, array.sharding) for array in self.weights)
+        self._signature = _signature_of(structure, arrays, layout)
+        # These are the programs that it has called, for as long as the process keeps them.
+        self.compiled = weakref.WeakValueDictionary[Hashable, Any]()
         self.compile_seconds = 0.0  # This includes tracing, and loading from the cache on disk.
 
-    def reuse(self, other: "Programs") -> None:
-        """Shares the other's compiled programs, if its weights have the same shapes and places."""
-
-        def described(programs: Programs) -> Any:
-            arrays = [(array.shape, array.dtype, array.sharding) for array in programs.weights]
-            return programs._structure, arrays
-
-        if described(self) == described(other):
-            self.compiled = other.compiled
+    def forget(self, keys: Iterable[Hashable]) -> None:
+        """Frees some of the `compiled` programs. They are compiled again if they are needed."""
+        with _KEEPING:
+            for key in keys:
+                _kept.pop(key, None)
 
     def call(
         self,
@@ -54,33 +76,44 @@ class Programs:
         of `batched`. Given shapes in the place of arrays, it only compiles, and returns shapes.
         """
         leaves, structure = jax.tree.flatten((batched, shared))
-        key = function, structure, tuple(map(np.shape, leaves)), tuple(static.items())
+        key = function, self._signature, structure, tuple(map(np.shape, leaves)), *static.items()
         arguments = self.weights, batched[0], batched[1:], shared
-        if key not in self.compiled:
+        with _KEEPING:
+            program = _kept.get(key)
+            if program is not None:
+                _kept.move_to_end(key)
+        if program is None:
             began = time.perf_counter()
-            jitted = _jitted(function, key[-1], donate, self._structure, self._layout)
-            self.compiled[key] = jitted.lower(*arguments).compile()
+            program = _jitted(function, static, donate, self._signature).lower(*arguments).compile()
+            _keep(key, program)
             self.compile_seconds += time.perf_counter() - began
-        program = self.compiled[key]
+        self.compiled[key] = program
         if isinstance(leaves[0], jax.ShapeDtypeStruct):
             return abstract_like(program.out_info, program.output_shardings)
         with _DISPATCHING:
             return program(*arguments)
 
 
-@functools.lru_cache(maxsize=256)
+def _keep(key: Hashable, program: Any) -> None:
+    """Keeps a new program, in the place of the one that has been unused for longest."""
+    with _KEEPING:
+        _kept[key] = program
+        is_full = len(_kept) > MOST_PROGRAMS
+        if is_full:
+            _kept.popitem(last=False)
+    if is_full:  # A process that goes on compiling would also fill the cache folder.
+        prune_cache()
+
+
 def _jitted(
-    function: Callable[..., Any],
-    static: tuple[tuple[str, Hashable], ...],
-    donate: bool,
-    structure: Any,
-    layout: Layout,
+    function: Callable[..., Any], static: dict[str, Hashable], donate: bool, models: _Signature
 ) -> Any:
-    """Returns the jitted program. Models of one shape share it, so it is traced only once."""
+    """Returns a new jitted function. JAX's own caches hold its program only while it lives."""
+    structure, layout = models.structure, models.layout
 
     def on_a_shard(weights: list[Any], first: Any, rest: Any, shared: Any) -> Any:
         models = jax.tree.unflatten(structure, weights)
-        return function(*models, first, *rest, *shared, **dict(static))
+        return function(*models, first, *rest, *shared, **static)
 
     def on_the_mesh(*arguments: Any) -> Any:
         by_shard, replicated = PartitionSpec("data"), PartitionSpec()

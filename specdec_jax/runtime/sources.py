@@ -64,7 +64,8 @@ class SourceEncoder:
                 f"{example.place} is token ids, to which a prefix cannot be added; "
                 "tokenize the prefix with it",
             )
-            source = self._given_ids(example.source, example.place)
+            source = self._given_ids(example.source)
+        require(source.ids, f"{example.place} has no token ids")
         if source.truncated and not self._options.cuts_sources:
             raise self._too_long(example)
         vocab_size = model.config.source_vocab_size or model.config.vocab_size
@@ -98,9 +99,8 @@ class SourceEncoder:
         if cut:
             warn(f"{cut} of {count} sources were cut to {self.limit} tokens", stacklevel=3)
 
-    def _given_ids(self, ids: TokenIds, place: str) -> Encoded:
+    def _given_ids(self, ids: TokenIds) -> Encoded:
         """Ids are used as they are. A source that is cut keeps its closing special tokens."""
-        require(ids, f"{place} has no token ids")
         if len(ids) <= self.limit:
             return Encoded(list(ids), truncated=False)
         closing = self._frame[1]

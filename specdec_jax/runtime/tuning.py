@@ -1,5 +1,6 @@
 """Times a step with several kinds of drafts on the device in hand, and stores the costs."""
 
+import dataclasses
 import hashlib
 import itertools
 import json
@@ -14,7 +15,7 @@ import numpy as np
 
 from specdec_jax import __version__
 from specdec_jax.drafters.protocol import drafts_trees
-from specdec_jax.errors import SpecDecError, first_line, warn
+from specdec_jax.errors import first_line, warn
 from specdec_jax.files.paths import Path, cache_folder
 from specdec_jax.files.stored import read_record, write_record
 from specdec_jax.functional.policies import Drafts, Policy
@@ -23,7 +24,14 @@ from specdec_jax.kernels.xla_attention import CacheWrite
 from specdec_jax.models.transformer import EncoderDecoder
 from specdec_jax.runtime import hosts
 from specdec_jax.runtime.batching import Request, bucket
-from specdec_jax.runtime.costs import Acceptance, GuessedCosts, MeasuredCosts, StepCost, chains_of
+from specdec_jax.runtime.costs import (
+    Acceptance,
+    GuessedCosts,
+    MeasuredCosts,
+    StepCost,
+    chains_of,
+    too_slow,
+)
 from specdec_jax.runtime.device import device_name
 from specdec_jax.runtime.engine import Engine
 from specdec_jax.runtime.scheduler import SENTENCE_SLOTS, Decoded, Plan, Scheduler
@@ -35,6 +43,7 @@ _FEWEST_OUTPUTS = 12  # Each trial finishes at least this many outputs, and at l
 _CLOSE = 0.8  # Drafts that reach this fraction of the best speed are timed a second time.
 # Larger drafts of one kind are tried until they fall below this fraction of that kind's best.
 _WORTH_GROWING = 0.95
+_MOST_REPEATS = 3  # Drafts whose cost contradicts another's are timed again, up to this often.
 
 
 def acceptance_of(output: Decoded, prefix_length: int) -> Acceptance:
@@ -79,29 +88,39 @@ class Tuner:
         """Returns the costs that were stored for this setup, as the first host has them."""
         try:
             costs = MeasuredCosts.from_record(read_record(self._path(), FORMAT_VERSION)[0])
-        except (OSError, SpecDecError, LookupError, TypeError):  # Tuning again replaces the entry.
+        except (OSError, ValueError, LookupError, TypeError):  # Tuning again replaces the entry.
             costs = None
         return next(hosts.all_gather([costs]))
 
-    def measure(self, first: Drafts, seconds: float = math.inf) -> MeasuredCosts:
+    def measure(
+        self, first: Drafts, seconds: float = math.inf, earlier: MeasuredCosts | None = None
+    ) -> MeasuredCosts:
         """Times greedy decoding, the `first` drafts, and then others for as long as time allows.
 
-        A search that ran to its end is stored.
+        It goes on from the `earlier` costs of a search that ran out of time. The result is stored,
+        unless its costs contradict each other.
         """
-        timed: dict[Drafts, StepCost] = {}
-        began, longest_trial = time.monotonic(), 0.0
-        cache_write = self._fastest_cache_write(first)
+        timed = {row.drafts: row for row in earlier.rows} if earlier else {}
+        began, longest_trial, complete = time.monotonic(), 0.0, True
+        cache_write = earlier.cache_write if earlier else self._fastest_cache_write(first)
         for drafts in self._trials(first, timed):
             elapsed = float(hosts.maximum(time.monotonic() - began))
             if len(timed) >= 2 and elapsed + longest_trial > seconds:
-                return self._costs(timed, cache_write)
+                complete = False
+                break
             cost = self._time(drafts, cache_write)
             if drafts not in timed or cost.milliseconds < timed[drafts].milliseconds:
                 timed[drafts] = cost
             now = float(hosts.maximum(time.monotonic() - began))
             longest_trial = max(longest_trial, now - elapsed)
-        costs = self._costs(timed, cache_write)
-        if hosts.is_first():
+        costs = dataclasses.replace(self._costs(timed, cache_write), complete=complete)
+        if contradicted := too_slow(costs.rows):
+            warn(
+                f"a step with {contradicted[0]} took longer than one with more drafts, as happens "
+                "on a busy machine, so these costs are not stored",
+                stacklevel=2,
+            )
+        elif hosts.is_first():
             self._store(costs)
         return costs
 
@@ -118,7 +137,7 @@ class Tuner:
             return timed[drafts].tokens_per_step / timed[drafts].milliseconds
 
         engine = self._engine
-        yield from dict.fromkeys([Drafts(), first])
+        yield from [each for each in dict.fromkeys([Drafts(), first]) if each not in timed]
         families = [chains_of(engine)]
         if stopping := GuessedCosts(engine, self._batch_size).stopping_chain(engine):
             thresholds = [round(stopping.min_probability * factor, 2) for factor in (1, 0.6, 0.3)]
@@ -137,9 +156,13 @@ class Tuner:
                     break
         fastest = max(map(speed, timed))
         yield from [each for each in timed if not each.size or speed(each) >= _CLOSE * fastest]
+        for _ in range(_MOST_REPEATS):
+            yield from too_slow(timed.values())
 
     def _time(self, drafts: Drafts, cache_write: CacheWrite) -> StepCost:
         """Decodes with a full batch, and leaves out the encoder and the final drain."""
+        programs = self._engine.programs
+        in_use = set(programs.compiled)
         scheduler = Scheduler(self._engine, self._policy, self._fit_memory, timed=True)
         chosen = list(itertools.islice(itertools.cycle(self._requests), self.trial_size))
         requests = [request._replace(key=index) for index, request in enumerate(chosen)]
@@ -149,6 +172,7 @@ class Tuner:
         seen = Acceptance.total(list(hosts.all_gather(parts)))
         milliseconds = 1000 * scheduler.run_seconds / max(scheduler.steps.total(), 1)
         milliseconds = float(hosts.maximum(milliseconds))
+        programs.forget(set(programs.compiled) - in_use)  # Most drafts are never used again.
         return StepCost(drafts, milliseconds, seen.tokens_per_step, seen.offered_per_step)
 
     def _costs(self, timed: dict[Drafts, StepCost], cache_write: CacheWrite) -> MeasuredCosts:

@@ -9,6 +9,7 @@ from scripted import decode
 
 from specdec_jax.functional.policies import Beam, Policy
 from specdec_jax.functional.rules import Rules
+from specdec_jax.functional.token_lists import TokenSet
 from specdec_jax.kernels.protocol import Span
 from specdec_jax.runtime.batching import pad_sources
 
@@ -23,7 +24,7 @@ def search(verifier, sources, rules, beam):
 def test_a_beam_that_holds_every_output_finds_the_best(penalty):
     verifier, words = tiny.model("t5"), [3, 4, 5]
     banned = tuple(set(range(tiny.VOCAB)) - {*words, tiny.END})
-    rules = Rules(max_new_tokens=3, end_tokens=(tiny.END,), suppressed=banned)
+    rules = Rules(max_new_tokens=3, end_tokens=(tiny.END,), suppressed=TokenSet.of(banned))
     texts = [[*ids, tiny.END] for n in range(3) for ids in itertools.product(words, repeat=n)]
     texts += map(list, itertools.product(words, repeat=3))
 

@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from scripted import ScriptedDrafter, ScriptedVerifier, decode
+from scripted import ScriptedDrafter, ScriptedVerifier, decode, rules_of
 
 from specdec_jax.functional.acceptance import Relaxation
 from specdec_jax.functional.policies import Drafts, Policy
@@ -13,7 +13,7 @@ END = 1
 
 
 def run(wanted, drafted, k=6, cap=12, relaxation=None, **rules):
-    policy = Policy(Rules(cap, end_tokens=(END,), **rules), relaxation, Drafts(k))
+    policy = Policy(rules_of(cap, end_tokens=(END,), **rules), relaxation, Drafts(k))
     verifier, drafter = ScriptedVerifier.wanting(wanted), ScriptedDrafter.of([drafted])
     (result,) = decode(verifier, drafter, [[3]], policy)
     return result.ids, result.steps

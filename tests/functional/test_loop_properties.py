@@ -8,7 +8,7 @@ import numpy as np
 import oracle
 import pytest
 import tiny
-from scripted import ScriptedDrafter, decode, outputs, sized
+from scripted import ScriptedDrafter, decode, outputs, rules_of, sized
 
 from specdec_jax import functional as F
 from specdec_jax.drafters.copy import CopyDrafter
@@ -19,7 +19,7 @@ from specdec_jax.kernels import XlaKernels, choose_kernels
 from specdec_jax.runtime.batching import pad_sources
 
 PLAIN = Rules(tiny.POSITIONS, end_tokens=(tiny.END,))
-STRICT = Rules(
+STRICT = rules_of(
     tiny.POSITIONS,
     start_token=2,
     end_tokens=(tiny.END, 7),
@@ -33,7 +33,7 @@ STRICT = Rules(
 )
 # Its value is part of the key of JAX's caches, so a trace for one platform serves no other.
 PRETENDED_PLATFORM = jax.make_user_context()
-TRIGRAMS = dataclasses.replace(PLAIN, no_repeat_ngram_size=3)
+TRIGRAMS = rules_of(tiny.POSITIONS, end_tokens=(tiny.END,), no_repeat_ngram_size=3)
 
 
 @functools.cache

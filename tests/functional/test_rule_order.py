@@ -4,8 +4,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from scripted import rules_of
 
-from specdec_jax.functional.rules import Prefixes, Rules, apply_rules
+from specdec_jax.functional.rules import Prefixes, apply_rules
 from specdec_jax.kernels.limits import Limits
 
 VOCAB = 10
@@ -15,7 +16,7 @@ def banned(output, prefix_length=0, **settings):
     tokens = jnp.array([[[0, *output, 0, 0]]])
     written = jnp.full((1, 1, 1), len(output))
     prefixes = Prefixes(tokens, written, jnp.array([20]), jnp.array([prefix_length]))
-    scores = apply_rules(Rules(20, **settings), jnp.zeros((1, 1, VOCAB)), prefixes)
+    scores = apply_rules(rules_of(20, **settings), jnp.zeros((1, 1, VOCAB)), prefixes)
     return set(np.flatnonzero(np.isinf(scores[0, 0])).tolist())
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import tiny
 from scipy.stats import chisquare
-from scripted import ScriptedDrafter, ScriptedVerifier, decode
+from scripted import ScriptedDrafter, ScriptedVerifier, decode, rules_of
 
 from specdec_jax import SpecDec
 from specdec_jax.drafters.copy import CopyDrafter
@@ -79,7 +79,7 @@ def test_sampling_from_the_best_few_gives_the_samples_of_all_the_logits(tied):
         weights["head.weight"][8:20] = weights["head.weight"][8]
     build = Builder(given_weights(weights), choose_kernels())
     verifier, sources = EncoderDecoder(build, plain.config).with_screen(), [[5, 9, 1], [7, 1]] * 4
-    rules = Rules(12, forced_first=(4, 6), no_repeat_ngram_size=2, repetition_penalty=1.2)
+    rules = rules_of(12, forced_first=(4, 6), no_repeat_ngram_size=2, repetition_penalty=1.2)
     few = Sampling.of(np.uint32(3), temperature=1.5, top_k=3, top_p=0.95)
     of_few, of_all = (
         decode(verifier, CopyDrafter(), sources, Policy(rules, drafts=Drafts(2), sampling=sampling))

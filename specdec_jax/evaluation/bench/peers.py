@@ -46,7 +46,7 @@ class PeerJob:
     frame: Frame
     source_limit: int
     batch_size: int
-    rules: dict[str, Any]  # These are the fields of `Rules`.
+    rules: dict[str, Any]  # The generation rules, in plain Python types.
     caps: list[int]  # The cap on new tokens for each length of source.
     target_frame: Frame
     search: dict[str, Any]  # The settings of beam search or sampling, in transformers' names.
@@ -81,7 +81,17 @@ class PeerJob:
             frame=model.tokenizer.frame(options),
             source_limit=limit,
             batch_size=options.batch_size or 1,
-            rules=vars(rules),
+            rules={
+                "start_token": rules.start_token,
+                "end_tokens": rules.end_tokens,
+                "forced_first": rules.forced_first,
+                "forced_last": rules.forced_last,
+                "min_new_tokens": rules.min_new_tokens,
+                "suppressed": list(rules.suppressed or ()),
+                "bad_words": list(rules.bad_words or ()),
+                "no_repeat_ngram_size": rules.no_repeats.size if rules.no_repeats else 0,
+                "repetition_penalty": rules.repetition_penalty or 1.0,
+            },
             caps=list(map(rules.cap, range(limit + 1))),
             target_frame=model.target_frame(rules),
             search=search,

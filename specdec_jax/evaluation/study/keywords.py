@@ -11,7 +11,7 @@ from specdec_jax.evaluation.study.options import StudyOptions
 from specdec_jax.evaluation.study.table import checksum_of, run_study
 from specdec_jax.files.destinations import check_plots, check_report
 from specdec_jax.files.examples import Example
-from specdec_jax.files.python_inputs import with_targets
+from specdec_jax.files.python_inputs import with_references
 from specdec_jax.models.importers.implied_options import with_implied_options
 from specdec_jax.runtime.pretrained import Pretrained
 from specdec_jax.training.config_file import typed
@@ -31,7 +31,7 @@ def study_from_keywords(
     given = with_implied_options(StudyOptions, given, model.generation)
     sweep = StudyOptions(**typed(StudyOptions, given))
     sweep.require_libraries(scored=bool(references))
-    paired = [with_targets(examples, texts, "references") for texts in references]
+    paired = [with_references(examples, texts) for texts in references]
     # These say what was measured, as a command's flags do.
     checksums = " and ".join(map(checksum_of, paired or [examples]))
     settings = vars(sweep) | {

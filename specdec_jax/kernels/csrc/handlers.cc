@@ -10,6 +10,9 @@ extern "C" const char* specdec_isa(int index) {
   return static_cast<size_t>(index) < Supported().size() ? Supported()[index].name : nullptr;
 }
 
+// This must equal _INTERFACE in cpu.py. Raise both when a handler's arguments change.
+extern "C" int specdec_interface() { return 1; }
+
 extern "C" void specdec_limit_threads(int count) { most_threads = count; }
 
 // clang-format off
@@ -42,9 +45,9 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(specdec_screen, Screen, ffi::Ffi::Bind()
     .Ret<Bytes>().Ret<Floats>().Ret<Floats>().Ret<Floats>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(specdec_top_tokens, TopTokens, ffi::Ffi::Bind()
     .Ctx<ffi::ThreadPool>().Arg<Floats>().Arg<ffi::AnyBuffer>().Arg<Counts>()
-    .Arg<Floats>().Arg<Floats>().Arg<Counts>().Arg<Counts>()
+    .Arg<Floats>().Arg<Floats>().Arg<Counts>().Arg<Counts>().Arg<Floats>()
     .Arg<Bytes>().Arg<Floats>().Arg<Floats>().Arg<Floats>().Ret<Floats>().Ret<Counts>()
-    .Attr<int64_t>("columns").Attr<float>("penalty").Attr<bool>("normalize_before")
+    .Attr<int64_t>("columns").Attr<bool>("normalize_before")
     .Attr<bool>("normalize_after").Attr<int32_t>("isa"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(specdec_log_probabilities, LogProbabilities, ffi::Ffi::Bind()
     .Ctx<ffi::ThreadPool>().Arg<Floats>().Arg<ffi::AnyBuffer>().Arg<Counts>()

@@ -186,11 +186,11 @@ inline void LogSoftmax(const Isa& isa, float* scores, int64_t count) {
 // their limits. Positions that are not live get -inf and 0. Normalising needs every true score, so
 // the caller passes no screen with it.
 inline ffi::Error TopTokens(ffi::ThreadPool pool, Floats x, ffi::AnyBuffer weights, Counts live,
-                            Floats scale, Floats bias, Counts banned, Counts penalised, Bytes bytes,
-                            Floats terms, Floats inputs, Floats largest,
+                            Floats scale, Floats bias, Counts banned, Counts penalised,
+                            Floats penalty, Bytes bytes, Floats terms, Floats inputs, Floats largest,
                             ffi::Result<Floats> out_scores, ffi::Result<Counts> out_tokens,
-                            int64_t columns, float penalty, bool normalize_before,
-                            bool normalize_after, int32_t isa_index) {
+                            int64_t columns, bool normalize_before, bool normalize_after,
+                            int32_t isa_index) {
   const Isa& isa = Choose(isa_index);
   const Matrix w(weights, x.dimensions()[2], columns);
   const Finish finish{OrNull(scale), OrNull(bias), /*relu=*/false};
@@ -200,7 +200,7 @@ inline ffi::Error TopTokens(ffi::ThreadPool pool, Floats x, ffi::AnyBuffer weigh
   std::fill_n(out_tokens->typed_data(), out_tokens->element_count(), 0);
 
   ForEachPosition(pool, isa, x, live, w, finish, screen, [&](int64_t at, float* scores) {
-    const Limits limits(banned, penalised, at, penalty, columns);
+    const Limits limits(banned, penalised, at, *penalty.typed_data(), columns);
     if (normalize_before) LogSoftmax(isa, scores, columns);
     limits.Apply(scores, 0, columns);
     if (normalize_after) LogSoftmax(isa, scores, columns);
