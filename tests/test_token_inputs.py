@@ -1,6 +1,7 @@
 """What Python callers pass in the place of texts, and what must never be taken for one."""
 
 import collections
+import io
 import itertools
 import json
 
@@ -9,8 +10,10 @@ import oracle
 import pytest
 import tiny
 
-from specdec_jax import SpecDec, SpecDecError
+from specdec_jax import SpecDec, SpecDecError, evaluate
 from specdec_jax.files.examples import Example
+from specdec_jax.files.python_inputs import examples_of
+from specdec_jax.files.token_ids import SpecialTokens, read_ids
 from specdec_jax.options.decoding import DecodeOptions
 from specdec_jax.result import trace_of
 
@@ -98,3 +101,58 @@ def test_blank_rows_do_not_pile_up_behind_an_output_that_is_still_in_the_batch(m
     job = model.job(DecodeOptions(), None, resumable=True)
     held = [read - number for number, _ in enumerate(job.run(examples()))]
     assert len(held) == 20_020 and max(held) < 2500
+
+
+def containers(rows):
+    yield from (rows, np.array(rows), list(np.array(rows)), {"input_ids": rows}, iter(rows))
+
+
+def test_padding_means_the_same_in_every_container_of_sources(model):
+    expected = model.generate(TEXTS)
+    for padded in (IDS, [IDS[0], [0, 0, 9, 1]], [IDS[0], [9, 1, -100, -100]]):
+        assert all(model.generate(each) == expected for each in containers(padded))
+        assert all(list(model.iterate(each)) == expected for each in containers(padded))
+
+
+def test_padding_and_the_start_token_mean_the_same_in_every_container_of_targets(model):
+    expected = model.score(TEXTS, TEXTS)
+    started = [[0, *row] for row in IDS]
+    for padded in (IDS, started, [IDS[0], [9, 1, -100, -100]]):
+        assert all(model.score(IDS, each) == expected for each in containers(padded))
+    both_sides = {"input_ids": IDS[::-1], "attention_mask": MASK[::-1], "labels": IDS}
+    assert model.score(both_sides, both_sides) == model.score(TEXTS[::-1], TEXTS)
+    assert model.tokenize_targets(started).lengths.tolist() == [4, 2]
+
+    expected = [result.ids for result in model.generate(TEXTS, target_prefix=TEXTS)]
+    for padded in (IDS, started, [[3, 4, 5], [9, 0, 0]]):
+        for each in containers(padded):
+            assert [result.ids for result in model.generate(TEXTS, target_prefix=each)] == expected
+
+
+@pytest.mark.parametrize(
+    ("special", "given", "role", "expected"),
+    [
+        (SpecialTokens(1, 2, (2,), 0), [2, 0, 7, 2, 1], "target", (0, 7, 2)),  # BART
+        (SpecialTokens(1, 2, (2,), 0), [2], "target", (2,)),
+        (SpecialTokens(1, 2, (2,), 0), [2], "target_prefix", ()),
+        (SpecialTokens(1, 0, (2,), 0), [0, 7, 2], "target", (0, 7, 2)),  # It starts with <s>.
+        (SpecialTokens(1, 0, (2,), 0), [0, 0, 7, 2], "target", (0, 7, 2)),
+        (SpecialTokens(1, 9, (2,)), [7, 2, 9, 1], "target", (7, 2)),  # mBART
+        (SpecialTokens(2, 0, (2,)), [7, 2, 2, 2], "source", (7, 2)),  # The end token pads.
+    ],
+)
+def test_each_familys_special_tokens_are_understood(special, given, role, expected):
+    assert read_ids(given, "here", role, special) == expected
+
+
+def test_a_text_keeps_its_last_newline_and_a_files_line_does_not():
+    assert [each.source for each in examples_of(["model\n"], "texts")] == ["model\n"]
+    assert [each.source for each in examples_of(io.StringIO("model\n"), "texts")] == ["model"]
+
+
+@pytest.mark.parametrize(
+    ("references", "message"), [(IDS, "not token ids"), ([TEXTS, TEXTS], "is a list of texts")]
+)
+def test_references_must_be_one_text_for_each_source(model, references, message):
+    with pytest.raises(SpecDecError, match=message):
+        evaluate(model, TEXTS, references)

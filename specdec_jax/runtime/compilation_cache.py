@@ -18,7 +18,7 @@ MOST_BYTES, MOST_ENTRIES = 2**30, 4000  # The folder keeps no more than this.
 def keep_compiled_code() -> None:
     """Turns on JAX's cache of compiled programs, unless the user has set it up already."""
     folder = cache_folder() / "compiled"
-    if jax.config.values["jax_compilation_cache_dir"] is None and _suits_this_job(folder):
+    if _folder_in_use() is None and _suits_this_job(folder):
         if not is_remote(folder):  # An object in a bucket appears only once it is complete.
             with contextlib.suppress(OSError):  # The folder may be missing or read-only.
                 remove_truncated_entries(pathlib.Path(folder))
@@ -26,10 +26,14 @@ def keep_compiled_code() -> None:
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.0)
         compilation_cache.reset_cache()
         prune_cache()
-    in_use = jax.config.values["jax_compilation_cache_dir"]
+    in_use = _folder_in_use()
     if in_use and is_remote(Path(in_use)):
         # JAX would put XLA's autotuning results in a subfolder, and XLA cannot open a bucket.
         jax.config.update("jax_persistent_cache_enable_xla_caches", "none")
+
+
+def _folder_in_use() -> str | None:
+    return jax.config.values["jax_compilation_cache_dir"]
 
 
 def prune_cache() -> None:
@@ -38,7 +42,7 @@ def prune_cache() -> None:
     A bucket, and a folder that the user gave to JAX, are left alone.
     """
     folder = cache_folder() / "compiled"
-    if is_remote(folder) or jax.config.values["jax_compilation_cache_dir"] != str(folder):
+    if is_remote(folder) or _folder_in_use() != str(folder):
         return
     with contextlib.suppress(OSError):  # The folder is read-only, or another run is pruning it.
         entries = [(entry, entry.stat()) for entry in pathlib.Path(folder).glob("*-cache")]

@@ -9,7 +9,9 @@ import tiny
 
 from specdec_jax import SpecDec, SpecDecError
 from specdec_jax.drafters.copy import CopyDrafter
+from specdec_jax.files.examples import Example
 from specdec_jax.functional.policies import Drafts
+from specdec_jax.options.decoding import DecodeOptions
 from specdec_jax.runtime import chooser, job, scheduler, tuning
 from specdec_jax.runtime.chooser import DraftChooser
 from specdec_jax.runtime.costs import Acceptance, GuessedCosts, MeasuredCosts, StepCost
@@ -163,3 +165,47 @@ def test_damaged_costs_are_ignored_and_nothing_to_tune_is_refused(model, device,
     for texts, options in (([""], {}), (TEXTS, {"num_beams": 2})):
         with pytest.raises(SpecDecError, match="to tune"):
             model.tune(texts, **options)
+
+
+@pytest.mark.parametrize("damage", [{"milliseconds": 0}, {"tokens_per_step": float("nan")}])
+def test_impossible_costs_are_ignored(model, device, tmp_path, damage):
+    model.tune(TEXTS, batch_size=1)
+    (stored,) = (tmp_path / "costs").iterdir()
+    record = json.loads(stored.read_text())
+    stored.write_text(json.dumps(record | {"rows": [row | damage for row in record["rows"]]}))
+    model.generate(TEXTS[:1], batch_size=1)
+    assert "first guess" in str(model.last_choice)
+
+
+def timed_as(monkeypatch, device, milliseconds):
+    """Replaces each trial with a second of the clock, and returns the list of the trials."""
+    trials = []
+
+    def time(tuner, drafts, cache_write):
+        trials.append(drafts)
+        device.now += 1
+        return StepCost(drafts, milliseconds(drafts), 1 + drafts.size / 2, drafts.size)
+
+    monkeypatch.setattr(tuning.Tuner, "_time", time)
+    monkeypatch.setattr(tuning, "chains_of", lambda engine: [Drafts(k) for k in (1, 2, 3, 4)])
+    return trials
+
+
+def test_costs_that_contradict_each_other_are_not_stored(model, device, tmp_path, monkeypatch):
+    trials = timed_as(monkeypatch, device, lambda drafts: 1.3 if drafts.size == 3 else 1)
+    monkeypatch.setattr(tuning, "_WORTH_GROWING", 0)
+    with pytest.warns(UserWarning, match="k=3 took longer .* busy machine"):
+        model.tune(TEXTS, batch_size=1)
+    assert trials.count(Drafts(3)) > 2 and not (tmp_path / "costs").exists()
+
+
+def test_tuning_that_ran_out_of_time_is_kept_and_goes_on_later(model, device, monkeypatch):
+    trials = timed_as(monkeypatch, device, lambda drafts: 1)
+    examples = [Example(text, "here") for text in TEXTS]
+    tuner = model.job(DecodeOptions(batch_size=1), examples).planner._tuner(1)
+    tuner.measure(Drafts(1), 3)
+    partial = tuner.stored()
+    assert len(partial.rows) == 3 and not partial.complete
+    trials.clear()
+    assert tuner.measure(Drafts(1), 100, partial).complete and tuner.stored().complete
+    assert trials[0] == Drafts(3)

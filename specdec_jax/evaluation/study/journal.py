@@ -17,9 +17,15 @@ FORMAT_VERSION = 1
 class Journal:
     """A folder with one file for each run. Every host reads what the first one has kept."""
 
-    def __init__(self, parent: Path, identity: Any):
-        """`identity` is all that the runs depend on. A study with another gets another folder."""
-        self._folder = parent / f".specdec-eval-{_digest(identity)}"
+    def __init__(self, parent: Path, identity: Any, earlier_identity: Any):
+        """`identity` is all that the runs depend on. A study with another gets another folder.
+
+        A folder that an earlier release named by its `earlier_identity` is used if it is there.
+        """
+        folder, earlier = (
+            parent / f".specdec-eval-{_digest(each)}" for each in (identity, earlier_identity)
+        )
+        self._folder = earlier if earlier.exists() else folder
         stored = self._read() if hosts.is_first() else {}
         self._runs: dict[str, Run] = next(hosts.all_gather([stored]))
 

@@ -6,7 +6,6 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
 import numpy as np
 
 from specdec_jax import __version__
@@ -15,6 +14,7 @@ from specdec_jax.evaluation.bench.system import Run
 from specdec_jax.evaluation.bench.timing import longest_first, machine, take_turns
 from specdec_jax.evaluation.study.journal import Journal
 from specdec_jax.evaluation.study.methods import Contender, Lineup
+from specdec_jax.evaluation.study.migrations import earlier_identity
 from specdec_jax.evaluation.study.options import StudyOptions
 from specdec_jax.evaluation.study.outcomes import Method, Outcome, Provenance, Study
 from specdec_jax.evaluation.study.quality import METRICS, Metrics, Texts
@@ -24,6 +24,7 @@ from specdec_jax.files.job_input import checksum_of_example
 from specdec_jax.files.paths import Path, absolute, cache_folder, is_stream
 from specdec_jax.files.stored import write_record
 from specdec_jax.runtime import hosts
+from specdec_jax.runtime.description import describe
 from specdec_jax.runtime.progress import say
 
 Passes = list[list[Run]]  # For each timed pass over the sources, it has the run of each turn.
@@ -117,15 +118,15 @@ def _journal(
     if None in provenance.drafters.values():  # A user's drafter may have changed since.
         return None
     model, report = lineup.job.model, sweep.json
-    identity = {
+    identity = describe(lineup.job) | {
+        "beams": [sweep.length_penalty, sweep.early_stopping],
         "provenance": dataclasses.asdict(dataclasses.replace(provenance, references=0)),
-        "weight_types": sorted({str(leaf.dtype) for leaf in jax.tree.leaves(model.verifier)}),
-        "rules": [model.generation, model.tokenizer.digest, sweep.decoding],
         "mesh": [model.layout.data, model.layout.model],
         "input": checksum_of(sources),
     }
+    earlier = earlier_identity(model, sweep.decoding, provenance, identity["input"])
     parent: Path = absolute(report).parent if report and not is_stream(report) else cache_folder()
-    return Journal(parent, identity)
+    return Journal(parent, identity, earlier)
 
 
 def _ids_in_order(runs: list[Run], order: list[int]) -> list[list[int]]:
