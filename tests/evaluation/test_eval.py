@@ -48,6 +48,9 @@ def test_a_sweep_gives_a_row_for_each_method_and_the_plots(
     names = ["greedy", "beam", *["exact", "relaxed", "relaxed"] * 2] * 2
     assert [row["method"]["name"] for row in rows] == names
     greedy, beam, *_, exact, tight, loose = rows[:8]
+    assert (greedy["tokens_per_step"], beam["tokens_per_step"]) == (1, None)
+    cells = {line.split("|")[1].strip(): line.split("|") for line in out.splitlines()[3:7]}
+    assert cells["beam 3"][cells["Method"].index(" Tokens/step ")].isspace()
     for row in (greedy, exact, tight):
         assert (row["scores"], row["same_as_greedy"]) == (
             pytest.approx({"BLEU": 100, "chrF": 100}),
@@ -158,7 +161,23 @@ def test_rouge_and_no_drafter(cli, evaluation):
     assert "ROUGE-L" in out and "| 100.00 " in out and "exact" not in out
 
 
+def test_the_bleu_tokenizer_can_be_chosen(cli, evaluation, t5_folder):
+    flags = ["--drafter", "none", "--num-beams", 1, "--limit", 2]
+    assert "tok:intl" in cli(*evaluation, *flags, "--bleu-tokenizer", "intl")[1]
+    model, references = SpecDec.from_pretrained(t5_folder, "none"), TEXTS[2:4]
+    flags = {"min_new_tokens": 6, "num_beams": 1, "keep_outputs": True}
+    [row] = evaluate(model, TEXTS[:2], references, bleu_tokenizer="char", **flags)
+    expected = sacrebleu.corpus_bleu(row["outputs"], [references], tokenize="char").score
+    assert row["scores"]["BLEU"] == pytest.approx(expected)
+    assert expected != sacrebleu.corpus_bleu(row["outputs"], [references]).score
+
+
 def test_mistakes(refused, evaluation, monkeypatch):
+    choosing = [*evaluation, "--bleu-tokenizer"]
+    assert "must be one of none, zh, 13a" in refused(*choosing, "chinese")
+    assert "no effect on ROUGE" in refused(*choosing, "zh", "--metric", "rouge")
+    monkeypatch.setattr("sacrebleu.tokenizers.tokenizer_ja_mecab.MeCab", None)
+    assert "pip install 'sacrebleu[ja]'" in refused(*choosing, "ja-mecab")
     assert "--beta must be" in refused(*evaluation, "--beta", 3, 0)
     assert "drafts at most 4" in refused(*evaluation, "--block-size", 9)
     assert "needs references" in refused(*evaluation[:-2], "--plots", "plots")

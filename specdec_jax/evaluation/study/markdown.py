@@ -37,7 +37,7 @@ def _cells(study: Study, row: Outcome) -> dict[str, str]:
         cells[f"p vs {baseline}"] = f"{p_value:.3f}" if is_tested else "-"
     return cells | {
         "Length": f"{row.mean_length:.1f}",
-        "Tokens/step": f"{row.tokens_per_step:.2f}",
+        "Tokens/step": "" if row.tokens_per_step is None else f"{row.tokens_per_step:.2f}",
         "Tokens/s": f"{row.tokens_per_second:.0f}",
         "Over greedy": _speed(study, row, "greedy", row.over_greedy),
         "Over beam": _speed(study, row, "beam", row.over_beam),

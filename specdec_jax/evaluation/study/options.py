@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Annotated, Literal
 
-from specdec_jax.errors import require, require_extra
+from specdec_jax.errors import explained, require, require_extra
 from specdec_jax.files.paths import Path
 from specdec_jax.options.checks import Range
 from specdec_jax.options.decoding import (
@@ -23,6 +23,8 @@ from specdec_jax.options.reports import ReportOptions
 class StudyOptions(ReportOptions, RuleOptions):
     metric: Literal["bleu", "rouge"] = "bleu"
     """sacreBLEU with chrF, or ROUGE."""
+    bleu_tokenizer: str | None = None
+    """sacreBLEU's tokenizer. By default 13a, zh or char, by --target-lang or the references."""
     block_size: Annotated[tuple[int, ...], DRAFT_SIZES] = ()
     """Each k of a chain. By default the drafter's own, unless a tree is asked for."""
     tree_size: Annotated[tuple[int, ...], DRAFT_SIZES] = ()
@@ -49,17 +51,36 @@ class StudyOptions(ReportOptions, RuleOptions):
     def __post_init__(self) -> None:
         super().__post_init__()
         require(self.batch_size, "--batch-size needs a number")
+        require(
+            self.bleu_tokenizer is None or self.metric == "bleu",
+            "--bleu-tokenizer has no effect on ROUGE; leave it out",
+        )
 
     def require_libraries(self, scored: bool) -> None:
         """Refuses a study whose extras are missing. `scored` says whether there are references."""
         require(scored or not self.plots, "--plots draws quality, so it needs references")
+        require(scored or self.bleu_tokenizer is None, "--bleu-tokenizer needs references")
         if scored:
             require_extra(
                 "scoring", "eval", "rouge_score" if self.metric == "rouge" else "sacrebleu"
             )
+        if self.bleu_tokenizer is not None:
+            _require_bleu_tokenizer(self.bleu_tokenizer)
         if self.plots:
             require_extra("--plots", "plots", "matplotlib")
 
     @property
     def decoding(self) -> DecodeOptions:
         return DecodeOptions(**{name: getattr(self, name) for name in vars(RuleOptions())})
+
+
+def _require_bleu_tokenizer(name: str) -> None:
+    """Refuses a tokenizer that would fail only after all the decoding."""
+    from sacrebleu.metrics import BLEU
+
+    known = ", ".join(BLEU.TOKENIZERS)
+    require(name in BLEU.TOKENIZERS, f"--bleu-tokenizer must be one of {known}, not {name!r}")
+    language, _, analyser = name.partition("-")
+    needs = f"`pip install 'sacrebleu[{language}]'`" if analyser == "mecab" else "a download"
+    with explained(f"--bleu-tokenizer {name} needs {needs}, which char does not, and cannot run"):
+        BLEU(tokenize=name)

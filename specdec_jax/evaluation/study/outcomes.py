@@ -56,7 +56,8 @@ class Outcome:
     """For "greedy" and "beam": each score's p-value in a paired test against that baseline."""
     mean_length: float
     """An output's tokens, with its end token."""
-    tokens_per_step: float
+    tokens_per_step: float | None
+    """Beam search has none, since a step advances every beam and not one output."""
     accepted_by_position: list[float]
     """The fraction of steps in which the first 1, 2, ... drafts were all accepted."""
     same_as_greedy: float

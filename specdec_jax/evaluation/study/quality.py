@@ -3,10 +3,11 @@
 import abc
 import functools
 import importlib.metadata
-import re
 import statistics
 from collections.abc import Sequence
 from typing import Any, NamedTuple
+
+from specdec_jax.evaluation.study.scripts import RougeTokenizer, bleu_tokenizer_for, by_sentence
 
 Texts = tuple[str, ...]  # It has one text for each source.
 
@@ -21,7 +22,7 @@ class Metrics(abc.ABC):
     """Scores outputs against some references. Equal outputs, as exact mode's, are scored once."""
 
     def __init__(self, references: Sequence[Texts]):
-        self.references = references
+        self.references = [_with_line_breaks(texts) for texts in references]
         self.scores = functools.cache(self._scores)
         self._tested = functools.cache(self._paired_test)
 
@@ -50,6 +51,14 @@ class Metrics(abc.ABC):
 class Bleu(Metrics):
     """BLEU and chrF, with sacreBLEU's bootstrap resampling."""
 
+    def __init__(
+        self, references: Sequence[Texts], tokenizer: str | None = None, language: str | None = None
+    ):
+        """Without a `tokenizer`, the target `language` or the references' script picks one."""
+        super().__init__(references)
+        texts = (text for each in self.references for text in each)
+        self._tokenizer = tokenizer or bleu_tokenizer_for(texts, language)
+
     def _scores(self, outputs: Texts) -> dict[str, Score]:
         signatures, results = self._bootstrap(outputs)
         return {
@@ -68,9 +77,9 @@ class Bleu(Metrics):
         from sacrebleu.metrics import BLEU, CHRF
         from sacrebleu.significance import PairedTest
 
-        metrics = {"BLEU": BLEU(), "chrF": CHRF()}
+        metrics = {"BLEU": BLEU(tokenize=self._tokenizer), "chrF": CHRF()}
         named: list[tuple[str, Sequence[str]]] = [
-            (str(index), outputs) for index, outputs in enumerate(systems)
+            (str(index), _with_line_breaks(outputs)) for index, outputs in enumerate(systems)
         ]
         signatures, results = PairedTest(named, metrics, self.references, test_type="bs")()
         names = dict(zip(metrics, signatures, strict=True))  # sacreBLEU calls chrF "chrF2".
@@ -93,13 +102,15 @@ class Rouge(Metrics):
         from scipy import stats
 
         count, version, scores = len(outputs), importlib.metadata.version("rouge-score"), {}
+        is_ascii = all(text.isascii() for texts in (outputs, *self.references) for text in texts)
+        words = "stemmer:yes" if is_ascii else "stemmer:yes|tok:unicode"
         for name, kind in self._KINDS:
             values, margin = self._each(outputs)[name], None
             if count > 1:
                 margin = (
                     float(stats.t.ppf(0.975, count - 1)) * statistics.stdev(values) / count**0.5
                 )
-            settings = f"nrefs:{len(self.references)}|f-measure|stemmer:yes|test:paired-t"
+            settings = f"nrefs:{len(self.references)}|f-measure|{words}|test:paired-t"
             signature = f"{kind}|{settings}|rouge-score:{version}"
             scores[name] = Score(statistics.fmean(values), margin, signature)
         return scores
@@ -114,15 +125,16 @@ class Rouge(Metrics):
         """Scores each output against whichever of its references it matches best."""
         from rouge_score.rouge_scorer import RougeScorer
 
-        def by_sentence(text: str) -> str:  # rougeLsum expects one sentence on each line.
-            return re.sub(r"(?<=[.!?])\s+", "\n", text)
-
-        scorer = RougeScorer([kind for _, kind in self._KINDS], use_stemmer=True)
+        scorer = RougeScorer([kind for _, kind in self._KINDS], tokenizer=RougeTokenizer())
         rows = [
             scorer.score_multi([by_sentence(text) for text in references], by_sentence(output))
-            for output, *references in zip(outputs, *self.references, strict=True)
+            for output, *references in zip(
+                _with_line_breaks(outputs), *self.references, strict=True
+            )
         ]
         return {name: [100 * row[kind].fmeasure for row in rows] for name, kind in self._KINDS}
 
 
-METRICS: dict[str, type[Bleu | Rouge]] = {"bleu": Bleu, "rouge": Rouge}
+def _with_line_breaks(texts: Texts) -> Texts:
+    """Pegasus writes <n> for a line break."""
+    return tuple(text.replace("<n>", "\n") for text in texts)

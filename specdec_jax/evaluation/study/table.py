@@ -17,10 +17,10 @@ from specdec_jax.evaluation.study.journal import Journal
 from specdec_jax.evaluation.study.methods import Contender, Lineup
 from specdec_jax.evaluation.study.options import StudyOptions
 from specdec_jax.evaluation.study.outcomes import Method, Outcome, Provenance, Study
-from specdec_jax.evaluation.study.quality import METRICS, Metrics, Texts
+from specdec_jax.evaluation.study.quality import Bleu, Metrics, Rouge, Texts
 from specdec_jax.files.destinations import REPORT_VERSION, label_of
 from specdec_jax.files.examples import Example
-from specdec_jax.files.job_input import checksum_of_example
+from specdec_jax.files.job_input import exact_checksum
 from specdec_jax.files.paths import Path, absolute, cache_folder, is_stream
 from specdec_jax.files.stored import write_record
 from specdec_jax.runtime import hosts
@@ -62,7 +62,7 @@ def run_study(
 
     order = longest_first(encoded)
     timed = [sources[index] for index in order]
-    metrics = METRICS[sweep.metric](kept_references) if references else None
+    metrics = _metrics(kept_references, sweep) if references else None
     rows, signatures = [], {}
     for size in dict.fromkeys(sweep.batch_size):
         with warnings.catch_warnings(action="ignore"):
@@ -90,8 +90,14 @@ def run_study(
 def checksum_of(examples: Sequence[Example]) -> str:
     checksum = 0
     for example in examples:
-        checksum = checksum_of_example(example, checksum)
+        checksum = exact_checksum(example, checksum)
     return f"{checksum:08x}"
+
+
+def _metrics(references: list[Texts], sweep: StudyOptions) -> Metrics:
+    if sweep.metric == "rouge":
+        return Rouge(references)
+    return Bleu(references, sweep.bleu_tokenizer, sweep.target_lang)
 
 
 def _provenance(lineup: Lineup, truncated: list[bool], references: int) -> Provenance:
@@ -162,6 +168,7 @@ def _outcome(
             p_values[name] = metrics.p_values(texts[method], texts[baseline])
     first_pass, outputs = passes[method][0], ids[method]
     tokens, seconds = sum(map(len, outputs)), statistics.median(seconds_by_pass(method))
+    steps = sum(run.steps for run in first_pass)
     same = [
         measured == greedy
         for measured, greedy in zip(outputs, ids[baselines["greedy"]], strict=True)
@@ -173,7 +180,7 @@ def _outcome(
         margins={name: score.margin for name, score in scores.items()},
         p_values=p_values,
         mean_length=tokens / len(outputs),
-        tokens_per_step=tokens / sum(run.steps for run in first_pass),
+        tokens_per_step=None if method.name == "beam" else tokens / steps,
         accepted_by_position=_accepted_by_position(method, first_pass),
         same_as_greedy=statistics.fmean(same),
         seconds_by_pass=seconds_by_pass(method),
