@@ -9,7 +9,7 @@ _USUAL_TASKS = (
     r">>[\w-]+<<",  # This is how Marian names the target language.
     r"<2[\w-]+>",  # This is how MADLAD-400 does.
     r"(?i:translate(?: [\w()-]+){0,4} (?:to|into)(?: [\w()-]+){1,3}) ?:",
-    r"(?:translate|summarize|paraphrase|simplify|grammar|gec):",
+    r"(?i:translate|summari[sz]e|paraphrase|simplify|grammar|gec):",
 )
 
 

@@ -87,6 +87,8 @@ def test_any_model_takes_a_source_language_for_splitting(t5_folder):
     [
         "translate English to French: ",
         "Translate from English into Brazilian Portuguese:",
+        "Summarize: ",
+        "GEC: ",
         ">>fra<< ",
         ">>cmn_Hans<< >>formal<< ",
         "<2de> ",
