@@ -1,6 +1,7 @@
 """TensorFlow Datasets, read without TensorFlow: `tfds:NAME[/CONFIG]:SPLIT`."""
 
 import importlib
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -25,7 +26,12 @@ def builder_of(path: Path) -> tuple[Any, str]:
     # A version and a slice have colons too, as in name:1.0.0:test[:100].
     before, bracket, after = str(path).removeprefix(_SCHEME).partition("[")
     name, _, split = before.rpartition(":")
-    require(name and split, f"{path} names no split, as tfds:wmt14_translate/de-en:test does")
+    is_version = re.fullmatch(r"[\d*]+(\.[\d*]+)+", split)
+    require(
+        name and split and not is_version,
+        f"{path} names no split; put one last, as in tfds:wmt14_translate/de-en:test or "
+        "tfds:cnn_dailymail:3.4.0:test",
+    )
     with explained(f"cannot open {path}"):
         import tensorflow_datasets as tfds  # It is slow to import.
 

@@ -1,5 +1,6 @@
 """A job's input. A file is read once to check it and once to decode it, and a pipe only once."""
 
+import dataclasses
 import itertools
 import zlib
 from collections.abc import Iterator
@@ -12,15 +13,32 @@ from specdec_jax.files.tables import TableRow
 
 
 def checksum_of_example(example: Example, start: int = 0) -> int:
+    """Returns the checksum that job records store, which is of the trimmed texts.
+
+    The white space around a text still counts, as a part of the record that the text is from.
+    """
+    return exact_checksum(_trimmed(example), start)
+
+
+def exact_checksum(example: Example, start: int = 0) -> int:
     """Returns the CRC-32 of the texts, and of all else in the row that could be written back."""
     record = example.record
     if isinstance(record, TableRow):
         record = [record.header, record.cells, record.delimiter]
     try:
-        text = to_json([example.source, example.target, record])
+        text = to_json([example.source, example.target, record], allow_nan=True)
     except RecursionError as error:
         raise SpecDecError(f"{example.place} is nested too deeply") from error
     return zlib.crc32(text.encode(errors="surrogatepass"), start)
+
+
+def _trimmed(example: Example) -> Example:
+    source, target = example.source, example.target
+    return dataclasses.replace(
+        example,
+        source=source.strip() if isinstance(source, str) else source,
+        target=target.strip() if isinstance(target, str) else target,
+    )
 
 
 class JobInput:
@@ -33,7 +51,7 @@ class JobInput:
         """The number of examples, once the check has run to its end."""
         self.checksum = 0
         self.text_checksum = 0
-        """It covers the texts alone, as the checksum in a job record of version 1 does."""
+        """It covers the trimmed texts alone, as the checksum in a job record of version 1 does."""
         if rows.repeatable:
             self.first()  # A missing file or a wrong --field is refused before a model is loaded.
 
@@ -57,10 +75,11 @@ class JobInput:
     def _checking_pass(self) -> Iterator[Example]:
         count = checksum = text_checksum = 0
         for example in itertools.islice(self._rows, self._limit):
-            texts = [text for text in (example.source, example.target) if text is not None]
+            trimmed = _trimmed(example)
+            texts = [text for text in (trimmed.source, trimmed.target) if text is not None]
             lines = "".join(f"{text}\n" for text in texts)
             count += 1
-            checksum = checksum_of_example(example, checksum)
+            checksum = exact_checksum(trimmed, checksum)
             text_checksum = zlib.crc32(lines.encode(), text_checksum)
             yield example
         self.count, self.checksum, self.text_checksum = count, checksum, text_checksum

@@ -1,4 +1,4 @@
-"""The user's JSON records, read and written again without a change to any value."""
+"""The user's JSON records, read and written again without a change to any value that JSON has."""
 
 import base64
 import collections
@@ -34,17 +34,22 @@ def _exact_number(text: str) -> float | decimal.Decimal:
     return rounded if decimal.Decimal(repr(rounded)) == exact else exact
 
 
-def to_json(value: Any) -> str:
-    """Does what `json.dumps` does, and also writes decimals and the types that Parquet has."""
+def to_json(value: Any, allow_nan: bool = False) -> str:
+    """Does what `json.dumps` does, and also writes decimals and the types that Parquet has.
+
+    JSON has no NaN or infinity, so those become null, unless `allow_nan` asks for Python's words.
+    """
     try:
-        return json.dumps(value, ensure_ascii=False)
-    except TypeError:
-        pass  # The value holds a type that the json module lacks, so it is written piece by piece.
+        return json.dumps(value, ensure_ascii=False, allow_nan=allow_nan)
+    except (TypeError, ValueError):
+        pass  # The json module cannot write some part of the value, so we go piece by piece.
     if isinstance(value, dict):
-        items = [f"{to_json(key)}: {to_json(item)}" for key, item in value.items()]
+        items = [f"{to_json(key)}: {to_json(item, allow_nan)}" for key, item in value.items()]
         return "{" + ", ".join(items) + "}"
     if isinstance(value, list | tuple):
-        return "[" + ", ".join(map(to_json, value)) + "]"
+        return "[" + ", ".join([to_json(item, allow_nan) for item in value]) + "]"
+    if isinstance(value, float):
+        return "null"
     if isinstance(value, decimal.Decimal):
         return str(value)
     if isinstance(value, bytes):

@@ -1,10 +1,13 @@
 """The lines of a file or a pipe, each with its place."""
 
+import functools
+import io
 import select
 from collections.abc import Iterator
 from typing import IO, Any, NamedTuple
 
 from specdec_jax.errors import require
+from specdec_jax.files.compression import decompressed
 from specdec_jax.files.encoding import decode_utf8
 
 LONGEST_ROW = 1_000_000  # This is in bytes.
@@ -15,29 +18,60 @@ _BYTE_ORDER_MARK = b"\xef\xbb\xbf"
 
 class Line(NamedTuple):
     text: str
-    """It has no byte-order mark, and no newline at its end."""
+    """It has no byte-order mark. It has its line end, which a file's last line may lack."""
     place: str
     had_byte_order_mark: bool
     ends_burst: bool
     """True if the next line has not been typed or piped yet."""
 
 
-def read_lines(file: IO[Any], name: str) -> Iterator[Line]:
-    """Yields the decoded lines of a file. Only a newline ends a line."""
-    for number, (data, ends_burst) in enumerate(_split(file), 1):
+def read_chunks(file: IO[Any], name: str, codec: str | None) -> Iterator[bytes]:
+    """Yields a file's content, decompressed if it has a `codec`, as soon as it arrives."""
+    read = file.read if file.seekable() else file.read1  # type: ignore[attr-defined]
+    chunks = iter(functools.partial(read, _CHUNK), b"")
+    return decompressed(chunks, codec, name) if codec else chunks
+
+
+def read_lines(file: IO[Any], name: str, codec: str | None = None) -> Iterator[Line]:
+    """Yields the decoded lines of a file.
+
+    A newline ends a line. So does a lone carriage return, if one has ended the file's first line.
+    """
+    for number, (data, ends_burst) in enumerate(_split(file, read_chunks(file, name, codec)), 1):
         place = f"{name}, line {number}"
-        require(len(data) <= LONGEST_ROW, f"{place} is over 1 MB; give one source a line")
+        size = len(data.removesuffix(b"\n"))
+        require(size <= LONGEST_ROW, f"{place} is over 1 MB; give one source a line")
         yield Line(decode_utf8(data, place), place, data.startswith(_BYTE_ORDER_MARK), ends_burst)
 
 
-def _split(file: IO[Any]) -> Iterator[tuple[bytes, bool]]:
+def with_one_line_end(lines: Iterator[Line]) -> Iterator[Line]:
+    """Refuses lone carriage returns among newlines, where they may end rows or be stray."""
+    saw_return = saw_newline = False
+    for line in lines:
+        require(
+            "\r" not in line.text.strip() and not (saw_return and saw_newline),
+            f"{line.place}: lone carriage returns are mixed with newlines, so the rows are "
+            "unclear; if they end rows, make them newlines, as `mac2unix` does, and if not, make "
+            "them spaces, as `tr '\\r' ' '` does",
+        )
+        saw_return |= line.text.endswith("\r") and not saw_newline
+        saw_newline |= line.text.endswith("\n")
+        yield line
+
+
+def _split(file: IO[Any], chunks: Iterator[bytes]) -> Iterator[tuple[bytes, bool]]:
     """Yields each line, and whether reading the next would block. It stops at an overlong line."""
     piped = not file.seekable()
-    read = file.read1 if piped else file.read  # type: ignore[attr-defined]
     lines: list[bytes] = []
-    rest = b""
-    while len(rest) <= LONGEST_ROW and (chunk := read(_CHUNK)):
-        *new, rest = (rest + chunk).split(b"\n")
+    rest, at_first_line, returns_end_lines = b"", True, False
+    while len(rest) <= LONGEST_ROW and (chunk := next(chunks, b"")):
+        data = rest + chunk
+        if at_first_line:
+            returns_end_lines = b"\r" in data.partition(b"\n")[0].strip()
+        new = data.splitlines(keepends=True) if returns_end_lines else io.BytesIO(data).readlines()
+        # A carriage return at the end of the data waits too, since a newline may follow it.
+        rest = b"" if data.endswith(b"\n") else new.pop()
+        at_first_line = at_first_line and not new
         lines += new
         # The last line is held back until we know whether another whole line follows at once.
         for line in lines[:-1]:

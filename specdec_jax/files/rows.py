@@ -6,6 +6,7 @@ import itertools
 import math
 import pathlib
 import sys
+import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from typing import IO, Any
 
@@ -14,7 +15,8 @@ from specdec_jax.files import datasets, parquet, suffixes, tables
 from specdec_jax.files.encoding import check_text, decode_utf8, json_object
 from specdec_jax.files.examples import Example
 from specdec_jax.files.json_records import parse_record
-from specdec_jax.files.lines import Line, read_lines
+from specdec_jax.files.lines import Line, read_chunks, read_lines, with_one_line_end
+from specdec_jax.files.parquet_folders import parts_of
 from specdec_jax.files.paths import Path, is_remote, open_bytes
 
 
@@ -27,7 +29,8 @@ def trimmed(line: str) -> str:
 class Rows:
     """One example for each row of `path`, or of standard input.
 
-    Spaces at the ends of a text are dropped, and a blank line or a null gives a blank source.
+    A line or a table's cell loses the spaces at its ends, and a record's string is kept as it is.
+    White space alone, or a null, gives a blank source. A folder is read as one Parquet table.
     """
 
     path: Path | None
@@ -35,6 +38,8 @@ class Rows:
     """The key or the column that holds the source."""
     target_field: str | None = None
     """The key or the column that holds the target, if the same rows have one."""
+    holds_outputs: bool = False
+    """Whether these are the targets or references of another file's sources."""
 
     def __str__(self) -> str:
         return str(self.path or "standard input")
@@ -50,44 +55,65 @@ class Rows:
 
     @property
     def suffix(self) -> str:
-        return suffixes.suffix_of(self.path)
+        return suffixes.PARQUET[0] if self._folder else suffixes.suffix_of(self.path)
+
+    @property
+    def _folder(self) -> Path | None:
+        return self.path if self.path and self.path.is_dir() else None
+
+    @property
+    def _codec(self) -> str | None:
+        return suffixes.codec_of(self.path) if self.path else None
 
     def __iter__(self) -> Iterator[Example]:
         if self.path and datasets.is_dataset(self.path):
             require(self.field, f"{self} needs --field, the name of the feature to read")
-            for example in self._of_records(datasets.records(self.path)):
+            for example in self._of_records(datasets.records(self.path), str(self)):
                 # A dataset's other features may be arrays, which are not written back.
                 yield dataclasses.replace(example, record=None)
-            return
-        with self._opened() as file, explained(f"cannot read {self}"):
-            if self.suffix in suffixes.PARQUET:
-                yield from self._of_records(parquet.records(file, str(self)))
-            elif self.suffix in suffixes.TABLES:
-                yield from self._of_table(read_lines(file, str(self)))
-            else:
-                yield from self._of_lines(read_lines(file, str(self)))
+        elif folder := self._folder:
+            yield from self._of_folder(folder)
+        else:
+            yield from self._of_file()
 
-    @contextlib.contextmanager
-    def _opened(self) -> Iterator[IO[bytes]]:
+    def _of_file(self) -> Iterator[Example]:
+        suffix = suffixes.suffix_of(self.path)
+        with self._opened() as file, explained(f"cannot read {self}"):
+            if suffix in suffixes.PARQUET:
+                yield from self._of_records(self._parquet_records(file), str(self))
+            elif suffix in suffixes.TABLES:
+                yield from self._of_table(read_lines(file, str(self), self._codec))
+            else:
+                yield from self._of_lines(read_lines(file, str(self), self._codec))
+
+    def _of_folder(self, folder: Path) -> Iterator[Example]:
+        for path, columns in parts_of(folder):
+            problem = f"cannot read {path} as Parquet, which every file in an input folder must be"
+            with explained(problem), open_bytes(path, "r") as file:
+                # A column that is also stored in the file has its exact type there.
+                records = (each | columns | each for each in parquet.records(file, str(path)))
+                yield from self._of_records(records, str(path))
+
+    def _opened(self) -> contextlib.AbstractContextManager[IO[bytes]]:
         if self.path is None:
             require(sys.stdin, "standard input is closed; give --input")
-            yield sys.stdin.buffer
-            return
+            return contextlib.nullcontext(sys.stdin.buffer)
         suffixes.require_readable(self.path)
-        with open_bytes(self.path, "r") as file:
-            if codec := suffixes.codec_of(self.path):
-                from fsspec.compression import compr  # It is slow to import.
+        return open_bytes(self.path, "r")
 
-                with compr[codec](file, mode="rb") as decompressed:
-                    yield decompressed
-            else:
-                yield file
+    def _parquet_records(self, file: IO[bytes]) -> Iterator[dict[str, Any]]:
+        if not self._codec:
+            yield from parquet.records(file, str(self))
+            return
+        with tempfile.TemporaryFile() as copy:  # Parquet is read from its end.
+            copy.writelines(read_chunks(file, str(self), self._codec))
+            yield from parquet.records(copy, str(self))
 
     def _of_lines(self, lines: Iterator[Line]) -> Iterator[Example]:
         # A decompressor hides whether more of a pipe has arrived, so any read might block.
-        may_block = bool(self.path and suffixes.codec_of(self.path) and not self.repeatable)
+        may_block = bool(self._codec and not self.repeatable)
         is_first = True
-        for line in lines:
+        for line in with_one_line_end(lines):
             text, ends_burst = trimmed(line.text), line.ends_burst or may_block
             if text and is_first:
                 self._check_first(text, line.place)
@@ -106,14 +132,14 @@ class Rows:
             target = row.cell(self.target_field) if self.target_field else None
             yield Example(row.cell(fields[0]), place, target, row, ends_burst=may_block)
 
-    def _of_records(self, records: Iterator[dict[str, Any]]) -> Iterator[Example]:
+    def _of_records(self, records: Iterator[dict[str, Any]], name: str) -> Iterator[Example]:
         for number, record in enumerate(records, 1):
             if not self.field:
                 raise SpecDecError(
                     f"{self} is a table; name the column of the text in --field, "
                     f"one of: {', '.join(_fields(record))}"
                 )
-            yield self._of_record(record, f"{self}, row {number}")
+            yield self._of_record(record, f"{name}, row {number}")
 
     def _of_record(self, record: dict[str, Any], place: str, ends_burst: bool = False) -> Example:
         source = _text_of(record, self.field or "", place)
@@ -121,9 +147,7 @@ class Rows:
         return Example(source, place, target, record, ends_burst)
 
     def _check_first(self, text: str, place: str) -> None:
-        """Refuses or warns if the first line shows that the file is being read in the wrong way."""
-        if "\r" in text:
-            warn(f"{place} holds carriage returns; only a newline ends a row", stacklevel=2)
+        """Refuses a file if its first line shows that it is being read in the wrong way."""
         require(
             not (self.field and text.startswith("[")),
             f"{place} is not a JSON object but an array; give one record a line, as JSON Lines has",
@@ -137,8 +161,14 @@ class Rows:
             require(not named_json, f"{self} is JSON; give it one record a line, and --field")
             return
         advice = f"{self} holds JSON records; name the key of the text in --field, one of: {keys}"
-        require(not named_json, advice)
-        warn(advice, stacklevel=2)  # This is no error, since some models do read JSON.
+        # Some models do read or write JSON. A pipe asks for that, and so do outputs in a text file.
+        may_be_text = not named_json and (self.holds_outputs or not self.repeatable)
+        require(
+            may_be_text,
+            f"{advice}; to take the JSON itself as text, pipe the file in, or make each line a "
+            "string in a record, as `jq -Rc '{text: .}'` does",
+        )
+        warn(f"{advice}; without that, the JSON itself is the text", stacklevel=2)
 
 
 def _text_of(record: Mapping[str, Any], field: str, place: str) -> str:
@@ -157,7 +187,7 @@ def _text_of(record: Mapping[str, Any], field: str, place: str) -> str:
     if not isinstance(value, str):
         raise SpecDecError(f"{place}: the field {field!r} is not text, but {shown(value)}")
     check_text(value, place)
-    return value.strip()
+    return "" if value.isspace() else value
 
 
 def _fields(record: Mapping[str, Any]) -> Iterator[str]:
@@ -198,6 +228,8 @@ def pairs(sources: Iterable[Example], targets: Iterable[Example]) -> Iterator[Ex
     ):
         yield from dataclasses.replace(sources, target_field=targets.field)
         return
+    if isinstance(targets, Rows) and targets.path != getattr(sources, "path", None):
+        targets = dataclasses.replace(targets, holds_outputs=True)
     source_count = target_count = 0
     for source, target in itertools.zip_longest(sources, targets):
         if source is not None:

@@ -44,7 +44,9 @@ def read_record(path: Path, newest: int, oldest: int = 1) -> tuple[dict[str, Any
 
 
 def write_record(path: Path, version: int, record: dict[str, Any]) -> None:
-    text = json.dumps({"format_version": version, **record}, indent=2, default=str)
+    """JSON has no NaN or infinity, so those are written as null."""
+    lenient = json.dumps({"format_version": version, **record}, default=str)
+    text = json.dumps(json.loads(lenient, parse_constant=lambda word: None), indent=2)
     write_whole(path, f"{text}\n".encode())
 
 

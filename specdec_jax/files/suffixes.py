@@ -6,7 +6,6 @@ from specdec_jax.files.paths import Path
 JSON_LINES = (".jsonl", ".ndjson", ".json")
 TABLES = (".csv", ".tsv")
 PARQUET = (".parquet", ".pq")
-# For each suffix, this is fsspec's name for the codec.
 _CODECS = {".gz": "gzip", ".bz2": "bz2", ".xz": "xz", ".lzma": "lzma"}
 # Reading one of these by lines would decode its markup, and plain text written to one is unusable.
 _UNSUPPORTED = {

@@ -15,6 +15,7 @@ from specdec_jax.files.lines import LONGEST_ROW, Line
 _DELIMITERS = {".csv": ",;\t|", ".tsv": "\t"}
 _OUTPUT_COLUMN = "output"
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+_SPACES_AT_THE_ENDS = re.compile(r"\A[^\S\r\n]+|(?<![^\S\r\n])[^\S\r\n]+\Z")
 csv.field_size_limit(max(csv.field_size_limit(), LONGEST_ROW))
 
 
@@ -29,8 +30,10 @@ class TableRow:
     """False for a plain TSV, in which a quote is an ordinary character."""
 
     def cell(self, column: str) -> str:
+        """Returns its text without the spaces around it. Line breaks in its quotes are kept."""
         [index] = _columns_named(column, self.header)
-        return self.cells[index].replace("\r\n", "\n").strip()
+        text = self.cells[index].replace("\r\n", "\n")
+        return "" if text.isspace() else _SPACES_AT_THE_ENDS.sub("", text)
 
     def as_record(self) -> dict[str, str]:
         """Returns every cell by its column's name. A repeated name gets a number after it."""
@@ -127,7 +130,8 @@ def _require_columns(header: Sequence[str], name: str, fields: Sequence[str]) ->
 def _split_at_returns(lines: Iterator[Line]) -> Iterator[Line]:
     """Also splits lines at a lone carriage return, with which Excel for Mac ends a row."""
     for line in lines:
-        for text in io.StringIO(f"{line.text}\n", newline=""):
+        ended = line.text if line.text.endswith(("\r", "\n")) else f"{line.text}\n"
+        for text in io.StringIO(ended, newline=""):
             yield line._replace(text=text)
 
 

@@ -5,6 +5,7 @@ import datetime
 import decimal
 import gzip
 import io
+import json
 import lzma
 import os
 import sys
@@ -15,8 +16,9 @@ import tiny
 
 from specdec_jax import SpecDecError
 from specdec_jax.files import lines
+from specdec_jax.files.job_input import JobInput, checksum_of_example
 from specdec_jax.files.paths import Path
-from specdec_jax.files.rows import Rows, pairs
+from specdec_jax.files.rows import ParallelRows, Rows, pairs
 
 
 def sources(rows):
@@ -39,11 +41,53 @@ def test_marks_line_ends_and_spaces_change_nothing(rows, data):
     assert sources(rows(data)) == ["a", "", "b c"]
 
 
-def test_only_a_newline_ends_a_row(rows):
-    text = "a\x0bb\x0cc\x85d\u2028e\x1cf\rg"
+def test_unicodes_other_line_breaks_end_no_row(rows):
+    text = "a\x0bb\x0cc\x85d\u2028e\x1cf"
     assert sources(rows(f"first\n{text}\n".encode())) == ["first", text]
-    with pytest.warns(UserWarning, match="carriage returns"):
-        assert sources(rows(b"a\rb\r")) == ["a\rb"]
+
+
+@pytest.mark.parametrize("chunk", [1, 2, 3, 100])
+@pytest.mark.parametrize("end", [b"", b"\r", b"\n", b"\r\n"])
+def test_carriage_returns_end_the_rows_of_a_file_that_uses_them(rows, monkeypatch, chunk, end):
+    monkeypatch.setattr(lines, "_CHUNK", chunk)
+    assert sources(rows(b"a\r\rb c\rd" + end)) == ["a", "", "b c", "d"]
+    assert sources(rows(b'{"en": "a"}\r{"en": "b"}' + end, "en")) == ["a", "b"]
+    assert sources(rows(b"a\r\r\n\rb\r\r\nc" + end)) == ["a", "b", "c"]
+
+
+def test_the_limit_on_a_row_is_none_on_a_file_of_carriage_returns(rows):
+    data = (b"a" * 999 + b"\r") * 1100
+    assert len(sources(rows(data))) == len(sources(rows(b"en\r" + data, "en", "in.csv"))) == 1100
+
+
+@pytest.mark.parametrize(
+    ("data", "line"), [(b"a\nb\nc\rd\n", 3), (b"a\rb\nc\n", 3), (b"a\r\nb\rc\r", 2)]
+)
+def test_mixed_line_ends_are_refused(rows, data, line):
+    with pytest.raises(SpecDecError, match=f"line {line}: lone carriage returns .* `tr "):
+        list(rows(data))
+
+
+def test_a_records_string_is_the_source_as_it_is(rows, tmp_path):
+    texts = [" <start_of_turn>model\n", " \n\t"]
+    data = "".join(json.dumps({"en": text}) + "\n" for text in texts).encode()
+    pyarrow.parquet.write_table(pyarrow.table({"en": texts}), tmp_path / "in.parquet")
+    for read in (rows(data, "en"), Rows(Path(tmp_path / "in.parquet"), "en")):
+        assert sources(read) == [texts[0], ""]
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "checksums"),
+    [
+        ("in.jsonl", b'{"en": " a\\n", "de": "b ", "x": [NaN, 1E+400]}', (1043821132, 408365719)),
+        ("in.csv", b'en,de\n" a\r\n","\nb"\n', (1811056483, 408365719)),
+    ],
+)
+def test_checksums_are_those_that_stored_jobs_have(rows, name, data, checksums):
+    source = JobInput(ParallelRows(rows(data, "en", name), rows(data, "de", name)))
+    [example] = source.check()
+    assert (source.checksum, source.text_checksum) == checksums
+    assert checksum_of_example(example) == source.checksum
 
 
 @pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be", "utf-32"])
@@ -91,6 +135,8 @@ def test_a_dataset_reads_as_its_lines_do(cli, t5_folder, datasets, tmp_path):
         ("wmt14_translate/de-en:test", None, "needs `field`"),
         ("wmt14_translate/de-en:test", "fr", "row 1 has no field 'fr'; it has: de, en"),
         ("wmt14_translate/de-en", "en", "names no split"),
+        ("wmt14_translate/de-en:1.0.0", "en", "names no split"),
+        ("cnn_dailymail:3.*.*[:5]", "article", "names no split"),
         ("wmt14_translate/de-en:tset", "en", "cannot read"),
         ("wmt14_translate/fr-en:test", "en", "tfds build wmt14_translate/fr-en"),
         ("no_such_set:test", "en", "cannot open"),
@@ -107,8 +153,16 @@ def test_records_with_no_field_are_refused_with_their_keys(rows, name):
         list(rows(b'\n{"en": "a", "de": "b"}\n', name=name))
     with pytest.raises(SpecDecError, match="one record a line"):
         list(rows(b'[\n{"en": "a"}\n]', name=name))
+
+
+def test_json_is_taken_as_text_only_from_a_pipe_or_as_targets(rows, monkeypatch):
+    records = rows(b'{"en": "a"}', name="set.txt")
+    with pytest.raises(SpecDecError, match=r"one of: en; .* pipe the file in"):
+        list(records)
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b'{"en": "a"}')))
     with pytest.warns(UserWarning, match="one of: en"):
-        assert sources(rows(b'{"en": "a"}', name="set.txt")) == ['{"en": "a"}']
+        [example] = pairs(Rows(None), records)
+    assert example.source == example.target == '{"en": "a"}'
 
 
 @pytest.mark.parametrize("value", [b"[" * 100_000, b"1" * 5000])
@@ -131,6 +185,30 @@ def test_compressed_text_reads_as_plain_text_does(rows, suffix, codec, name, fie
     for damaged in (codec.compress(data)[:-9], data):
         with pytest.raises(SpecDecError, match=f"cannot read .*{name}.{suffix}"):
             list(rows(damaged, field, f"{name}.{suffix}"))
+
+
+@pytest.mark.parametrize("chunk", [5, 1 << 16])
+@pytest.mark.parametrize(
+    ("suffix", "compress"),
+    [
+        ("gz", gzip.compress),
+        ("bz2", bz2.compress),
+        ("xz", lzma.compress),
+        ("lzma", lambda data: lzma.compress(data, lzma.FORMAT_ALONE)),
+    ],
+)
+def test_a_compressed_file_is_read_to_its_last_byte(rows, monkeypatch, chunk, suffix, compress):
+    monkeypatch.setattr(lines, "_CHUNK", chunk)
+    long, name = "a" * 200_000, f"in.{suffix}"
+    first, second = compress(f"{long}\n".encode()), compress(b"b\n")
+    for padding in (b"", bytes(4), bytes(12)):
+        data = padding.join([first, compress(b""), second, b""])
+        assert sources(rows(data, name=name)) == [long, "b"]
+    for rest in (b"\xff" + second[1:], second[:-3], second[:1], b"garbage", b"\0\0garbage"):
+        with pytest.raises(SpecDecError, match=f"{name}: what follows its stream 1 is not whole"):
+            list(rows(first + rest, name=name))
+    with pytest.raises(SpecDecError, match="cut short"):
+        list(rows(b"", name=name))
 
 
 def test_parquet_passes_its_other_columns_through(cli, refused, t5_folder, tmp_path):

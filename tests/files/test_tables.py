@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import math
 
 import pytest
 
@@ -11,6 +12,7 @@ from specdec_jax.files import tables
 from specdec_jax.files.formats import Formatter
 from specdec_jax.files.paths import Path
 from specdec_jax.files.rows import Rows
+from specdec_jax.files.stored import write_record
 
 
 @pytest.fixture
@@ -84,3 +86,22 @@ def test_numbers_keep_their_values(read):
     numbers = '[12345678901234567.89, {"far": 1E+400}, 1E-400, 0.1, 123456789012345678901234567890]'
     examples = read("in.jsonl", f'{{"src": "a", "n": {numbers}}}')
     assert written(examples, "jsonl") == f'{{"text": "out", "src": "a", "n": {numbers}}}\n'
+
+
+def test_a_cell_keeps_the_line_breaks_in_its_quotes(read):
+    examples = read("in.csv", 'src,id\n" model\r\n ",1\n"\na",2\n b\t,3\n" \n",4\n')
+    assert [example.source for example in examples] == ["model\n", "\na", "b", ""]
+
+
+def test_numbers_that_json_lacks_are_written_as_null(read, tmp_path):
+    [example] = read("in.jsonl", '{"src": "NaN", "n": [NaN, {"far": 1E+400, "x": -Infinity}]}')
+    formatter, fields = Formatter("jsonl"), {"logprobs": [-1.5, -math.inf], "score": math.nan}
+    row = formatter.row("", fields, example.record, True)
+    assert row == (
+        b'{"logprobs": [-1.5, null], "score": null, '
+        b'"src": "NaN", "n": [null, {"far": 1E+400, "x": null}]}\n'
+    )
+    assert formatter.passes_through(row, example.record, True)
+    write_record(Path(tmp_path / "report"), 1, {"rows": [fields]})
+    report = json.loads((tmp_path / "report").read_text())
+    assert report["rows"] == [{"logprobs": [-1.5, None], "score": None}]
