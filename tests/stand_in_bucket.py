@@ -58,7 +58,6 @@ def install(root, patch):
     patch.setattr(gcs_utils, "get_kvstore_for_gcs", store)
     patch.setattr(gcs_utils, "_get_bucket_info", lambda name: gcs_utils._BucketInfo())
     patch.setattr(lock, "_BEAT_SECONDS", 0.2)
-    patch.setenv("EPATH_USE_TF", "0")
     # If a later release of a library finds another way, it gets no further than this machine.
     for name in ("TENSORSTORE_GCS_HTTP_URL", "STORAGE_EMULATOR_HOST"):
         patch.setenv(name, "http://127.0.0.1:9")

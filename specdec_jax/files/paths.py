@@ -8,11 +8,16 @@ from typing import IO, cast
 
 import platformdirs
 from etils.epath import Path as Path
-from etils.epath import backend
+from etils.epath import backend, gpath
 
 from specdec_jax.errors import require
 
 PARTIAL = ".specdec-partial"  # This ends the name of a file that is still being written.
+
+# Where TensorFlow is installed, epath would open buckets with tf.io.gfile, whose files and errors
+# differ from fsspec's. Orbax and TFDS make paths of their own, so this holds for the whole process.
+# Setting EPATH_USE_TF would not do, since epath may have read it already.
+gpath._is_tf_installed = lambda: False  # type: ignore[assignment]
 
 
 def path_of(name: str | os.PathLike[str]) -> Path:

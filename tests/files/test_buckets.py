@@ -1,8 +1,11 @@
 """`gs://` paths, with a folder in the place of Cloud Storage."""
 
+import os
 import shutil
 import signal
+import sys
 
+import pyarrow.parquet
 import pytest
 import stand_in_bucket
 from processes import ended, started, wait_for
@@ -37,6 +40,28 @@ def test_decoding_reads_and_resumes_in_a_bucket(cli, bucket, t5_folder, source_f
     flags = ["--drafter", "gs://b/drafter", "--output", "gs://b/out", "--resume"]
     assert cli("decode", *JOB, *flags)[0] == 0
     assert (bucket / "out").read_text() == expected
+
+
+def test_a_folder_of_parquet_files_is_read_in_a_bucket(bucket):
+    table = pyarrow.table({"en": ["a", "b"], "year": [1, 2]})
+    pyarrow.parquet.write_to_dataset(table, bucket / "table", partition_cols=["year"])
+    assert [each.record for each in Rows(Path("gs://b/table"), "en")] == table.to_pylist()
+
+
+def test_buckets_go_through_fsspec_even_if_epath_had_chosen_tensorflow(tmp_path):
+    (tmp_path / "tensorflow.py").touch()
+    program = """
+from etils.epath import Path, backend
+assert Path("s3://b/name")._backend is backend.tf_backend
+from specdec_jax.files.paths import path_of
+assert Path("s3://b/name")._backend is backend.fsspec_backend
+assert path_of("gs://b/name")._backend is backend.fsspec_backend
+"""
+    search_path = os.pathsep.join([str(tmp_path), *sys.path])
+    variables = {"PYTHONPATH": search_path, "EPATH_USE_TF": ""}
+    with started(program, runner=["-c"], variables=variables) as process:
+        [(status, _, err)] = ended(process)
+    assert status == 0, err
 
 
 def test_rows_and_their_record_reach_a_bucket_before_the_job_ends(bucket, monkeypatch):
