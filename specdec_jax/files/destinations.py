@@ -32,6 +32,8 @@ _LABEL_WITHIN_BYTES = 1024
 # These settings say where and how a run writes, and nothing about what it measures.
 _INCIDENTAL = {"json", "plots", "trace", "output", "overwrite", "resume", "keep_outputs"}
 _INCIDENTAL |= {"coordinator", "process_id"}
+# These options count in a label only if they are set, so labels from before them still match.
+_ADDED_LATER = ("bleu_tokenizer",)
 _REMEDY = "give --overwrite to replace it, or choose another name"
 
 
@@ -51,7 +53,11 @@ def check_destination(path: Path, *others: Path | None) -> None:
 
 def label_of(settings: Mapping[str, Any]) -> str:
     """Returns the text by which a later run recognises a plot or a trace of the same settings."""
-    text = json.dumps(_comparable(settings), sort_keys=True)
+    comparable = _comparable(settings)
+    for name in _ADDED_LATER:
+        if comparable.get(name) is None:
+            comparable.pop(name, None)
+    text = json.dumps(comparable, sort_keys=True)
     return f"specdec-settings-{hashlib.sha256(text.encode()).hexdigest()[:16]}"
 
 

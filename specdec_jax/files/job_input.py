@@ -60,13 +60,11 @@ class JobInput:
         return str(self._rows)
 
     def trim_sources(self) -> None:
-        """From now on, gives each source without the white space at its ends."""
+        """From now on, gives each text without the white space at its ends."""
         self._trims = True
 
     def _as_read(self, example: Example) -> Example:
-        if self._trims and isinstance(example.source, str):
-            return dataclasses.replace(example, source=example.source.strip())
-        return example
+        return _trimmed(example) if self._trims else example
 
     def first(self) -> Example | None:
         """Returns the first example without using it up. For a pipe, it waits for that."""

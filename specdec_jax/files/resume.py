@@ -216,7 +216,11 @@ def _is_among(row: bytes, decoded: Sequence[bytes]) -> bool:
 
 
 def _without_steps(row: bytes) -> bytes:
-    """Removes a row's step count, which another drafter changes without changing the output."""
+    """Removes a row's step count, which another drafter changes without changing the output.
+
+    It also writes NaN and infinity as null, which jobs of record version 2 did not.
+    """
+    row = re.sub(rb"NaN|-?Infinity", b"null", row)
     return re.sub(rb'(\], "steps": )\d+', rb"\1", row)
 
 
