@@ -7,17 +7,15 @@ The second spelling also ends longer words, so it is banned only after a token t
 import dataclasses
 import functools
 import heapq
-import unicodedata
 from collections.abc import Sequence
 
-from specdec_jax.errors import shown, warn
 from specdec_jax.text.vocabulary import Vocabulary
+from specdec_jax.text.words import continues_words
 
 Spelling = tuple[int, ...]
 
 # A word is tokenized after each of these, since a vocabulary may merge a mark with its letters.
 _CONTEXTS = ("", "(", '"', "a-", "a/", "a'")
-_SCRIPTS_WITHOUT_SPACES = ("CJK", "HIRAGANA", "KATAKANA", "THAI", "LAO", "KHMER", "MYANMAR")
 # A model that is denied a word often spells it from smaller pieces, so the shortest such spellings
 # are banned too. Every spelling is checked in every step, so a long list gets fewer for each word.
 _RESPELLINGS_OF_A_WORD = 64
@@ -45,22 +43,14 @@ class Speller:
         self._contexts = {text: ids for text, ids in encoded.items() if not self._has_unknown(ids)}
 
     def banned(self, phrases: Sequence[str]) -> BannedWords:
-        """Returns what to ban, and warns of the phrases that the vocabulary cannot spell."""
+        """Returns what to ban. A phrase that the vocabulary cannot spell is left to `fill_gaps`."""
         count = min(_RESPELLINGS_OF_A_WORD, _RESPELLINGS_OF_A_LIST // len(phrases))
-        anywhere, after_boundary, unspelt = set[Spelling](), set[Spelling](), []
+        anywhere, after_boundary = set[Spelling](), set[Spelling]()
         for phrase in phrases:
             anywhere_ids, boundary_ids = self._spellings(phrase.strip())
-            if not anywhere_ids and not boundary_ids:
-                unspelt.append(phrase)
             anywhere.update(*(self._respelt(ids, count) for ids in anywhere_ids))
             after_boundary.update(
                 *(self._respelt(ids, count) for ids in boundary_ids - anywhere_ids)
-            )
-        if unspelt:
-            warn(
-                f"--bad-words cannot ban {shown(unspelt)}, because the model's vocabulary has no "
-                "tokens for some of their characters",
-                stacklevel=2,
             )
         after_boundary -= anywhere
         boundaries = self._boundaries if after_boundary else ()
@@ -73,7 +63,7 @@ class Speller:
             ids = self._vocabulary.encode(context + phrase)
             shared = _common_prefix_length(context_ids, ids)
             # If the context's tokens changed, the spelling holds the punctuation mark itself.
-            if shared == len(context_ids) and _continues_words(phrase[0]):
+            if shared == len(context_ids) and continues_words(phrase[0]):
                 boundary_ids.add(tuple(ids[shared:]))
             else:
                 anywhere_ids.add(tuple(ids[shared:]))
@@ -101,7 +91,7 @@ class Speller:
     def _boundaries(self) -> tuple[int, ...]:
         texts = {token: self._vocabulary.decode([token]) for token in self._vocabulary.ids.values()}
         return tuple(
-            sorted(token for token, text in texts.items() if not _continues_words(text[-1:] or " "))
+            sorted(token for token, text in texts.items() if not continues_words(text[-1:] or " "))
         )
 
 
@@ -110,10 +100,3 @@ def _common_prefix_length(first: Sequence[int], second: Sequence[int]) -> int:
         if one != other:
             return index
     return min(len(first), len(second))
-
-
-def _continues_words(character: str) -> bool:
-    """Returns whether it is a letter or digit of a script that puts spaces between words."""
-    if unicodedata.name(character, "").startswith(_SCRIPTS_WITHOUT_SPACES):
-        return False
-    return unicodedata.category(character)[0] in "LMN"

@@ -4,11 +4,12 @@ import dataclasses
 import functools
 import hashlib
 import json
+import operator
 import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from specdec_jax.errors import flag, nearest, option, require
+from specdec_jax.errors import explained, flag, nearest, option, require, shown
 from specdec_jax.files.encoding import check_text
 from specdec_jax.options.decoding import TaskOptions
 from specdec_jax.text import languages
@@ -24,6 +25,8 @@ _TIGHTENED = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're
 # This matches the end of a text that later tokens may still change: half a character, or the start
 # of one of the patterns above.
 _MAY_CHANGE = re.compile("(\N{REPLACEMENT CHARACTER}| n'?| '[vr]?| )+$")
+_LABEL_PADDING = -100  # transformers pads labels with this.
+_MAX_TOKEN_ID = 2**32 - 1  # The `tokenizers` library takes no larger one.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -157,28 +160,34 @@ class Tokenizer:
         return [ids.get(self._source.piece(token), -1) for token in range(size)]
 
     def decode(
-        self, ids: Sequence[int], source: str = "", keep_special: bool = False, typed: str = ""
+        self,
+        ids: Sequence[int],
+        source: str = "",
+        keep_special: bool = False,
+        typed: str = "",
+        bad_words: Sequence[str] = (),
     ) -> str:
         """Returns the output's text. Its unknown characters are taken from `source`, or marked.
 
         `typed` is the target prefix or the scored target that `ids` start with. It is kept as it
-        was typed, even where the vocabulary lacks or normalises its characters.
+        was typed, even where the vocabulary lacks or normalises its characters. Characters that
+        would complete one of the `bad_words` are marked, and the padding of labels is left out.
         """
         start, rest = self._typed_and_rest(ids, typed, keep_special)
         text = start + self._cleaned(rest)
-        return fill_gaps(text, *self._gaps_in(source)) if GAP in text else text
+        return fill_gaps(text, *self._gaps_in(source), bad_words) if GAP in text else text
 
     def _typed_and_rest(
         self, ids: Sequence[int], typed: str, keep_special: bool
     ) -> tuple[str, str]:
         """Returns the text up to the end of what was typed, and the decoded text after that."""
-        target, typed = self._target, typed.strip()
+        target, typed, ids = self._target, typed.strip(), _checked(ids)
         text = target.decode(ids, GAP, keep_special)
         if not typed:
             return "", text
         # A forced token, such as the language's, may come before the typed ones.
         typed_ids = target.encode(typed)
-        places = (n for n in range(len(ids) + 1) if list(ids[n : n + len(typed_ids)]) == typed_ids)
+        places = (n for n in range(len(ids) + 1) if ids[n : n + len(typed_ids)] == typed_ids)
         if (first := next(places, None)) is None:
             return "", text
         forced = target.decode(ids[:first], GAP, keep_special)
@@ -194,10 +203,10 @@ class Tokenizer:
 
     def decode_known(self, ids: Sequence[int]) -> str:
         """Returns the text of the known tokens alone, with their spaces as they are."""
-        return self._target.decode(ids, gap="")
+        return self._target.decode(_checked(ids), gap="")
 
     def decode_source(self, ids: Sequence[int]) -> str:
-        return fill_gaps(self._source.decode(ids))
+        return fill_gaps(self._source.decode(_checked(ids)))
 
     def _cleaned(self, text: str) -> str:
         for spaced in _TIGHTENED if self._cleans_spaces else ():
@@ -220,6 +229,7 @@ class Tokenizer:
         source: str = "",
         keep_special: bool = False,
         typed: str = "",
+        bad_words: Sequence[str] = (),
     ) -> Iterator[str]:
         """Yields the new text of each in a series of growing outputs. It joins to `decode`'s."""
         ids: Sequence[int] = ()
@@ -232,11 +242,25 @@ class Tokenizer:
             if piece := fill_gaps(start + self._cleaned(text))[given:]:
                 given += len(piece)
                 yield piece
-        if rest := self.decode(ids, source, keep_special, typed)[given:]:
+        if rest := self.decode(ids, source, keep_special, typed, bad_words)[given:]:
             yield rest
 
     def is_special(self, token: int) -> bool:
         return self.piece(token) in self._target.special
 
     def piece(self, token: int) -> str:
-        return self._target.piece(token)
+        return "".join(map(self._target.piece, _checked([token])))
+
+
+def _checked(ids: Sequence[int]) -> list[int]:
+    """Returns the ids of a list or an array as Python's integers, without the padding of labels."""
+    with explained("the tokenizer decodes one sequence of whole numbers at a time"):
+        tokens = list(map(operator.index, ids.tolist() if hasattr(ids, "tolist") else ids))
+    tokens = [token for token in tokens if token != _LABEL_PADDING]
+    for token in (min(tokens, default=0), max(tokens, default=0)):
+        require(
+            0 <= token <= _MAX_TOKEN_ID,
+            f"{shown(token)} is not a token id; ids are from 0 to the vocabulary's size, "
+            f"and only {_LABEL_PADDING} is taken as padding",
+        )
+    return tokens

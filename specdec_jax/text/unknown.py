@@ -8,17 +8,22 @@ import collections
 import re
 from collections.abc import Hashable, Iterator, Sequence
 
+from specdec_jax.text.words import occurrences
+
 GAP = "\ufdd0"  # This stands for the unknown token. Unicode reserves it, so no text has it.
 MARK = "\N{DOUBLE QUESTION MARK}"
 _GAPS = re.compile(f"{GAP}+")
 _REACH = 40  # This many characters on each side of a gap help to identify it.
 
 
-def fill_gaps(output: str, source: str = "", lost: Sequence[str] = ()) -> str:
+def fill_gaps(
+    output: str, source: str = "", lost: Sequence[str] = (), bad_words: Sequence[str] = ()
+) -> str:
     """Replaces each GAP of the output with the source's text, or with MARK if that is unclear.
 
     `source` has a GAP for each text in `lost`. Writing _ for a GAP, take the source `dose _ 5 mg`
     and `lost` ["<"]. In `Dosis _ 5 mg f_r _rzte`, only the first gap can then be filled.
+    A gap whose text would help to spell one of the `bad_words` gets MARK too.
     """
     texts = iter(lost)
     known = collections.defaultdict(list)
@@ -34,7 +39,32 @@ def fill_gaps(output: str, source: str = "", lost: Sequence[str] = ()) -> str:
                 return known[clue][0]
         return MARK
 
-    return _GAPS.sub(filled, output)
+    between, fillings = _GAPS.split(output), list(map(filled, _GAPS.finditer(output)))
+    # A mark ends a word, so marking one gap may uncover another banned phrase.
+    while True:
+        text, places = _joined(between, fillings)
+        banned = {
+            index
+            for phrase in bad_words
+            for found in occurrences(" ".join(phrase.split()), text)
+            for index in found
+        }
+        allowed = [
+            filling if banned.isdisjoint(place) else MARK
+            for filling, place in zip(fillings, places, strict=True)
+        ]
+        if allowed == fillings:
+            return text
+        fillings = allowed
+
+
+def _joined(between: list[str], fillings: list[str]) -> tuple[str, list[range]]:
+    """Returns the text with a filling between each two parts, and the place of each filling."""
+    text, places = between[0], []
+    for filling, after in zip(fillings, between[1:], strict=True):
+        places.append(range(len(text), len(text) + len(filling)))
+        text += filling + after
+    return text, places
 
 
 def _clues(gap: re.Match[str]) -> Iterator[Hashable]:

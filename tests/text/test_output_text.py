@@ -2,11 +2,13 @@
 
 import json
 
+import jax.numpy as jnp
+import numpy as np
 import pytest
 import tiny
 from tokenizers import Tokenizer, models
 
-from specdec_jax import SpecDec
+from specdec_jax import SpecDec, SpecDecError
 from specdec_jax.text.bad_words import BannedWords
 
 LINES = ["a dog runs", "the cat sits"]
@@ -83,6 +85,42 @@ def test_a_word_of_a_script_without_spaces_is_banned_anywhere(tmp_path):
     assert (PIECES.index("猫"),) in unigram(tmp_path, PIECES).banned(["猫"]).anywhere
 
 
-def test_a_word_that_cannot_be_spelt_gets_a_warning(tmp_path):
-    with pytest.warns(UserWarning, match="cannot ban .*Ärzte"):
-        assert unigram(tmp_path, PIECES).banned(["Ärzte"]) == BannedWords()
+@pytest.mark.parametrize(
+    ("source", "bad_word", "expected"),
+    [
+        ("a {cat} bob <", "{cat}", "a ⁇cat⁇ bob <"),
+        ("a {cat} bob <", " bob  <", "a {cat} bob ⁇"),
+        ("a {cat} bob <", "{a}", "a {cat} bob <"),
+        ("a Äcat", "Äcat", "a ⁇cat"),
+        ("a bobÄcat", "Äcat", "a bobÄcat"),
+    ],
+)
+def test_a_banned_word_is_not_put_back_from_the_source(tmp_path, source, bad_word, expected):
+    tokenizer, options = unigram(tmp_path, PIECES), {"source": source, "bad_words": [bad_word]}
+    assert tokenizer.banned([bad_word]) == BannedWords()
+    ids = tokenizer.encode(source)
+    assert tokenizer.decode(ids, source) == source
+    assert tokenizer.decode(ids, **options) == expected
+    assert "".join(streamed(tokenizer, ids, **options)) == expected
+
+
+@pytest.mark.parametrize("container", [list, np.array, jnp.array])
+def test_the_padding_of_labels_is_left_out(t5_folder, container):
+    tokenizer, ids = tiny.tokenizer_in(t5_folder), container([5, -100, 6, tiny.END, -100])
+    assert tokenizer.decode(ids) == tokenizer.decode(ids, typed="w5") == "w5 w6"
+    assert "".join(streamed(tokenizer, ids)) == tokenizer.decode_source(ids) == "w5 w6"
+
+
+@pytest.mark.parametrize("kind", ["T5", "ByT5"])
+@pytest.mark.parametrize(
+    ("ids", "message"),
+    [
+        ([5, -1], "-1 is not a token id"),
+        ([2**32], "4294967296 is not a token id"),
+        ([[5, 6]], "one sequence of whole numbers"),
+        ([5.5], "one sequence of whole numbers"),
+    ],
+)
+def test_what_is_no_token_id_is_refused(t5_folder, kind, ids, message):
+    with pytest.raises(SpecDecError, match=message):
+        tiny.tokenizer_in(t5_folder, kind).decode(ids)
