@@ -157,7 +157,6 @@ class Pretrained(Conventions):
             if config.source_vocab_size:
                 verifier.set_output_ids(tokenizer.output_ids(config.source_vocab_size))
             verifier = verifier.with_screen()
-        checkpoint.warn_of_unread()
         return cls(
             **vars(conventions),
             verifier=verifier,

@@ -76,3 +76,11 @@ def test_fine_tuning_changes_only_the_settings_that_it_is_given(cli, tmp_path, f
     assert cli("train", "--kind", "verifier", *flags, "--steps", 1, "--max-new-tokens", 16)[0] == 0
     saved = json.loads((output / "generation_config.json").read_text())
     assert saved == settings | {"max_new_tokens": 16}
+
+
+def test_a_task_may_repeat_a_setting_of_the_model_itself(tmp_path):
+    task = {"max_position_embeddings": 512, "max_length": 4, "min_length": 4}
+    config = {"max_position_embeddings": 1024, "max_length": 256}
+    folder = tiny.write_t5(tmp_path, config=config | {"task_specific_params": {"xsum": task}})
+    (result,) = SpecDec.from_pretrained(folder, "none").generate("w3 w4", task="xsum")
+    assert len(result.ids) == 3

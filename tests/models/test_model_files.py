@@ -1,5 +1,6 @@
 """The forms in which a model's weights come. tests/reference holds them to torch's own files."""
 
+import json
 import os
 
 import numpy as np
@@ -10,6 +11,8 @@ import torch_files
 from tiny import write_adapter
 
 from specdec_jax import SpecDec, SpecDecError
+from specdec_jax.models.importers.checkpoint import Checkpoint
+from specdec_jax.models.importers.families import family_of
 
 TEXTS = tiny.sentences(8)
 QUERY = tiny.ADAPTED
@@ -67,6 +70,60 @@ def test_a_tensor_that_is_not_used_is_named(tmp_path, weights):
         outputs(saved(tmp_path, weights | {"my_head.weight": np.ones(3, np.float32)}))
 
 
+@pytest.mark.parametrize(
+    "extra",
+    [
+        "decoder.block.1.layer.0.SelfAttention.q.weight",
+        "encoder.block.0.layer.1.DenseReluDense.wi_0.weight",
+        "encoder.layernorm_embedding.weight",
+    ],
+)
+def test_a_config_that_leaves_out_part_of_the_model_is_refused(tmp_path, weights, extra):
+    with pytest.raises(SpecDecError, match=f"{extra}. If the weights are.*If the config is"):
+        outputs(saved(tmp_path, weights | {extra: np.ones(3, np.float32)}))
+
+
+def test_a_missing_layer_is_refused_wherever_weights_are_loaded(
+    refused, t5_folder, source_file, tmp_path
+):
+    folder = tiny.write_t5gemma(tmp_path / "model")
+    config = json.loads((folder / "config.json").read_text())
+    config["decoder"]["num_hidden_layers"] = 1
+    (folder / "config.json").write_text(json.dumps(config))
+    tuning = ["--kind", "verifier", "--target", source_file, "--output", tmp_path / "tuned"]
+    for command in (
+        ["decode", "--model", folder],
+        ["decode", "--model", t5_folder, "--drafter", folder],
+        ["train", "--model", folder, *tuning],
+    ):
+        assert "model.decoder.layers.1." in refused(*command, "--input", source_file)
+
+
+@pytest.mark.parametrize(
+    ("name", "family"),
+    [
+        ("UMT5ForConditionalGeneration", "umt5"),
+        ("MT5Model", "mt5"),
+        ("T5WithLMHeadModel", "t5"),
+        ("MarianMTModel", "marian"),
+        ("M2M100ForConditionalGeneration", "m2m_100"),
+        ("T5Gemma2ForConditionalGeneration", "t5gemma2"),
+    ],
+)
+def test_a_config_with_no_model_type_is_of_the_family_of_its_class(tmp_path, name, family):
+    (tmp_path / "config.json").write_text(json.dumps({"architectures": [name]}))
+    assert family_of(Checkpoint(str(tmp_path))) == family
+
+
+def test_such_a_config_loads_or_its_class_is_named(t5_folder, tmp_path):
+    config = {"model_type": None, "feed_forward_proj": "relu"}
+    tiny.write_t5(tmp_path, config=config | {"architectures": ["UMT5ForConditionalGeneration"]})
+    assert outputs(tmp_path) == outputs(t5_folder)  # With one layer, umT5 is T5.
+    tiny.write_t5(tmp_path, config=config | {"architectures": ["BertModel"]})
+    with pytest.raises(SpecDecError, match="family 'BertModel'"):
+        outputs(tmp_path)
+
+
 def test_the_encoders_own_table_is_used(t5_folder, tmp_path, weights):
     order = [0, 1, 2, *range(tiny.VOCAB - 1, 2, -1)]
     saved(tmp_path, weights | {"encoder.embed_tokens.weight": weights["shared.weight"][order]})
@@ -80,11 +137,17 @@ def test_an_adapter_is_merged(t5_folder, tmp_path, weights):
     assert outputs(tmp_path / "adapter") == outputs(saved(tmp_path, weights)) != outputs(t5_folder)
 
 
-def test_an_adapter_beside_full_weights_is_added_to_them_with_a_warning(tmp_path, weights):
+def test_an_adapter_beside_full_weights_is_refused_until_a_reading_is_chosen(
+    t5_folder, tmp_path, weights
+):
     folder = tiny.write_t5(tmp_path / "both")
-    weights[f"{QUERY}.weight"] += write_adapter(folder, "elsewhere")
-    with pytest.warns(UserWarning, match="applied twice.*move adapter_config.json"):
-        assert outputs(folder) == outputs(saved(tmp_path, weights))
+    write_adapter(folder, "elsewhere")
+    with pytest.raises(SpecDecError, match=r"move adapter_config\.json.*set base_model_name.*both"):
+        outputs(folder)
+    weights[f"{QUERY}.weight"] += write_adapter(folder, folder)
+    assert outputs(folder) == outputs(saved(tmp_path, weights))
+    (folder / "adapter_config.json").unlink()
+    assert outputs(folder) == outputs(t5_folder)
 
 
 def test_an_adapted_models_data_is_not_its_bases(refused, t5_folder, trained, tmp_path):

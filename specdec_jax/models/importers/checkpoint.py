@@ -19,6 +19,12 @@ _FILES = ("model.safetensors", "pytorch_model.bin")
 _SPARE = re.compile(
     r"(model\.)?shared\.weight|.*\.(version|embed_positions\.(weights|_float_tensor))"
     r"|decoder\.block\.0\.layer\.1\.EncDecAttention\.relative_attention_bias\.weight"
+    r"|.*\.rotary_emb\.inv_freq"
+)
+# These tensors are in a layer or a norm of the encoder or the decoder, so the output depends on
+# them. Any other that is not read, such as a classification head, is only carried along.
+_IN_A_STACK = re.compile(
+    r"(model\.)?(encoder|decoder)\.(text_model\.)?((block|layers)\.\d+|\w*norm\w*)\..*"
 )
 _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json")
 
@@ -52,8 +58,8 @@ class Checkpoint:
     def _base_of(self, adapter: dict[str, Any]) -> Repository:
         """Returns the repository of the weights that the adapter is added to.
 
-        Full weights beside an adapter often include it already. Like transformers, we use them only
-        in a folder, and take the base that the adapter names for a repository on the hub.
+        Full weights beside an adapter often include it already. So in a folder they are its base
+        only if it names that folder. On the hub, like transformers, we take the base that it names.
         """
         repository, named = self._repository, adapter.get("base_model_name_or_path")
         weights = (f"{file}{index}" for file in _FILES for index in ("", ".index.json"))
@@ -62,13 +68,13 @@ class Checkpoint:
             and repository.find("config.json")
             and any(map(repository.find, weights))
         ):
-            if absolute(Path(str(named))) != absolute(Path(self.name)):
-                warn(
-                    f"{self.name} holds both full weights and a LoRA adapter, which is added to "
-                    "them. If they include it already, it is applied twice: in that case, move "
-                    f"{lora.CONFIG} out of the folder",
-                    stacklevel=3,
-                )
+            folder = absolute(Path(self.name))
+            require(
+                absolute(Path(str(named))) == folder,
+                f"{self.name} holds both full weights and a LoRA adapter. If the weights include "
+                f"the adapter already, move {lora.CONFIG} out of the folder. If it is to be added "
+                f"to them, set base_model_name_or_path in that file to {str(folder)!r}",
+            )
             return repository
         require(
             named and isinstance(named, str),
@@ -129,16 +135,23 @@ class Checkpoint:
         """Marks the tensors with these prefixes as not needed, such as an image encoder's."""
         self._read |= {name for name in self.tensors if name.startswith(prefixes)}
 
-    def warn_of_unread(self) -> None:
-        """Names the tensors that were not used. transformers ignores them too."""
+    def check_unread(self) -> None:
+        """Refuses a model that was built without some of its weights, and names any other extra."""
         unread = sorted(
             name for name in self.tensors.keys() - self._read if not _SPARE.fullmatch(name)
         )
+        left_out = [name for name in unread if _IN_A_STACK.fullmatch(name)]
+        require(
+            not left_out,
+            f"the config.json of {self.name} describes a model without {len(left_out)} of its "
+            f"tensors: {_listed(left_out)}. If the weights are right, correct the config's "
+            "model_type, its numbers of layers or its kind of MLP. If the config is right, drop "
+            "those tensors, as transformers' from_pretrained and then save_pretrained do",
+        )
         if unread:
-            names = ", ".join(unread[:5]) + (", ..." if len(unread) > 5 else "")
             warn(
                 f"{len(unread)} tensors of {self.name} are no part of the model that its config "
-                f"describes, and are not used: {names}",
+                f"describes, and are not used: {_listed(unread)}",
                 stacklevel=2,
             )
 
@@ -169,3 +182,7 @@ class Checkpoint:
         parts = [self.tensor(name) for name in names]
         fused = np.stack([part.reshape(heads, -1) for part in parts], axis=1)
         return fused.reshape(-1, *parts[0].shape[1:])
+
+
+def _listed(names: list[str]) -> str:
+    return ", ".join(names[:5]) + (", ..." if len(names) > 5 else "")

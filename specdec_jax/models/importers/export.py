@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from specdec_jax.models.importers.checkpoint import Checkpoint
-from specdec_jax.models.importers.families import import_model
+from specdec_jax.models.importers.families import family_of, import_model
 from specdec_jax.models.importers.generation_config import stored_settings
 
 # These end the names of the embedding tables and of the output head, which may be tied.
@@ -61,7 +61,7 @@ def tensors_of(weights: dict[str, np.ndarray], original: Checkpoint) -> dict[str
 
 def model_config_of(original: Checkpoint) -> dict[str, Any]:
     types = {key: "float32" for key in ("dtype", "torch_dtype") if key in original.config}
-    return original.config | types
+    return original.config | types | {"model_type": family_of(original)}
 
 
 def generation_config_of(original: Checkpoint, changes: dict[str, Any]) -> dict[str, Any]:

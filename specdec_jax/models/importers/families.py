@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import re
 from typing import Any
 
 import jax.numpy as jnp
@@ -31,6 +32,8 @@ _FAMILIES = {
     "pegasus": pegasus.PEGASUS,
     own.FAMILY: own.OWN,
 }
+# This follows the family's name in the name of a class, as in UMT5ForConditionalGeneration.
+_CLASS_ENDING = re.compile(r"(For[A-Z]\w*|(WithLMHead|MT)?Model)$")
 _SAMPLED_VALUES = 256  # The digest reads this many values of each array.
 
 
@@ -44,14 +47,34 @@ class Identity:
     digest: str
 
 
+@dataclasses.dataclass(frozen=True)
+class _StoredWeights:
+    """A `Fetch` that knows its checkpoint, so that `build_model` can check what was left unread."""
+
+    checkpoint: Checkpoint
+    fetch: Fetch
+
+    def __call__(self, name: str, shape: Shape, fill: Fill) -> np.ndarray:
+        return self.fetch(name, shape, fill)
+
+
 def family_of(checkpoint: Checkpoint) -> str:
-    family = str(checkpoint.config.get("model_type", "unnamed"))
+    family = str(checkpoint.config.get("model_type") or _family_by_class(checkpoint.config))
     require(
         family in _FAMILIES,
         f"{checkpoint.name} is of the model family {family!r}; "
         f"the supported families are {', '.join(_FAMILIES)}",
     )
     return family
+
+
+def _family_by_class(config: dict[str, Any]) -> str:
+    """Returns the family of the first class in the config's `architectures`, or else its name."""
+    match config.get("architectures"):
+        case [str(name), *_]:
+            families = {family.replace("_", ""): family for family in _FAMILIES}
+            return families.get(_CLASS_ENDING.sub("", name).lower(), name)
+    return "unnamed"
 
 
 def load_tokenizer(checkpoint: Checkpoint) -> Tokenizer:
@@ -77,7 +100,7 @@ def import_model(checkpoint: Checkpoint) -> tuple[ModelConfig, Fetch]:
         str(activation) in ACTIVATIONS,
         f"{checkpoint.name} uses the activation {activation!r}, which is not supported",
     )
-    return config, fetch
+    return config, _StoredWeights(checkpoint, fetch)
 
 
 def _check_numbers(config: Any, where: str) -> None:
@@ -93,7 +116,10 @@ def _check_numbers(config: Any, where: str) -> None:
 
 
 def build_model(build: Builder, config: ModelConfig) -> tuple[Network, Identity]:
-    """Builds the network, and computes the checksums of its weights as they are fetched."""
+    """Builds the network, and computes the checksums of its weights as they are fetched.
+
+    It refuses a checkpoint that holds more of the model than its config describes.
+    """
     if build.layout:
         check_divides(build.layout.mesh, config.split_sizes)
     fingerprint, samples = hashlib.sha256(), {}
@@ -110,5 +136,7 @@ def build_model(build: Builder, config: ModelConfig) -> tuple[Network, Identity]
         return value
 
     model = network_of(dataclasses.replace(build, fetch=fetch), config)
+    if isinstance(build.fetch, _StoredWeights):
+        build.fetch.checkpoint.check_unread()
     digest = hashlib.sha256(b"".join(samples[name] for name in sorted(samples)))
     return model, Identity(fingerprint.hexdigest()[:16], digest.hexdigest()[:16])

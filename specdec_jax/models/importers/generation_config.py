@@ -36,12 +36,15 @@ _TOKEN_LISTS = (
     "begin_suppress_tokens",
 )
 
+# These fields of `GenerationConfig` are not copied from the settings of the same name.
+_OWN_FIELDS = ("tasks", "unsupported")
+
 # These change no token that a job writes, so they only get a warning. Each has its neutral value.
 _NOT_APPLIED = {"max_time": None, "num_return_sequences": 1, "remove_invalid_values": False}
 # We apply these settings, or they leave the output alone. A warning names any other.
 _UNDERSTOOD = re.compile(
     r"(max|min)_(length|new_tokens)|.*_token_id|(begin_)?suppress_tokens|no_repeat_ngram_size"
-    r"|force_bos_token_to_be_generated|bad_words_ids"
+    r"|force_bos_token_to_be_generated|bad_words_ids|prefix"
     r"|repetition_penalty|_.*|transformers_version|.*cache.*|output_.*|return_.*|.*compile.*"
     r"|.*assistant.*|target_lookbehind|low_memory|renormalize_logits|early_stopping|length_penalty"
     r"|num_beams|do_sample|temperature|top_[kp]"
@@ -98,8 +101,7 @@ class GenerationConfig:
         """Returns this config, overridden by the user's task and then by their own config."""
         config = self
         if options.task is not None:
-            task = {key: value for key, value in self.task(options.task).items() if key != "prefix"}
-            config = config._with_settings(task, f"the task {options.task}")
+            config = config._with_settings(self.task(options.task), f"the task {options.task}")
         return config._with_settings(options.generation_settings, "generation_config")
 
     def _with_settings(self, settings: Mapping[str, Any], owner: str) -> "GenerationConfig":
@@ -166,7 +168,7 @@ def _fields_of(settings: Mapping[str, Any], owner: str) -> dict[str, Any]:
         listed = value if isinstance(value, list | tuple) else [value]
         return tuple(number(key, token, *_TOKEN) for token in listed)
 
-    fields = {key: value for key, value in settings.items() if key not in ("tasks", "unsupported")}
+    fields = {key: value for key, value in settings.items() if key not in _OWN_FIELDS}
     for key, value in settings.items():
         if key in _NUMBERS:
             fields[key] = number(key, value, *_NUMBERS[key])
@@ -196,12 +198,23 @@ def _not_applied(settings: Mapping[str, Any]) -> list[str]:
     return [
         f"{key}={value}"
         for key, value in sorted(settings.items())
-        if not (_UNDERSTOOD.fullmatch(key) or key in UNSUPPORTED) and value != _NOT_APPLIED.get(key)
+        if not _is_read(key) and value != _NOT_APPLIED.get(key)
     ]
+
+
+def _is_read(setting: str) -> bool:
+    return bool(_UNDERSTOOD.fullmatch(setting)) or setting in UNSUPPORTED
 
 
 def _tasks_of(checkpoint: Checkpoint) -> dict[str, Mapping[str, Any]]:
     tasks = checkpoint.config.get("task_specific_params")
     if not isinstance(tasks, dict):
         return {}
-    return {name: task for name, task in tasks.items() if isinstance(task, dict)}
+    # A task may repeat a setting of the model itself, as Pegasus's do with its number of positions.
+    # The weights fix those, so they have no effect in transformers either.
+    of_the_model = {key for key in checkpoint.config if not (_is_read(key) or key in _NOT_APPLIED)}
+    return {
+        name: {key: value for key, value in task.items() if key not in of_the_model}
+        for name, task in tasks.items()
+        if isinstance(task, dict)
+    }

@@ -61,8 +61,6 @@ def train_verifier(config: VerifierConfig, started: float) -> str:
         fetch, XlaKernels(), "float32", layout, VOCAB_MULTIPLE, is_large(conventions.config)
     )
     model, identity = build_model(build, conventions.config)
-    if checkpoint:
-        checkpoint.warn_of_unread()
     records.check(folder, RUN, vars(identity))
     settings |= vars(identity)
 
