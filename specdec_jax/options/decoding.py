@@ -9,6 +9,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from specdec_jax.errors import flag, option, require, shown
 from specdec_jax.options.checks import Options, Range, without_effect
+from specdec_jax.options.not_given import NotGiven
 
 MAX_BLOCK_SIZE = 256
 MAX_NEW_TOKENS = 16_384
@@ -128,8 +129,8 @@ class TaskOptions(Options):
 
     task: str | None = None
     """One of the checkpoint's task_specific_params, such as summarization, with its prefix."""
-    prefix: str = ""
-    """Text to put before each source, such as "translate English to German: "."""
+    prefix: str = NotGiven()
+    """Text to put before each source, such as "summarize: ". By default the checkpoint's."""
     source_lang: str | None = None
     """The sources' language: in a multilingual model's own code, or for splitting, such as de."""
     target_lang: str | None = None

@@ -24,9 +24,8 @@ class TextList:
         self._examples = []
         for example in examples_of(texts, name):
             require(isinstance(example.source, str), f"{example.place} is token ids, not text")
-            text = str(example.source).strip()
-            check_text(text, example.place)
-            self._examples.append(Example(text, example.place))
+            check_text(str(example.source), example.place)
+            self._examples.append(example)
 
     def __str__(self) -> str:
         return self._name

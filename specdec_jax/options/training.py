@@ -34,7 +34,8 @@ MLP_WIDTHS = Range(1, 65_536)
 FRACTIONS = Range(0, 0.9)
 # A run's record leaves out paths and hardware. It knows its model and input by their content.
 _NOT_RECORDED = {"output", "input", "distilled", "start_from", "field", "target", "target_field"}
-_NOT_RECORDED |= {"ignore_settings", "timing_seconds"}  # These change nothing in a run.
+# These change nothing in a run.
+_NOT_RECORDED |= {"ignore_settings", "timing_seconds", "allow_unknown_tokens"}
 _NOT_RECORDED |= {"revision", "threads", "states", "mesh", "shard_weights", *vars(HostOptions())}
 
 

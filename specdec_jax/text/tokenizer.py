@@ -63,6 +63,9 @@ class Tokenizer:
         # Marian's config names the one language that it reads.
         named = files.config.get("src_lang") or files.config.get("source_lang")
         self._source_language = named if isinstance(named, str) else None
+        # Where the target's token leads the source, no generation setting can hold its default.
+        leads_source = self.languages and self.languages.target == "source"
+        self._target_language = files.config.get("tgt_lang") if leads_source else None
 
     @property
     def size(self) -> int:
@@ -116,9 +119,14 @@ class Tokenizer:
                 languages.iso_code(task.source_lang),
                 f"--source-lang takes a code such as de or deu_Latn, not {task.source_lang!r}",
             )
-        if task.target_lang:
-            return [self.language(task.target_lang, "target_lang")], self._source.frame[1]
+        if target := task.target_lang or self._target_language:
+            return [self.language(target, "target_lang")], self._source.frame[1]
         return self._source.frame
+
+    def language_settings(self, task: TaskOptions) -> dict[str, str]:
+        """Returns the settings of tokenizer_config.json that make these languages the defaults."""
+        codes = {"src_lang": task.source_lang, "tgt_lang": task.target_lang}
+        return {name: code for name, code in codes.items() if code}
 
     def encode(self, text: str) -> list[int]:
         """Returns a source text's ids, with the special tokens that the model expects around it."""
@@ -126,10 +134,22 @@ class Tokenizer:
 
     def encode_source(self, text: str, limit: int, frame: Frame | None = None) -> Encoded:
         """Returns at most `limit` ids. A text that is cut keeps its special tokens."""
-        return self._framed(self._source, text, limit, frame or self._source.frame)
+        before, after = frame or self._source.frame
+        if self._target_language and self._begins_with_language(text):
+            default = self.language(self._target_language, "target_lang")
+            before = [token for token in before if token != default]
+        return self._framed(self._source, text, limit, (before, after))
+
+    def _begins_with_language(self, text: str) -> bool:
+        return text.startswith(tuple(map(self._source.piece, self._language_tokens.values())))
 
     def encode_target(self, text: str, limit: int, frame: Frame) -> Encoded:
         return self._framed(self._target, text, limit, frame)
+
+    def lost_in_target(self, text: str) -> str:
+        """Returns the characters of a target that become the unknown token."""
+        lost = "".join(_unknown_texts(self._target, self._target.split(text)))
+        return "".join(lost.replace(self._target.unknown, "").split())
 
     def splitter(self, language: str | None, prefixes: Iterable[str] = ()) -> SentenceSplitter:
         """Returns a sentence splitter for this language, or else for the tokenizer's own.
@@ -216,8 +236,7 @@ class Tokenizer:
     def _gaps_in(self, source: str) -> tuple[str, list[str]]:
         """Returns the source with a GAP for each unknown token, and the text that each replaced."""
         vocabulary, tokens = self._source, self._source.split(source)
-        lost = [text for token, text in tokens if vocabulary.piece(token) == vocabulary.unknown]
-        return vocabulary.decode([token for token, _ in tokens]), lost
+        return vocabulary.decode([token for token, _ in tokens]), _unknown_texts(vocabulary, tokens)
 
     def whole_characters(self, ids: Sequence[int]) -> str:
         """Returns the tokens' text, without a last character whose bytes have not all come."""
@@ -250,6 +269,10 @@ class Tokenizer:
 
     def piece(self, token: int) -> str:
         return "".join(map(self._target.piece, _checked([token])))
+
+
+def _unknown_texts(vocabulary: Vocabulary, tokens: list[tuple[int, str]]) -> list[str]:
+    return [text for token, text in tokens if vocabulary.piece(token) == vocabulary.unknown]
 
 
 def _checked(ids: Sequence[int]) -> list[int]:

@@ -25,3 +25,9 @@ def occurrences(phrase: str, text: str) -> Iterator[range]:
         if not splits_a_word(text, start):
             yield range(start, start + len(phrase))
         start = text.find(phrase, start + 1)
+
+
+def begins_with(text: str, phrase: str) -> bool:
+    """Returns whether the text begins with the whole phrase, whatever white space surrounds it."""
+    text, phrase = text.lstrip(), phrase.strip()
+    return text.startswith(phrase) and not splits_a_word(text, len(phrase))

@@ -6,11 +6,12 @@ Importing this module imports no JAX.
 import dataclasses
 import hashlib
 import json
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 from specdec_jax.drafters.card import Card, holds_drafter
 from specdec_jax.errors import warn
+from specdec_jax.files.examples import Example
 from specdec_jax.files.paths import Path
 from specdec_jax.files.stored import read_record
 
@@ -42,6 +43,14 @@ def upgraded_run(values: dict[str, Any], version: int) -> dict[str, Any]:
 def recorded_source_limit(manifest: dict[str, Any], max_positions: int | None) -> int | None:
     """Returns where distilled data cuts its sources. Version 2 always cut, and did not say so."""
     return manifest.get("max_source_tokens", max_positions or _VERSION_2_LIMIT)
+
+
+def stripped(examples: Iterable[Example]) -> Iterator[Example]:
+    """Yields the examples as earlier releases read them, with no white space at a source's ends.
+
+    No record says that it was made so. It was if its digest is that of these examples.
+    """
+    return (dataclasses.replace(each, source=str(each.source).strip()) for each in examples)
 
 
 def _old_run(path: Path) -> dict[str, Any]:

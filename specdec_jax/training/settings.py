@@ -48,7 +48,7 @@ def inherited(stored: dict[str, Any], flags: list[str]) -> tuple[str, dict[str, 
     if given.get("start_from", FROM_SCRATCH) != FROM_SCRATCH and not run:
         card = Card.read(locate(str(given["start_from"])))
         values |= {"kind": card.kind, "model": card.model, **card.network}
-        if "task" not in given:  # A task has a prefix of its own.
+        if card.prefix and "task" not in given:  # A task has a prefix of its own.
             values["prefix"] = card.prefix
     # A verifier reads distilled data as plain text, and takes no settings from it.
     if "distilled" in given and given.get("kind", run.get("kind")) != "verifier":

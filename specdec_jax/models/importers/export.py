@@ -67,6 +67,7 @@ def model_config_of(original: Checkpoint) -> dict[str, Any]:
 def generation_config_of(original: Checkpoint, changes: dict[str, Any]) -> dict[str, Any]:
     """Returns the original's generation config with these changes, and nothing else changed."""
     settings = stored_settings(original) | changes
+    settings.pop("prefix", None)  # The new model's prefix is in its config.json.
     if changes:
         # With this mark, transformers 4 may rebuild the settings from config.json and lose ours.
         settings.pop("_from_model_config", None)

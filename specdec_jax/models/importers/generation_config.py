@@ -9,9 +9,12 @@ from typing import Any
 import numpy as np
 
 from specdec_jax.errors import explained, require, shown, warn
+from specdec_jax.files.examples import TokenIds
 from specdec_jax.models.importers.checkpoint import Checkpoint
 from specdec_jax.models.importers.unsupported_settings import UNSUPPORTED, unsupported_in
 from specdec_jax.options.decoding import MAX_COUNT, MAX_NEW_TOKENS, MAX_NGRAM_SIZE, TaskOptions
+from specdec_jax.options.not_given import NotGiven
+from specdec_jax.text.words import begins_with
 
 # These are the numbers that we read, each with its type and its bounds.
 _NUMBERS: dict[str, tuple[type, float, float]] = {
@@ -37,7 +40,7 @@ _TOKEN_LISTS = (
 )
 
 # These fields of `GenerationConfig` are not copied from the settings of the same name.
-_OWN_FIELDS = ("tasks", "unsupported")
+_OWN_FIELDS = ("tasks", "unsupported", "default_prefix")
 
 # These change no token that a job writes, so they only get a warning. Each has its neutral value.
 _NOT_APPLIED = {"max_time": None, "num_return_sequences": 1, "remove_invalid_values": False}
@@ -80,11 +83,24 @@ class GenerationConfig:
     """The settings that we cannot apply. A job whose output they would change is refused."""
     tasks: Mapping[str, Mapping[str, Any]] = dataclasses.field(default_factory=dict)
     """The `task_specific_params` of the model's config.json."""
+    # The folder of an unfinished `eval` is named by a digest of this class's repr.
+    default_prefix: str = dataclasses.field(default="", repr=False)
+    """The `prefix` of the model's config.json."""
 
     @property
     def task_prefixes(self) -> list[str]:
-        prefixes = (task.get("prefix") for task in self.tasks.values())
-        return [prefix for prefix in prefixes if isinstance(prefix, str)]
+        prefixes = [self.default_prefix, *(task.get("prefix") for task in self.tasks.values())]
+        return [prefix for prefix in prefixes if prefix and isinstance(prefix, str)]
+
+    def prefix_for(self, options: TaskOptions, source: str | TokenIds = "") -> str:
+        """Returns the text to put before a source: the options' prefix, or else the default.
+
+        Token ids do not get the default, nor does a text that already begins with it.
+        """
+        if not isinstance(options.prefix, NotGiven):
+            return options.prefix
+        lacks_it = isinstance(source, str) and not begins_with(source, self.default_prefix)
+        return self.default_prefix if lacks_it else ""
 
     def overridden(self, values: Mapping[str, Any]) -> "GenerationConfig":
         """Returns a copy with those of `values` that are settings and are not None."""
@@ -146,7 +162,22 @@ def read_generation_config(checkpoint: Checkpoint) -> GenerationConfig:
     if ignored := _not_applied(stored):
         warn(f"these settings of {checkpoint.name} are not applied: {', '.join(ignored)}", 2)
     fields |= {"unsupported": unsupported_in(stored), "tasks": _tasks_of(checkpoint)}
+    fields["default_prefix"] = _default_prefix(checkpoint, stored)
     return GenerationConfig(0).overridden(fields)
+
+
+def _default_prefix(checkpoint: Checkpoint, settings: Mapping[str, Any]) -> str:
+    """Returns the checkpoint's prefix, unless it is only white space.
+
+    BART's summarizers have one space there. It names no task, and would make our ids differ from
+    those that transformers' tokenizer gives to `generate`.
+    """
+    prefix = checkpoint.config.get("prefix") or settings.get("prefix", "")
+    require(
+        isinstance(prefix, str),
+        f"{checkpoint.name} has prefix={shown(prefix)} in its config, which must be text",
+    )
+    return prefix if prefix.strip() else ""
 
 
 def _fields_of(settings: Mapping[str, Any], owner: str) -> dict[str, Any]:

@@ -20,11 +20,12 @@ def with_implied_options(
     """Returns the `given` options, with those that their task and generation config add."""
     settings = {} if given.get("task") is None else dict(generation.task(str(given["task"])))
     settings |= settings_in(given.get("generation_config"))
-    implied = {name: settings[name] for name in ("prefix", "num_beams") if settings.get(name)}
+    names = ("num_beams", "num_return_sequences")
+    implied = {name: settings[name] for name in names if settings.get(name)}
+    if "prefix" in settings:  # Even an empty one replaces the checkpoint's default.
+        implied["prefix"] = settings["prefix"]
     if settings.get("do_sample"):
         implied["temperature"] = settings.get("temperature", generation.temperature)
-    if settings.get("num_return_sequences"):
-        implied["num_return_sequences"] = settings["num_return_sequences"]
     # A method that the user asks for by an option replaces the one in the settings.
     if "temperature" in kind.SET_BY_A_TASK:
         if any(given.get(name) for name in ("temperature", "top_k", "top_p")):

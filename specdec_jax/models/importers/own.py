@@ -8,6 +8,7 @@ import numpy as np
 import safetensors.numpy
 
 from specdec_jax.errors import explained
+from specdec_jax.files.encoding import read_json
 from specdec_jax.files.paths import Path, write_whole
 from specdec_jax.files.stored import check_version, write_record
 from specdec_jax.models.builder import Fetch, named_weights
@@ -27,6 +28,7 @@ from specdec_jax.text.tokenizer import Tokenizer
 
 FAMILY = "specdec"
 FORMAT_VERSION = 1
+_TOKENIZER_CONFIG = "tokenizer_config.json"
 
 
 def config_from(fields: dict[str, Any]) -> ModelConfig:
@@ -73,11 +75,17 @@ def save_model(
     config: dict[str, Any],
     tensors: dict[str, np.ndarray],
     tokenizer: Tokenizer,
+    tokenizer_changes: dict[str, Any],
     generation: dict[str, Any],
 ) -> None:
     """Writes a checkpoint. config.json is written last, so a folder that has it is complete."""
     write_whole(folder / "model.safetensors", safetensors.numpy.save(tensors, {"format": "pt"}))
     for name, path in tokenizer.files.items():
-        write_whole(folder / name, path.read_bytes())
+        if not (tokenizer_changes and name == _TOKENIZER_CONFIG):
+            write_whole(folder / name, path.read_bytes())
+    if tokenizer_changes:
+        stored = tokenizer.files.get(_TOKENIZER_CONFIG)
+        settings = (read_json(stored) if stored else {}) | tokenizer_changes
+        write_whole(folder / _TOKENIZER_CONFIG, json.dumps(settings, indent=2).encode())
     write_whole(folder / "generation_config.json", json.dumps(generation, indent=2).encode())
     write_record(folder / "config.json", FORMAT_VERSION, config)

@@ -8,8 +8,8 @@ import json
 import math
 import shutil
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
-from typing import IO, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import IO, Any, NamedTuple
 
 from specdec_jax.drafters.kinds import recorded_width
 from specdec_jax.errors import option, require
@@ -28,7 +28,8 @@ from specdec_jax.training.claim import claimed
 from specdec_jax.training.data.sample import Spool, affordable
 from specdec_jax.training.data.shards import Shard, write_shard
 from specdec_jax.training.data.teacher import Teacher
-from specdec_jax.training.migrations import recorded_source_limit
+from specdec_jax.training.migrations import recorded_source_limit, stripped
+from specdec_jax.training.prefix import source_encoder, with_prefix
 from specdec_jax.training.records import DATA, RUN, Manifest, shard_path
 
 # A shard closes at this many source tokens: for t5-small, 2,000 sentences and 200 MB.
@@ -43,6 +44,19 @@ class _Window(NamedTuple):
     number: int
     missing: bool  # Whether the shard has yet to be written.
     sources: list[list[int]]
+
+
+class _Digest:
+    """A digest of the sources' ids, by which a record knows its input."""
+
+    def __init__(self) -> None:
+        self._hash = hashlib.sha256()
+
+    def add(self, source: Sequence[int]) -> None:
+        self._hash.update(json.dumps(source).encode())
+
+    def __str__(self) -> str:
+        return self._hash.hexdigest()[:16]
 
 
 @dataclasses.dataclass
@@ -67,12 +81,19 @@ def distill(
 
     With a `deadline` by `time.monotonic`, new data is of as large a sample as can be done by then.
     """
+    config = with_prefix(config, model, records.recorded(folder, DATA))
     options = _options(config, model, folder)
-    encoder = SourceEncoder(model, options)
+    encoder = source_encoder(model, options)
     say("reading and checking the input")
     # The whole input is checked before hours go into it, and standard input can be read only once.
     with claimed(folder, DATA), tempfile.TemporaryFile("w+") as file:
-        spool, earlier = Spool(_checked(examples, encoder), file), records.recorded(folder, DATA)
+        spool = Spool((each for each in examples if str(each.source).strip()), file)
+        earlier = records.recorded(folder, DATA)
+        spool.strips = _began_stripped(
+            earlier or records.recorded(config.output, RUN), spool, encoder
+        )
+        for example in spool.sample(None):
+            encoder.check_length(example)
         width = _stored_width(config, model, folder)
 
         def teacher_for(width: int) -> Teacher:
@@ -134,12 +155,14 @@ def _stored_width(config: DistillConfig, model: Pretrained, folder: Path) -> int
     return width if states == "stored" else 0
 
 
-def _checked(examples: Iterable[Example], encoder: SourceEncoder) -> Iterator[Example]:
-    """Leaves out empty sources, and refuses any that is too long."""
-    for example in examples:
-        if example.source:
-            encoder.check_length(example)
-            yield example
+def _began_stripped(record: dict[str, Any], spool: Spool, encoder: SourceEncoder) -> bool:
+    """Returns whether the record is of these sources without the white space at their ends."""
+    if not record or all(each.source == str(each.source).strip() for each in spool.sample(None)):
+        return False
+    digest = _Digest()
+    for example in stripped(spool.sample(record.get("sample"))):
+        digest.add(encoder.encode(example).ids)
+    return str(digest) == record.get("input")
 
 
 def _options(config: DistillConfig, model: Pretrained, folder: Path) -> DecodeOptions:
@@ -212,11 +235,11 @@ def _survey(
     sources: Iterable[tuple[int, ...]], folder: Path, rules: Rules, spool: IO[str]
 ) -> _Survey:
     """Counts the input, and writes its windows to `spool`."""
-    survey, digest = _Survey(), hashlib.sha256()
+    survey, digest = _Survey(), _Digest()
 
     def digested() -> Iterator[tuple[int, ...]]:
         for source in sources:
-            digest.update(json.dumps(source).encode())
+            digest.add(source)
             yield source
 
     for window in _windows(digested()):
@@ -230,7 +253,7 @@ def _survey(
             survey.missing_vectors += sum(n + 2 * min(n, rules.cap(n)) for n in map(len, window))
         survey.lines += len(window)
         survey.shards += 1
-    survey.digest = digest.hexdigest()[:16]
+    survey.digest = str(digest)
     return survey
 
 

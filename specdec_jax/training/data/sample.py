@@ -10,6 +10,7 @@ from specdec_jax.files.examples import Example
 from specdec_jax.runtime import hosts
 from specdec_jax.runtime.progress import say
 from specdec_jax.training.data.teacher import Teacher
+from specdec_jax.training.migrations import stripped
 
 _TIMED_BATCHES = 4  # The rate of distilling is measured on this many batches.
 _SMALL_INPUT = 8  # An input of up to this many times that size is distilled whole, with no timing.
@@ -21,6 +22,7 @@ class Spool:
     def __init__(self, examples: Iterable[Example], file: IO[str]):
         self._file = file
         self.count = 0
+        self.strips = False  # This is set for data that an earlier release began.
         for example in examples:
             print(json.dumps([example.source, example.place]), file=file)
             self.count += 1
@@ -31,9 +33,10 @@ class Spool:
         if size is not None:
             chosen = set(random.Random(0).sample(range(self.count), min(size, self.count)))
         self._file.seek(0)
-        return (
+        examples = (
             Example(*json.loads(line)) for number, line in enumerate(self._file) if number in chosen
         )
+        return stripped(examples) if self.strips else examples
 
 
 def affordable(

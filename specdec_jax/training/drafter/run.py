@@ -33,7 +33,8 @@ from specdec_jax.training.drafter.adapt import adapted_network, choose_start
 from specdec_jax.training.drafter.best import BestDrafter
 from specdec_jax.training.drafter.speed import Speed, speed_over_copy
 from specdec_jax.training.migrations import upgrade_tree_run
-from specdec_jax.training.records import OWN_DATA, RUN, Manifest
+from specdec_jax.training.prefix import with_prefix
+from specdec_jax.training.records import DATA, OWN_DATA, RUN, Manifest
 from specdec_jax.training.trainer import fit
 from specdec_jax.training.update import Loss, Updater
 
@@ -56,6 +57,7 @@ def train_drafter(config: DrafterConfig, given: Collection[str], started: float)
     )
     model = Pretrained.load(config.model, config.loading, bulk=True)
     module_of(config.kind, "training").check_model(model.config)
+    config = with_prefix(config, model, earlier or records.recorded(folder / OWN_DATA, DATA))
     verifier, start_folder = model.verifier, None
     if not resuming:
         config, start_folder = choose_start(config, {*given, *earlier}, model)

@@ -31,6 +31,8 @@ class VerifierConfig(TrainConfig):
     """The output to learn for each line of --input."""
     target_field: str | None = None
     """Take that output under this key of --target, or of --input if there is no --target."""
+    allow_unknown_tokens: bool = False
+    """Fine-tune even if many targets have characters that the model's vocabulary lacks."""
     vocab_size: Annotated[int, Range(258, 2**20)] = 32768
     """The size of the subword vocabulary, learned from both sides. 258 holds only the bytes."""
     width: Annotated[int, WIDTHS] = 512

@@ -126,6 +126,10 @@ class BestVerifier:
             self._generation = export.generation_config_of(original, changes)
         else:
             self._generation = generation.changes_from(None)
+        self._prefix, self._languages = (
+            config.prefix,
+            conventions.tokenizer.language_settings(config),
+        )
         saved = self._folder / "config.json"
         self.best: float = read_json(saved)["held_out_loss"] if saved.exists() else math.inf
 
@@ -138,10 +142,13 @@ class BestVerifier:
             weights, config = own.export_weights(model), own.description(model.config, tokenizer)
 
             def save() -> None:
-                original, loss = self._original, {"held_out_loss": fit.loss}
+                original = self._original
                 described = export.model_config_of(original) if original else config
                 tensors = export.tensors_of(weights, original) if original else weights
-                own.save_model(self._folder, described | loss, tensors, tokenizer, self._generation)
+                described |= {"prefix": self._prefix or None, "held_out_loss": fit.loss}
+                own.save_model(
+                    self._folder, described, tensors, tokenizer, self._languages, self._generation
+                )
 
             hosts.once(save)
         return fit

@@ -1,10 +1,11 @@
 """Parallel text for a verifier: its pairs, the vocabulary learned from them, and their shards."""
 
+import dataclasses
 import hashlib
 import itertools
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 import tokenizers
@@ -18,10 +19,11 @@ from specdec_jax.models.importers.checkpoint import Checkpoint
 from specdec_jax.models.importers.families import load_tokenizer
 from specdec_jax.options.text_list import rows_of
 from specdec_jax.runtime.pretrained import Conventions
-from specdec_jax.runtime.sources import SourceEncoder
 from specdec_jax.text import unknown
 from specdec_jax.text.tokenizer import Tokenizer
 from specdec_jax.training.data.shards import Sentence, Shard, write_shard
+from specdec_jax.training.migrations import stripped
+from specdec_jax.training.prefix import source_encoder
 from specdec_jax.training.records import Manifest, shard_path
 from specdec_jax.training.verifier.config import VerifierConfig
 
@@ -29,17 +31,30 @@ START, END = 0, 1  # These are the ids of the start and end tokens in a learned 
 _SHARD_LINES = 4096
 
 
-def pairs(config: VerifierConfig) -> Iterator[Example]:
-    """Returns each source with its target, without the pairs that have a blank side."""
-    if config.distilled:
-        return _distilled_pairs(config.distilled)
+@dataclasses.dataclass(frozen=True)
+class Pairs:
+    """Each source with its target, without the pairs that have a blank side."""
+
+    config: VerifierConfig
+    strips_sources: bool = False  # This is set for a run that an earlier release began.
+
+    def __iter__(self) -> Iterator[Example]:
+        config = self.config
+        pairs = _distilled_pairs(config.distilled) if config.distilled else _given_pairs(config)
+        return stripped(pairs) if self.strips_sources else pairs
+
+
+def _given_pairs(config: VerifierConfig) -> Iterator[Example]:
     sources = config.rows
     targets = rows_of(config.target or config.input, config.target_field, "target_field")
     require(
         sources.repeatable and targets.repeatable,
         "a verifier reads its text more than once, so give --input and --target as files",
     )
-    return (pair for pair in rows.pairs(sources, targets) if pair.source and pair.target)
+    for pair in rows.pairs(sources, targets):
+        target = str(pair.target).strip()
+        if str(pair.source).strip() and target:
+            yield dataclasses.replace(pair, target=target)
 
 
 def distilled_tokenizer(folder: Path) -> tuple[Tokenizer, str]:
@@ -63,23 +78,23 @@ def _distilled_pairs(folder: Path) -> Iterator[Example]:
     """
     tokenizer, prefix = distilled_tokenizer(folder)
     for number, (source_ids, output_ids) in enumerate(distilled_ids(folder), 1):
-        source = tokenizer.decode_source(source_ids).removeprefix(prefix).strip()
+        source = tokenizer.decode_source(source_ids).removeprefix(prefix)
         output = tokenizer.decode(output_ids).strip()
         if source.replace(unknown.MARK, "").strip() and output.replace(unknown.MARK, "").strip():
             yield Example(source, f"{folder}, sentence {number}", output)
 
 
-def survey(config: VerifierConfig) -> tuple[str, int]:
+def survey(pairs: Iterable[Example]) -> tuple[str, int]:
     """Returns a digest of the pairs, and the number of shards that they fill."""
     digest, count = hashlib.sha256(), 0
-    for pair in pairs(config):
+    for pair in pairs:
         digest.update(json.dumps([pair.source, pair.target]).encode())
         count += 1
     require(count >= 2, f"training needs at least 2 pairs of lines, and got {count}")
     return digest.hexdigest()[:16], math.ceil(count / _SHARD_LINES)
 
 
-def learn_vocabulary(config: VerifierConfig, path: Path) -> None:
+def learn_vocabulary(config: VerifierConfig, pairs: Iterable[Example], path: Path) -> None:
     """Learns byte-level BPE over both sides, so that no character is unknown, and saves it."""
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE())
     tokenizer.normalizer = normalizers.NFC()
@@ -92,16 +107,18 @@ def learn_vocabulary(config: VerifierConfig, path: Path) -> None:
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
         show_progress=False,
     )
-    texts = (text for pair in pairs(config) for text in (pair.source, pair.target))
+    texts = (text for pair in pairs for text in (pair.source, pair.target))
     tokenizer.train_from_iterator(texts, trainer)
     write_whole(path, tokenizer.to_str().encode())
 
 
-def write_shards(config: VerifierConfig, model: Conventions, folder: Path) -> None:
+def write_shards(
+    config: VerifierConfig, pairs: Iterable[Example], model: Conventions, folder: Path
+) -> None:
     options, tokenizer = config.decoding, model.tokenizer
-    rules, encode = model.rules(options), SourceEncoder(model, options).encode
+    rules, encode = model.rules(options), source_encoder(model, options).encode
     frame = model.target_frame(rules)
-    texts, cut, longest = pairs(config), 0, max(rules.max_new_tokens, rules.longest_output)
+    texts, cut, longest = iter(pairs), 0, max(rules.max_new_tokens, rules.longest_output)
     for number in itertools.count():
         part = list(itertools.islice(texts, _SHARD_LINES))
         if not part:

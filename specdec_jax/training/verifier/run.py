@@ -21,11 +21,13 @@ from specdec_jax.training.checkpoints import has_checkpoint
 from specdec_jax.training.data.corpus import Corpus
 from specdec_jax.training.data.stream import Stream
 from specdec_jax.training.migrations import is_old_run_on
+from specdec_jax.training.prefix import with_prefix
 from specdec_jax.training.records import RUN, shard_path
 from specdec_jax.training.trainer import fit
 from specdec_jax.training.update import Updater
 from specdec_jax.training.verifier import pairs
 from specdec_jax.training.verifier.config import VerifierConfig
+from specdec_jax.training.verifier.lost_characters import check_targets
 from specdec_jax.training.verifier.model import (
     VOCAB_MULTIPLE,
     BestVerifier,
@@ -47,28 +49,29 @@ def train_verifier(config: VerifierConfig, started: float) -> str:
     )
     limit_threads(config.threads)
     layout = Layout(make_mesh(config.mesh), over_data=config.shard_weights)
-    digest, shards = pairs.survey(config)
-    if not (config.distilled and is_old_run_on(folder / RUN.file, config.distilled)):
-        records.check(folder, RUN, {"input": digest})
+    earlier = records.recorded(folder, RUN)
+    text, digest, shards = _text(config, earlier.get("input"))
     records.check(folder, RUN, config.settings)
-    settings = config.settings | {"input": digest}
     keep_compiled_code()
     warn_of_idle_accelerator()
     checkpoint = Checkpoint(config.model) if config.model else None
-    conventions, fetch = Conventions.read(checkpoint) if checkpoint else _new(config, settings)
+    conventions, fetch = Conventions.read(checkpoint) if checkpoint else _new(config, text, digest)
+    config = with_prefix(config, conventions, earlier)
+    if checkpoint and not earlier:
+        check_targets(config, text, conventions.tokenizer)
     start_token = conventions.rules(config.decoding).start_token
     build = Builder(
         fetch, XlaKernels(), "float32", layout, VOCAB_MULTIPLE, is_large(conventions.config)
     )
     model, identity = build_model(build, conventions.config)
     records.check(folder, RUN, vars(identity))
-    settings |= vars(identity)
+    settings = config.settings | {"input": digest} | vars(identity)
 
     def prepare() -> None:
         records.write(folder, RUN, settings)
         data.mkdir(exist_ok=True)
         if not all(path.exists() for path in paths):
-            pairs.write_shards(config, conventions, data)
+            pairs.write_shards(config, text, conventions, data)
 
     paths = [shard_path(data, number) for number in range(shards)]
     hosts.once(prepare)
@@ -90,14 +93,27 @@ def train_verifier(config: VerifierConfig, started: float) -> str:
     return "\n".join(lines)
 
 
-def _new(config: VerifierConfig, settings: dict[str, object]) -> tuple[Conventions, Fetch]:
+def _text(config: VerifierConfig, recorded_digest: str | None) -> tuple[pairs.Pairs, str, int]:
+    """Returns the pairs as the run began to read them, their digest, and their count of shards."""
+    text = pairs.Pairs(config)
+    digest, shards = pairs.survey(text)
+    if recorded_digest in (None, digest):
+        return text, digest, shards
+    text = pairs.Pairs(config, strips_sources=True)
+    digest, shards = pairs.survey(text)
+    if not (config.distilled and is_old_run_on(config.output / RUN.file, config.distilled)):
+        records.check(config.output, RUN, {"input": digest})
+    return text, digest, shards
+
+
+def _new(config: VerifierConfig, text: pairs.Pairs, digest: str) -> tuple[Conventions, Fetch]:
     """Learns a vocabulary unless the run has one, and returns a new model's config and weights."""
     folder = config.output
 
     def learn() -> None:
         if not (folder / "tokenizer.json").exists():
-            records.write(folder, RUN, settings)
-            pairs.learn_vocabulary(config, folder / "tokenizer.json")
+            records.write(folder, RUN, config.settings | {"input": digest})
+            pairs.learn_vocabulary(config, text, folder / "tokenizer.json")
 
     hosts.once(learn)
     tokenizer = Tokenizer(str(folder), "", {"tokenizer.json": folder / "tokenizer.json"}.get)
