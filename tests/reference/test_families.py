@@ -11,7 +11,7 @@ import pytest
 import sentencepiece
 import tiny
 
-from specdec_jax import SpecDec, SpecDecError
+from specdec_jax import SpecDec, SpecDecError, train
 from specdec_jax.drafters.copy import source_as_drafts
 from specdec_jax.runtime.batching import pad_sources
 
@@ -166,6 +166,24 @@ def test_a_forced_language_token(tmp_path, family, kind, settings, source, targe
         loaded.generate("a", target_lang=f"{target}.")
     with pytest.warns(UserWarning, match="give `target_lang`"):
         loaded.generate([])
+
+
+@pytest.mark.parametrize(
+    ("kind", "source", "target"), [("Nllb", "deu_Latn", "fra_Latn"), ("M2M100", "de", "fr")]
+)
+def test_transformers_takes_the_languages_of_fine_tuning(tmp_path, kind, source, target):
+    import transformers
+
+    tokenizer = m2m100(tmp_path) if kind == "M2M100" else of_json(kind, tmp_path)
+    saved(tmp_path, "m2m_100", tokenizer, **SHAPE)
+    tuned, ours = tmp_path / "tuned/model", {"source_lang": source, "target_lang": target}
+    ours |= {"input": ENGLISH, "target": FRENCH, "truncate": True, "steps": 1}
+    train(kind="verifier", model=tmp_path / "model", output=tuned, **ours)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tuned)
+    model = transformers.AutoModelForSeq2SeqLM.from_pretrained(tuned)
+    assert (tokenizer.src_lang, tokenizer.tgt_lang) == (source, target)
+    assert target in tokenizer.convert_ids_to_tokens(model.generation_config.forced_bos_token_id)
+    assert_same(tuned.parent, model, tokenizer, {})
 
 
 def test_mt5(tmp_path):
