@@ -4,11 +4,12 @@ import dataclasses
 import functools
 import hashlib
 import json
+import operator
 import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from specdec_jax.errors import flag, nearest, option, require
+from specdec_jax.errors import explained, flag, nearest, option, require, shown
 from specdec_jax.files.encoding import check_text
 from specdec_jax.options.decoding import TaskOptions
 from specdec_jax.text import languages
@@ -24,6 +25,8 @@ _TIGHTENED = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're
 # This matches the end of a text that later tokens may still change: half a character, or the start
 # of one of the patterns above.
 _MAY_CHANGE = re.compile("(\N{REPLACEMENT CHARACTER}| n'?| '[vr]?| )+$")
+_LABEL_PADDING = -100  # transformers pads labels with this.
+_MAX_TOKEN_ID = 2**32 - 1  # The `tokenizers` library takes no larger one.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,6 +63,9 @@ class Tokenizer:
         # Marian's config names the one language that it reads.
         named = files.config.get("src_lang") or files.config.get("source_lang")
         self._source_language = named if isinstance(named, str) else None
+        # Where the target's token leads the source, no generation setting can hold its default.
+        leads_source = self.languages and self.languages.target == "source"
+        self._target_language = files.config.get("tgt_lang") if leads_source else None
 
     @property
     def size(self) -> int:
@@ -113,9 +119,14 @@ class Tokenizer:
                 languages.iso_code(task.source_lang),
                 f"--source-lang takes a code such as de or deu_Latn, not {task.source_lang!r}",
             )
-        if task.target_lang:
-            return [self.language(task.target_lang, "target_lang")], self._source.frame[1]
+        if target := task.target_lang or self._target_language:
+            return [self.language(target, "target_lang")], self._source.frame[1]
         return self._source.frame
+
+    def language_settings(self, task: TaskOptions) -> dict[str, str]:
+        """Returns the settings of tokenizer_config.json that make these languages the defaults."""
+        codes = {"src_lang": task.source_lang, "tgt_lang": task.target_lang}
+        return {name: code for name, code in codes.items() if code}
 
     def encode(self, text: str) -> list[int]:
         """Returns a source text's ids, with the special tokens that the model expects around it."""
@@ -123,10 +134,22 @@ class Tokenizer:
 
     def encode_source(self, text: str, limit: int, frame: Frame | None = None) -> Encoded:
         """Returns at most `limit` ids. A text that is cut keeps its special tokens."""
-        return self._framed(self._source, text, limit, frame or self._source.frame)
+        before, after = frame or self._source.frame
+        if self._target_language and self._begins_with_language(text):
+            default = self.language(self._target_language, "target_lang")
+            before = [token for token in before if token != default]
+        return self._framed(self._source, text, limit, (before, after))
+
+    def _begins_with_language(self, text: str) -> bool:
+        return text.startswith(tuple(map(self._source.piece, self._language_tokens.values())))
 
     def encode_target(self, text: str, limit: int, frame: Frame) -> Encoded:
         return self._framed(self._target, text, limit, frame)
+
+    def lost_in_target(self, text: str) -> str:
+        """Returns the characters of a target that become the unknown token."""
+        lost = "".join(_unknown_texts(self._target, self._target.split(text)))
+        return "".join(lost.replace(self._target.unknown, "").split())
 
     def splitter(self, language: str | None, prefixes: Iterable[str] = ()) -> SentenceSplitter:
         """Returns a sentence splitter for this language, or else for the tokenizer's own.
@@ -157,28 +180,34 @@ class Tokenizer:
         return [ids.get(self._source.piece(token), -1) for token in range(size)]
 
     def decode(
-        self, ids: Sequence[int], source: str = "", keep_special: bool = False, typed: str = ""
+        self,
+        ids: Sequence[int],
+        source: str = "",
+        keep_special: bool = False,
+        typed: str = "",
+        bad_words: Sequence[str] = (),
     ) -> str:
         """Returns the output's text. Its unknown characters are taken from `source`, or marked.
 
         `typed` is the target prefix or the scored target that `ids` start with. It is kept as it
-        was typed, even where the vocabulary lacks or normalises its characters.
+        was typed, even where the vocabulary lacks or normalises its characters. Characters that
+        would complete one of the `bad_words` are marked, and the padding of labels is left out.
         """
         start, rest = self._typed_and_rest(ids, typed, keep_special)
         text = start + self._cleaned(rest)
-        return fill_gaps(text, *self._gaps_in(source)) if GAP in text else text
+        return fill_gaps(text, *self._gaps_in(source), bad_words) if GAP in text else text
 
     def _typed_and_rest(
         self, ids: Sequence[int], typed: str, keep_special: bool
     ) -> tuple[str, str]:
         """Returns the text up to the end of what was typed, and the decoded text after that."""
-        target, typed = self._target, typed.strip()
+        target, typed, ids = self._target, typed.strip(), _checked(ids)
         text = target.decode(ids, GAP, keep_special)
         if not typed:
             return "", text
         # A forced token, such as the language's, may come before the typed ones.
         typed_ids = target.encode(typed)
-        places = (n for n in range(len(ids) + 1) if list(ids[n : n + len(typed_ids)]) == typed_ids)
+        places = (n for n in range(len(ids) + 1) if ids[n : n + len(typed_ids)] == typed_ids)
         if (first := next(places, None)) is None:
             return "", text
         forced = target.decode(ids[:first], GAP, keep_special)
@@ -194,10 +223,10 @@ class Tokenizer:
 
     def decode_known(self, ids: Sequence[int]) -> str:
         """Returns the text of the known tokens alone, with their spaces as they are."""
-        return self._target.decode(ids, gap="")
+        return self._target.decode(_checked(ids), gap="")
 
     def decode_source(self, ids: Sequence[int]) -> str:
-        return fill_gaps(self._source.decode(ids))
+        return fill_gaps(self._source.decode(_checked(ids)))
 
     def _cleaned(self, text: str) -> str:
         for spaced in _TIGHTENED if self._cleans_spaces else ():
@@ -207,8 +236,7 @@ class Tokenizer:
     def _gaps_in(self, source: str) -> tuple[str, list[str]]:
         """Returns the source with a GAP for each unknown token, and the text that each replaced."""
         vocabulary, tokens = self._source, self._source.split(source)
-        lost = [text for token, text in tokens if vocabulary.piece(token) == vocabulary.unknown]
-        return vocabulary.decode([token for token, _ in tokens]), lost
+        return vocabulary.decode([token for token, _ in tokens]), _unknown_texts(vocabulary, tokens)
 
     def whole_characters(self, ids: Sequence[int]) -> str:
         """Returns the tokens' text, without a last character whose bytes have not all come."""
@@ -220,6 +248,7 @@ class Tokenizer:
         source: str = "",
         keep_special: bool = False,
         typed: str = "",
+        bad_words: Sequence[str] = (),
     ) -> Iterator[str]:
         """Yields the new text of each in a series of growing outputs. It joins to `decode`'s."""
         ids: Sequence[int] = ()
@@ -232,11 +261,29 @@ class Tokenizer:
             if piece := fill_gaps(start + self._cleaned(text))[given:]:
                 given += len(piece)
                 yield piece
-        if rest := self.decode(ids, source, keep_special, typed)[given:]:
+        if rest := self.decode(ids, source, keep_special, typed, bad_words)[given:]:
             yield rest
 
     def is_special(self, token: int) -> bool:
         return self.piece(token) in self._target.special
 
     def piece(self, token: int) -> str:
-        return self._target.piece(token)
+        return "".join(map(self._target.piece, _checked([token])))
+
+
+def _unknown_texts(vocabulary: Vocabulary, tokens: list[tuple[int, str]]) -> list[str]:
+    return [text for token, text in tokens if vocabulary.piece(token) == vocabulary.unknown]
+
+
+def _checked(ids: Sequence[int]) -> list[int]:
+    """Returns the ids of a list or an array as Python's integers, without the padding of labels."""
+    with explained("the tokenizer decodes one sequence of whole numbers at a time"):
+        tokens = list(map(operator.index, ids.tolist() if hasattr(ids, "tolist") else ids))
+    tokens = [token for token in tokens if token != _LABEL_PADDING]
+    for token in (min(tokens, default=0), max(tokens, default=0)):
+        require(
+            0 <= token <= _MAX_TOKEN_ID,
+            f"{shown(token)} is not a token id; ids are from 0 to the vocabulary's size, "
+            f"and only {_LABEL_PADDING} is taken as padding",
+        )
+    return tokens

@@ -9,9 +9,12 @@ from typing import Any
 import numpy as np
 
 from specdec_jax.errors import explained, require, shown, warn
+from specdec_jax.files.examples import TokenIds
 from specdec_jax.models.importers.checkpoint import Checkpoint
 from specdec_jax.models.importers.unsupported_settings import UNSUPPORTED, unsupported_in
 from specdec_jax.options.decoding import MAX_COUNT, MAX_NEW_TOKENS, MAX_NGRAM_SIZE, TaskOptions
+from specdec_jax.options.not_given import NotGiven
+from specdec_jax.text.words import begins_with
 
 # These are the numbers that we read, each with its type and its bounds.
 _NUMBERS: dict[str, tuple[type, float, float]] = {
@@ -36,12 +39,15 @@ _TOKEN_LISTS = (
     "begin_suppress_tokens",
 )
 
+# These fields of `GenerationConfig` are not copied from the settings of the same name.
+_OWN_FIELDS = ("tasks", "unsupported", "default_prefix")
+
 # These change no token that a job writes, so they only get a warning. Each has its neutral value.
 _NOT_APPLIED = {"max_time": None, "num_return_sequences": 1, "remove_invalid_values": False}
 # We apply these settings, or they leave the output alone. A warning names any other.
 _UNDERSTOOD = re.compile(
     r"(max|min)_(length|new_tokens)|.*_token_id|(begin_)?suppress_tokens|no_repeat_ngram_size"
-    r"|force_bos_token_to_be_generated|bad_words_ids"
+    r"|force_bos_token_to_be_generated|bad_words_ids|prefix"
     r"|repetition_penalty|_.*|transformers_version|.*cache.*|output_.*|return_.*|.*compile.*"
     r"|.*assistant.*|target_lookbehind|low_memory|renormalize_logits|early_stopping|length_penalty"
     r"|num_beams|do_sample|temperature|top_[kp]"
@@ -77,11 +83,24 @@ class GenerationConfig:
     """The settings that we cannot apply. A job whose output they would change is refused."""
     tasks: Mapping[str, Mapping[str, Any]] = dataclasses.field(default_factory=dict)
     """The `task_specific_params` of the model's config.json."""
+    # The folder of an unfinished `eval` is named by a digest of this class's repr.
+    default_prefix: str = dataclasses.field(default="", repr=False)
+    """The `prefix` of the model's config.json."""
 
     @property
     def task_prefixes(self) -> list[str]:
-        prefixes = (task.get("prefix") for task in self.tasks.values())
-        return [prefix for prefix in prefixes if isinstance(prefix, str)]
+        prefixes = [self.default_prefix, *(task.get("prefix") for task in self.tasks.values())]
+        return [prefix for prefix in prefixes if prefix and isinstance(prefix, str)]
+
+    def prefix_for(self, options: TaskOptions, source: str | TokenIds = "") -> str:
+        """Returns the text to put before a source: the options' prefix, or else the default.
+
+        Token ids do not get the default, nor does a text that already begins with it.
+        """
+        if not isinstance(options.prefix, NotGiven):
+            return options.prefix
+        lacks_it = isinstance(source, str) and not begins_with(source, self.default_prefix)
+        return self.default_prefix if lacks_it else ""
 
     def overridden(self, values: Mapping[str, Any]) -> "GenerationConfig":
         """Returns a copy with those of `values` that are settings and are not None."""
@@ -98,8 +117,7 @@ class GenerationConfig:
         """Returns this config, overridden by the user's task and then by their own config."""
         config = self
         if options.task is not None:
-            task = {key: value for key, value in self.task(options.task).items() if key != "prefix"}
-            config = config._with_settings(task, f"the task {options.task}")
+            config = config._with_settings(self.task(options.task), f"the task {options.task}")
         return config._with_settings(options.generation_settings, "generation_config")
 
     def _with_settings(self, settings: Mapping[str, Any], owner: str) -> "GenerationConfig":
@@ -144,7 +162,22 @@ def read_generation_config(checkpoint: Checkpoint) -> GenerationConfig:
     if ignored := _not_applied(stored):
         warn(f"these settings of {checkpoint.name} are not applied: {', '.join(ignored)}", 2)
     fields |= {"unsupported": unsupported_in(stored), "tasks": _tasks_of(checkpoint)}
+    fields["default_prefix"] = _default_prefix(checkpoint, stored)
     return GenerationConfig(0).overridden(fields)
+
+
+def _default_prefix(checkpoint: Checkpoint, settings: Mapping[str, Any]) -> str:
+    """Returns the checkpoint's prefix, unless it is only white space.
+
+    BART's summarizers have one space there. It names no task, and would make our ids differ from
+    those that transformers' tokenizer gives to `generate`.
+    """
+    prefix = checkpoint.config.get("prefix") or settings.get("prefix", "")
+    require(
+        isinstance(prefix, str),
+        f"{checkpoint.name} has prefix={shown(prefix)} in its config, which must be text",
+    )
+    return prefix if prefix.strip() else ""
 
 
 def _fields_of(settings: Mapping[str, Any], owner: str) -> dict[str, Any]:
@@ -166,7 +199,7 @@ def _fields_of(settings: Mapping[str, Any], owner: str) -> dict[str, Any]:
         listed = value if isinstance(value, list | tuple) else [value]
         return tuple(number(key, token, *_TOKEN) for token in listed)
 
-    fields = {key: value for key, value in settings.items() if key not in ("tasks", "unsupported")}
+    fields = {key: value for key, value in settings.items() if key not in _OWN_FIELDS}
     for key, value in settings.items():
         if key in _NUMBERS:
             fields[key] = number(key, value, *_NUMBERS[key])
@@ -196,12 +229,23 @@ def _not_applied(settings: Mapping[str, Any]) -> list[str]:
     return [
         f"{key}={value}"
         for key, value in sorted(settings.items())
-        if not (_UNDERSTOOD.fullmatch(key) or key in UNSUPPORTED) and value != _NOT_APPLIED.get(key)
+        if not _is_read(key) and value != _NOT_APPLIED.get(key)
     ]
+
+
+def _is_read(setting: str) -> bool:
+    return bool(_UNDERSTOOD.fullmatch(setting)) or setting in UNSUPPORTED
 
 
 def _tasks_of(checkpoint: Checkpoint) -> dict[str, Mapping[str, Any]]:
     tasks = checkpoint.config.get("task_specific_params")
     if not isinstance(tasks, dict):
         return {}
-    return {name: task for name, task in tasks.items() if isinstance(task, dict)}
+    # A task may repeat a setting of the model itself, as Pegasus's do with its number of positions.
+    # The weights fix those, so they have no effect in transformers either.
+    of_the_model = {key for key in checkpoint.config if not (_is_read(key) or key in _NOT_APPLIED)}
+    return {
+        name: {key: value for key, value in task.items() if key not in of_the_model}
+        for name, task in tasks.items()
+        if isinstance(task, dict)
+    }
