@@ -25,6 +25,7 @@ from specdec_jax.files.job_record import JobRecord
 from specdec_jax.files.lock import lock_file
 from specdec_jax.files.paths import Path, has_content, same_file
 from specdec_jax.files.rows import ParallelRows, Rows
+from specdec_jax.options.decoding import NO_TARGET_LANGUAGE
 from specdec_jax.result import Result, as_record, trace_of
 from specdec_jax.text.trace import open_page
 
@@ -74,11 +75,12 @@ def run(args: Arguments, targets: Rows | None = None) -> None:
         stack.enter_context(output)
         earlier = next(hosts.all_gather([output.earlier]))  # Only the first host has seen it.
         row_format = _format(args, earlier) if writes else "text"
+        args = _as_it_began(args, earlier)
         if earlier.trims_sources:
             source.trim_sources()
 
         # Making the job reads and checks the whole of a file, before any output is touched.
-        job = args.load_with(_drafter(args, earlier)).job(
+        job = args.load().job(
             args, source.check(), source.first(), scoring=bool(targets), resumable=bool(args.output)
         )
         require(
@@ -132,10 +134,15 @@ def _format(args: Arguments, earlier: JobRecord) -> str:
     return recorded or default_format(args.rows.suffix, args.output, args.has_scores)
 
 
-def _drafter(args: Arguments, earlier: JobRecord) -> str:
-    """A job that began with `copy` keeps it, even if `auto` would now take a bundled drafter."""
-    began_with_copy = (earlier.drafts or {}).get("drafter") == "copy"
-    return "copy" if args.drafter == "auto" and began_with_copy else args.drafter
+def _as_it_began(args: Arguments, earlier: JobRecord) -> Arguments:
+    """Fills in the flags that were left out as a resumed job had them, if defaults have changed."""
+    kept: dict[str, Any] = {}
+    if args.drafter == "auto" and (earlier.drafts or {}).get("drafter") == "copy":
+        kept["drafter"] = "copy"
+    if earlier.began_as <= 2:
+        kept["prefix"] = str(args.prefix)  # A checkpoint's own prefix was not added then.
+        kept["ignore_settings"] = (*args.ignore_settings, NO_TARGET_LANGUAGE)
+    return dataclasses.replace(args, **kept)
 
 
 def _settings(args: Arguments, job: "Job", row_format: str) -> dict[str, Any]:

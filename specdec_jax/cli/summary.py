@@ -73,6 +73,8 @@ class Summary:
 
     def _translates(self, source: str) -> bool:
         """Returns whether the task is plainly translation."""
-        is_asked = (self._args.prefix + source).lstrip().lower().startswith("translate ")
+        is_asked = (
+            self._job.encoder.text_of(Example(source, "")).lstrip().lower().startswith("translate ")
+        )
         is_translator = self._job.model.tokenizer.kind.translates
         return is_asked or is_translator or bool(self._args.target_lang)

@@ -14,7 +14,7 @@ from specdec_jax.files.examples import TokenIds
 
 # A `target` is a whole output, and a `target_prefix` is the start of one.
 Role = Literal["source", "target", "target_prefix"]
-_IGNORED_LABEL = -100
+LABEL_PADDING = -100  # transformers pads labels with this.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,14 +47,14 @@ def read_ids(
         all(map(_is_id, values)),
         f"{place} must hold token ids, which are whole numbers from 0, not {shown(values)}",
     )
-    ids = [int(token) for token in values if token != _IGNORED_LABEL]
+    ids = [int(token) for token in values if token != LABEL_PADDING]
     if mask is None:
         ids = _without_padding(ids, role, special)
     return tuple(ids if role == "source" else _as_output(ids, role, special))
 
 
 def _is_id(value: Any) -> bool:
-    return isinstance(value, numbers.Integral) and (int(value) >= 0 or value == _IGNORED_LABEL)
+    return isinstance(value, numbers.Integral) and (int(value) >= 0 or value == LABEL_PADDING)
 
 
 def _without_padding(ids: list[int], role: Role, special: SpecialTokens) -> list[int]:

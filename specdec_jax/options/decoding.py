@@ -21,6 +21,8 @@ MAX_BAD_WORDS = 10_000
 MAX_COUNT = 10**9  # This limits counts that cost no memory.
 MIN_TEMPERATURE = 1e-20  # A lower one means greedy decoding, since it could round to 0 in float32.
 _DEFAULT_TAU = 1.0
+# Among the settings to ignore, this lets a multilingual model decode with no target language.
+NO_TARGET_LANGUAGE = "target_lang"
 
 # These ranges also apply where a command takes several values of the option, or to training.
 BATCH_SIZES = Range(1, MAX_BATCH_SIZE)

@@ -20,18 +20,20 @@ def warnings_about(
     """
     has_drafter, trained_with = pairing.engine.drafter is not None, pairing.prefix
     warnings = options.unused(drafting=has_drafter)
-    is_in_the_source = trained_with and not options.prefix and first_source.startswith(trained_with)
+    prefix = model.generation.prefix_for(options)
+    is_in_the_source = trained_with and not prefix and first_source.startswith(trained_with)
     if options.num_beams > 1 and has_drafter and is_chosen:
         warnings.append("beam search uses no drafter")
-    elif trained_with not in (None, options.prefix) and not is_in_the_source:
+    elif trained_with not in (None, prefix) and not is_in_the_source:
         warnings.append(
             f"the drafter was trained with the prefix {trained_with!r}, "
-            f"and may guess badly with {options.prefix!r}"
+            f"and may guess badly with {prefix!r}"
         )
-    # A task's beams are used unless the user turns them off, so those need no warning.
     generation = model.generation_for(options)
     is_greedy = options.num_beams == 1 and not options.samples
-    if is_greedy and not options.task and (generation.num_beams > 1 or generation.do_sample):
+    # A task's own beams are used unless the user turns them off, so those need no warning.
+    has_own_beams = options.task and "num_beams" in model.generation.task(options.task)
+    if is_greedy and not has_own_beams and (generation.num_beams > 1 or generation.do_sample):
         beams = generation.num_beams
         asked_for = option("num_beams", beams) if beams > 1 else "--temperature"
         warnings.append(f"decoding is greedy, though {model.name} asks for {asked_for}")

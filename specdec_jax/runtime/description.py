@@ -18,6 +18,7 @@ _FREE_OPTIONS = {"batch_size", "truncate", "ignore_settings"}
 _DRAFT_OPTIONS = {"block_size", "tree_size"}
 # These settings of a checkpoint change no row. Those that choose a method do so through options.
 _FREE_SETTINGS = {"unsupported", "tasks", "num_beams", "do_sample", "pad_token_id"}
+_FREE_SETTINGS |= {"default_prefix"}  # The description has the prefix that is in effect.
 _FREE_CONFIG = re.compile(
     r"_.*|.*_version|.*dropout.*|.*dtype|use_cache|architectures|task_specific_params|held_out_loss"
 )
@@ -35,6 +36,7 @@ def describe(job: Job) -> dict[str, Any]:
     if not job.depends_on_drafts:
         names -= _DRAFT_OPTIONS
     description = {name: getattr(options, name) for name in sorted(names)}
+    description["prefix"] = model.generation.prefix_for(options)
     description |= {"dtype": model.loaded_as.dtype, "quantize": model.loaded_as.quantize}
     description["model"] = f"weights {model.identity.digest}"
     description["the checksum of the model's weights"] = model.checksum
@@ -44,7 +46,7 @@ def describe(job: Job) -> dict[str, Any]:
         if name not in _FREE_SETTINGS:
             description[f"the generation config's {_SPELLINGS.get(name, name)}"] = value
     settings = {field.name for field in dataclasses.fields(generation)}
-    settings |= {"max_length", "min_length"}
+    settings |= {"max_length", "min_length", "prefix"}
     description["the model's config.json"] = {
         name: value
         for name, value in model.stored_config.items()

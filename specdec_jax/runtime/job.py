@@ -156,7 +156,7 @@ class Job:
 
         source, typed = self.encoder.text_of(example), self._typed_target(example)
         return self.model.tokenizer.pieces_of(
-            growing_outputs(), source, options.keep_special_tokens, typed
+            growing_outputs(), source, options.keep_special_tokens, typed, options.bad_words
         )
 
     def tune(self) -> MeasuredCosts:
@@ -224,6 +224,7 @@ class Job:
         sources, requests = [self.encoder.encode(part) for part in parts], []
         for index, source in enumerate(sources):
             target = self._target_ids(example, source) if index == 0 else []
+            self.encoder.require_target_language(target[:2])
             for sample in range(self._samples):
                 seed = row_seed(number, [*source.ids, -sample] if sample else source.ids)
                 requests.append(Request((number, index, sample), source.ids, seed, target))
@@ -332,6 +333,7 @@ class Job:
                 source=self.encoder.text_of(part),
                 keep_special=options.keep_special_tokens,
                 typed=self._typed_target(entry.example) if index == 0 else "",
+                bad_words=options.bad_words,
             )
             texts.append(text.strip() if options.split else text)
         reasons = [

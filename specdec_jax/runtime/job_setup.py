@@ -49,7 +49,9 @@ def set_up_job(
         engine = drafters.for_sources([]).engine
         return Job(model, engine, options, policy, encoder, survey, scoring, resumable)
 
-    sources = [encoder.text_of(example) for example in survey.sample] or [options.prefix]
+    sources = [encoder.text_of(example) for example in survey.sample] or [
+        model.generation.prefix_for(options)
+    ]
     pairing = drafters.for_sources(sources)
     allowed = within_drafters_limit(options, pairing.engine.drafter, lenient=drafters.automatic)
     policy = model.policy(allowed, acceptance)

@@ -148,6 +148,8 @@ class Conventions:
     def special_tokens(self, options: DecodeOptions) -> SpecialTokens:
         """Returns the tokens that may stand around the ids that a caller gives."""
         rules, pad = self.rules(options), self.generation.pad_token_id
+        if pad is None:
+            pad = self.tokenizer.pad_token
         first = next(iter(self.target_frame(rules)[0]), None)
         return SpecialTokens(pad, rules.start_token, rules.end_tokens, first)
 

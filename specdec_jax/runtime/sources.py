@@ -1,14 +1,14 @@
 """Turns an example's source and target into token ids, within the model's limits."""
 
 import unicodedata
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
 from specdec_jax.errors import SpecDecError, option, require, warn
 from specdec_jax.files.examples import Example, TokenIds, is_blank
 from specdec_jax.functional.rules import Rules
-from specdec_jax.options.decoding import MAX_NEW_TOKENS, DecodeOptions
+from specdec_jax.options.decoding import MAX_NEW_TOKENS, NO_TARGET_LANGUAGE, DecodeOptions
 from specdec_jax.runtime.pretrained import Conventions, source_limit
 from specdec_jax.text.tokenizer import Encoded
 
@@ -24,11 +24,22 @@ class SourceEncoder:
         if options.split:
             prefixes = model.generation.task_prefixes
             self._splitter = tokenizer.splitter(options.source_lang, prefixes)
+        self._lacks_language = False
         if tokenizer.languages and tokenizer.languages.target != "source":
             tokens = getattr(model.generation_for(options), tokenizer.languages.target)
-            if not any(map(tokenizer.is_language, np.atleast_1d(tokens))):
-                advice = f"{model.name} writes many languages; give --target-lang"
-                warn(advice, stacklevel=3)
+            self._lacks_language = not any(map(tokenizer.is_language, np.atleast_1d(tokens)))
+
+    def require_target_language(self, target: Sequence[int] = ()) -> None:
+        """Refuses to let a multilingual model write whichever language it likes.
+
+        `target` is what the output is given to start with, which may name the language.
+        """
+        is_named = not self._lacks_language or any(map(self._model.tokenizer.is_language, target))
+        require(
+            is_named or NO_TARGET_LANGUAGE in self._options.ignore_settings,
+            f"{self._model.name} writes many languages; give --target-lang or, if it was trained "
+            f"to do without, {option('ignore_settings', [NO_TARGET_LANGUAGE])}",
+        )
 
     def split(self, example: Example) -> tuple[list[Example], list[str]]:
         """Returns the parts that are decoded each by itself, and the text around and between them.
@@ -45,7 +56,9 @@ class SourceEncoder:
         return [Example(text, place, prefix=example.prefix) for text in sentences], gaps
 
     def prefix_of(self, example: Example) -> str:
-        return self._options.prefix if example.prefix is None else example.prefix
+        if example.prefix is not None:
+            return example.prefix
+        return self._model.generation.prefix_for(self._options, example.source)
 
     def text_of(self, example: Example) -> str:
         """Returns the text that the model reads, with the prefix."""

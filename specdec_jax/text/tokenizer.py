@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from specdec_jax.errors import explained, flag, nearest, option, require, shown
 from specdec_jax.files.encoding import check_text
+from specdec_jax.files.token_ids import LABEL_PADDING
 from specdec_jax.options.decoding import TaskOptions
 from specdec_jax.text import languages
 from specdec_jax.text.bad_words import BannedWords, Speller
@@ -25,7 +26,6 @@ _TIGHTENED = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're
 # This matches the end of a text that later tokens may still change: half a character, or the start
 # of one of the patterns above.
 _MAY_CHANGE = re.compile("(\N{REPLACEMENT CHARACTER}| n'?| '[vr]?| )+$")
-_LABEL_PADDING = -100  # transformers pads labels with this.
 _MAX_TOKEN_ID = 2**32 - 1  # The `tokenizers` library takes no larger one.
 
 
@@ -52,6 +52,7 @@ class Tokenizer:
         files = TokenizerFiles(model, kind, find, {**KINDS, **(more_kinds or {})})
         self._source, self._target = files.vocabularies()
         self.kind, self.files, self._cleans_spaces = files.kind, files.used, files.cleans_spaces
+        self._pad_name = files.named("pad_token", "<pad>")
         self._keeps_end = files.config.get("truncation_side") == "left"
         self.languages = self.kind.languages
         if self.languages and self.languages.default:
@@ -70,6 +71,10 @@ class Tokenizer:
     @property
     def size(self) -> int:
         return len(self._target.ids)
+
+    @functools.cached_property
+    def pad_token(self) -> int | None:
+        return self._target.ids.get(self._pad_name)
 
     @functools.cached_property
     def digest(self) -> str:
@@ -279,11 +284,11 @@ def _checked(ids: Sequence[int]) -> list[int]:
     """Returns the ids of a list or an array as Python's integers, without the padding of labels."""
     with explained("the tokenizer decodes one sequence of whole numbers at a time"):
         tokens = list(map(operator.index, ids.tolist() if hasattr(ids, "tolist") else ids))
-    tokens = [token for token in tokens if token != _LABEL_PADDING]
+    tokens = [token for token in tokens if token != LABEL_PADDING]
     for token in (min(tokens, default=0), max(tokens, default=0)):
         require(
             0 <= token <= _MAX_TOKEN_ID,
             f"{shown(token)} is not a token id; ids are from 0 to the vocabulary's size, "
-            f"and only {_LABEL_PADDING} is taken as padding",
+            f"and only {LABEL_PADDING} is taken as padding",
         )
     return tokens

@@ -164,7 +164,7 @@ def test_a_forced_language_token(tmp_path, family, kind, settings, source, targe
     loaded = SpecDec.from_pretrained(tmp_path / "model")
     with pytest.raises(SpecDecError, match=f"the nearest is '{target}'"):
         loaded.generate("a", target_lang=f"{target}.")
-    with pytest.warns(UserWarning, match="give `target_lang`"):
+    with pytest.raises(SpecDecError, match="give `target_lang`"):
         loaded.generate([])
 
 

@@ -7,6 +7,7 @@ are its own.
 import concurrent.futures
 import contextlib
 import dataclasses
+import functools
 import json
 import math
 import multiprocessing
@@ -22,7 +23,7 @@ from typing import TYPE_CHECKING, Any
 from specdec_jax.errors import explained, require
 from specdec_jax.evaluation.bench.system import Run, System, peak_resident_bytes
 from specdec_jax.files.examples import Example
-from specdec_jax.options.decoding import DecodeOptions
+from specdec_jax.options.decoding import DecodeOptions, TaskOptions
 from specdec_jax.text.tokenizer import Tokenizer
 from specdec_jax.text.vocabulary import Frame
 
@@ -42,7 +43,7 @@ class PeerJob:
     model: str
     revision: str | None
     tokenizer: Tokenizer
-    prefix: str
+    prefix_for: Callable[[Any], str]  # It gives the text to put before a source.
     frame: Frame
     source_limit: int
     batch_size: int
@@ -77,7 +78,9 @@ class PeerJob:
             model=repository.id,
             revision=repository.revision,
             tokenizer=model.tokenizer,
-            prefix=options.prefix,
+            prefix_for=functools.partial(
+                model.generation.prefix_for, TaskOptions(prefix=options.prefix)
+            ),
             frame=model.tokenizer.frame(options),
             source_limit=limit,
             batch_size=options.batch_size or 1,
@@ -163,7 +166,7 @@ def _run(examples: list[Example]) -> Run:
     def batched(rows: Batch) -> list[Batch]:
         return [rows[first : first + size] for first in range(0, len(rows), size)]
 
-    texts = [f"{job.prefix}{example.source}" for example in examples]
+    texts = [f"{job.prefix_for(example.source)}{example.source}" for example in examples]
     sources = [tokenizer.encode_source(text, job.source_limit, job.frame).ids for text in texts]
     targets = [
         tokenizer.encode_target(str(example.target), sys.maxsize, job.target_frame).ids

@@ -1,6 +1,7 @@
 """The paper's table: each way of decoding, by quality and speed."""
 
 import dataclasses
+import functools
 import statistics
 import warnings
 from collections.abc import Callable, Sequence
@@ -143,7 +144,8 @@ def _ids_in_order(runs: list[Run], order: list[int]) -> list[list[int]]:
 
 def _texts(lineup: Lineup, sources: list[Example], outputs: list[list[int]]) -> Texts:
     job = lineup.job
-    return tuple(map(job.model.tokenizer.decode, outputs, map(job.encoder.text_of, sources)))
+    decode = functools.partial(job.model.tokenizer.decode, bad_words=job.options.bad_words)
+    return tuple(map(decode, outputs, map(job.encoder.text_of, sources)))
 
 
 def _outcome(

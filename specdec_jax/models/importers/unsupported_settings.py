@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from specdec_jax.errors import flag, option, require, shown
-from specdec_jax.options.decoding import DecodeOptions
+from specdec_jax.options.decoding import NO_TARGET_LANGUAGE, DecodeOptions
 
 
 class _Setting(NamedTuple):
@@ -57,7 +57,7 @@ def require_supported(model: str, settings: Mapping[str, Any], options: DecodeOp
     """Refuses a job whose output one of these settings would change, unless it is ignored."""
     for name in options.ignore_settings:
         require(
-            name in UNSUPPORTED,
+            name in UNSUPPORTED or name == NO_TARGET_LANGUAGE,
             f"{flag('ignore_settings')} does not take {name!r}; it takes {', '.join(UNSUPPORTED)}",
         )
     method = "greedy"

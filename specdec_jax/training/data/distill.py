@@ -89,6 +89,8 @@ def distill(
     with claimed(folder, DATA), tempfile.TemporaryFile("w+") as file:
         spool = Spool((each for each in examples if str(each.source).strip()), file)
         earlier = records.recorded(folder, DATA)
+        if not earlier:
+            encoder.require_target_language()
         spool.strips = _began_stripped(
             earlier or records.recorded(config.output, RUN), spool, encoder
         )

@@ -21,7 +21,7 @@ from specdec_jax.training.checkpoints import has_checkpoint
 from specdec_jax.training.data.corpus import Corpus
 from specdec_jax.training.data.stream import Stream
 from specdec_jax.training.migrations import is_old_run_on
-from specdec_jax.training.prefix import with_prefix
+from specdec_jax.training.prefix import source_encoder, with_prefix
 from specdec_jax.training.records import RUN, shard_path
 from specdec_jax.training.trainer import fit
 from specdec_jax.training.update import Updater
@@ -59,6 +59,7 @@ def train_verifier(config: VerifierConfig, started: float) -> str:
     config = with_prefix(config, conventions, earlier)
     if checkpoint and not earlier:
         check_targets(config, text, conventions.tokenizer)
+        source_encoder(conventions, config.decoding).require_target_language()
     start_token = conventions.rules(config.decoding).start_token
     build = Builder(
         fetch, XlaKernels(), "float32", layout, VOCAB_MULTIPLE, is_large(conventions.config)
