@@ -97,10 +97,6 @@ class DraftChooser:
             return ()
         return self._pilot.stop, self.switch_row
 
-    @property
-    def pilot_is_over(self) -> bool:
-        return len(self._seen) == len(self._pilot)
-
     def must_decide(self, row: int) -> bool:
         """Returns whether the choice must be made before this row can be decoded."""
         return not self.is_decided and row >= self.switch_row

@@ -89,7 +89,7 @@ class MeasuredCosts:
             milliseconds = row.milliseconds
             if self.skips_padding and not row.drafts.tree:
                 offered = min(row.offered_per_step * offered_factor, row.drafts.size)
-                milliseconds += (offered - row.offered_per_step) * self._milliseconds_for_a_draft()
+                milliseconds += (offered - row.offered_per_step) * self.milliseconds_for_a_draft()
             speedups[row.drafts] = tokens / max(milliseconds / greedy.milliseconds, 1.0)
         return speedups
 
@@ -98,7 +98,7 @@ class MeasuredCosts:
         fastest = max(speedups, key=speedups.__getitem__)
         return fastest if speedups[fastest] >= _LEAST_SPEEDUP else Drafts()
 
-    def _milliseconds_for_a_draft(self) -> float:
+    def milliseconds_for_a_draft(self) -> float:
         chains = [row for row in self.rows if not row.drafts.tree]
         longest = max(chains, key=lambda row: row.offered_per_step)
         extra = longest.milliseconds - self.rows[0].milliseconds

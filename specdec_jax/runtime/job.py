@@ -117,9 +117,9 @@ class Job:
                 yield from self._collect(device.results(), pending)
 
                 if window.examples and self.planner.chooser.must_decide(window.first):
-                    if not self.planner.chooser.pilot_is_over:
-                        device.start(self._schedule([], window.first, drain=True))
-                        yield from self._collect(device.results(), pending)
+                    device.start(self._schedule([], window.first, drain=True))
+                    yield from self._collect(device.results(), pending)
+                    self.scheduler.release()  # Tuning needs a batch of its own.
                     self._decide(window.first, time.monotonic() - compiled, compiled - began)
 
                 # A finished output leaves the batch when a new source takes its slot. If none

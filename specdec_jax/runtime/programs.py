@@ -1,12 +1,15 @@
 """Compiles functions of a verifier and a drafter for a mesh, and keeps the compiled programs."""
 
 import collections
+import ctypes
 import dataclasses
 import functools
+import gc
+import platform
 import threading
 import time
 import weakref
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Collection, Hashable
 from typing import Any
 
 import jax
@@ -55,11 +58,15 @@ class Programs:
         self.compiled = weakref.WeakValueDictionary[Hashable, Any]()
         self.compile_seconds = 0.0  # This includes tracing, and loading from the cache on disk.
 
-    def forget(self, keys: Iterable[Hashable]) -> None:
+    def forget(self, keys: Collection[Hashable]) -> None:
         """Frees some of the `compiled` programs. They are compiled again if they are needed."""
+        if not keys:
+            return
         with _KEEPING:
             for key in keys:
                 _kept.pop(key, None)
+        gc.collect()  # A program is in reference cycles.
+        _return_free_memory()
 
     def call(
         self,
@@ -103,6 +110,13 @@ def _keep(key: Hashable, program: Any) -> None:
             _kept.popitem(last=False)
     if is_full:  # A process that goes on compiling would also fill the cache folder.
         prune_cache()
+    _return_free_memory()
+
+
+def _return_free_memory() -> None:
+    """Gives the system what the compiler has freed. glibc would keep over 100 MB for each time."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _jitted(

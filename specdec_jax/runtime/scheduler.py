@@ -155,6 +155,10 @@ class Scheduler:
             kept = results, waiting
         return kept
 
+    def release(self) -> None:
+        """Frees the batch and its KV cache. Any sequence that is still in it is dropped."""
+        self._shape = self._batch = self._waiting = None
+
     def shape_for(self, source_bucket: int, plan: Plan) -> BatchShape:
         source_slots = max(source_bucket, SENTENCE_SLOTS)
         output_slots = bucket(self._policy.rules.cap(source_slots))

@@ -43,6 +43,7 @@ _FEWEST_OUTPUTS = 12  # Each trial finishes at least this many outputs, and at l
 _CLOSE = 0.8  # Drafts that reach this fraction of the best speed are timed a second time.
 # Larger drafts of one kind are tried until they fall below this fraction of that kind's best.
 _WORTH_GROWING = 0.95
+_CHEAP_DRAFT = 0.1  # A job tries trees only if one more draft costs less than this many steps.
 _MOST_REPEATS = 3  # Drafts whose cost contradicts another's are timed again, up to this often.
 
 
@@ -103,7 +104,7 @@ class Tuner:
         timed = {row.drafts: row for row in earlier.rows} if earlier else {}
         began, longest_trial, complete = time.monotonic(), 0.0, True
         cache_write = earlier.cache_write if earlier else self._fastest_cache_write(first)
-        for drafts in self._trials(first, timed):
+        for drafts in self._trials(first, timed, is_thorough=seconds == math.inf):
             elapsed = float(hosts.maximum(time.monotonic() - began))
             if len(timed) >= 2 and elapsed + longest_trial > seconds:
                 complete = False
@@ -130,7 +131,9 @@ class Tuner:
             return None
         return min(ways, key=lambda way: self._time(drafts, way).milliseconds)
 
-    def _trials(self, first: Drafts, timed: dict[Drafts, StepCost]) -> Iterator[Drafts]:
+    def _trials(
+        self, first: Drafts, timed: dict[Drafts, StepCost], is_thorough: bool
+    ) -> Iterator[Drafts]:
         """Yields the drafts to time. The caller adds each result to `timed` before the next."""
 
         def speed(drafts: Drafts) -> float:
@@ -146,6 +149,9 @@ class Tuner:
             trees = [Drafts(size, tree=True) for size in _TREE_SIZES]
             families.insert(0 if first.tree else len(families), trees)
         for family in families:
+            is_tree = any(drafts.tree for drafts in family)
+            if is_tree and not (is_thorough or first.tree or self._drafts_are_cheap(timed)):
+                continue
             best = 0.0
             for drafts in family:
                 if drafts not in timed:
@@ -158,6 +164,11 @@ class Tuner:
         yield from [each for each in timed if not each.size or speed(each) >= _CLOSE * fastest]
         for _ in range(_MOST_REPEATS):
             yield from too_slow(timed.values())
+
+    def _drafts_are_cheap(self, timed: dict[Drafts, StepCost]) -> bool:
+        """Returns whether a tree could pay. Compiling one takes far more memory than a chain."""
+        costs = self._costs(timed, cache_write=None)
+        return costs.milliseconds_for_a_draft() < _CHEAP_DRAFT * costs.rows[0].milliseconds
 
     def _time(self, drafts: Drafts, cache_write: CacheWrite) -> StepCost:
         """Decodes with a full batch, and leaves out the encoder and the final drain."""
@@ -172,6 +183,7 @@ class Tuner:
         seen = Acceptance.total(list(hosts.all_gather(parts)))
         milliseconds = 1000 * scheduler.run_seconds / max(scheduler.steps.total(), 1)
         milliseconds = float(hosts.maximum(milliseconds))
+        scheduler.release()
         programs.forget(set(programs.compiled) - in_use)  # Most drafts are never used again.
         return StepCost(drafts, milliseconds, seen.tokens_per_step, seen.offered_per_step)
 

@@ -165,7 +165,7 @@ def test_a_forced_language_token(tmp_path, family, kind, settings, source, targe
     with pytest.raises(SpecDecError, match=f"the nearest is '{target}'"):
         loaded.generate("a", target_lang=f"{target}.")
     with pytest.raises(SpecDecError, match="give `target_lang`"):
-        loaded.generate([])
+        loaded.generate("a")
 
 
 @pytest.mark.parametrize(

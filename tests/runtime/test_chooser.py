@@ -47,9 +47,9 @@ def test_the_pilot_alone_decides_between_measured_costs(tokens, later):
     pilot, switch = choosing.window_breaks
     for row in range(1, switch):
         choosing.observe(row, Acceptance(tokens if row < pilot else 800, 100, 700))
-    assert not (choosing.pilot_is_over or choosing.must_decide(switch - 1))
+    assert not choosing.must_decide(switch - 1)
     choosing.observe(0, Acceptance(tokens, 100, 700))
-    assert choosing.pilot_is_over and choosing.must_decide(switch)
+    assert choosing.must_decide(switch)
     choosing.decide(0, 0, 0)
     assert [choosing.drafts_for(row) for row in (switch - 1, switch, 10**6)] == [LONG, later, later]
     assert f"{tokens / 100:.2f} tokens per step" in str(choosing.choice)

@@ -125,13 +125,14 @@ def _journal(
     if None in provenance.drafters.values():  # A user's drafter may have changed since.
         return None
     model, report = lineup.job.model, sweep.json
+    checksum = checksum_of(sources)
     identity = describe(lineup.job) | {
         "beams": [sweep.length_penalty, sweep.early_stopping],
         "provenance": dataclasses.asdict(dataclasses.replace(provenance, references=0)),
         "mesh": [model.layout.data, model.layout.model],
-        "input": checksum_of(sources),
+        "input": checksum,
     }
-    earlier = earlier_identity(model, sweep.decoding, provenance, identity["input"])
+    earlier = earlier_identity(model, sweep.decoding, provenance, checksum)
     parent: Path = absolute(report).parent if report and not is_stream(report) else cache_folder()
     return Journal(parent, identity, earlier)
 
