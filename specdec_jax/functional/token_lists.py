@@ -76,11 +76,13 @@ class BadWords:
         """
         positions = lengths - jnp.arange(len(self.backwards) - 1)
         recent = jnp.take_along_axis(tokens, positions.clip(0), 2, mode="clip")
-        wanted = self.backwards[1:]
-        matches = (wanted == NONE) | (
-            wanted == jnp.where(positions < 0, _NO_MATCH, recent)[..., None]
-        )
+        as_boundary = recent = jnp.where(positions < 0, _NO_MATCH, recent)
         if self.is_boundary is not None:
             ends_a_word = (positions > 0) & jnp.take(self.is_boundary, recent, mode="clip")
-            matches |= (wanted == BOUNDARY) & (ends_a_word | (positions == 0))[..., None]
-        return jnp.where(matches.all(axis=2), self.backwards[0], NONE)
+            as_boundary = jnp.where(ends_a_word | (positions == 0), BOUNDARY, recent)
+        completing = self.backwards[0]
+        # On a CPU, these elementwise steps are several times as fast as one reduction.
+        for back, wanted in enumerate(self.backwards[1:]):
+            matches = (wanted == recent[..., back, None]) | (wanted == as_boundary[..., back, None])
+            completing = jnp.where(matches | (wanted == NONE), completing, NONE)
+        return completing
