@@ -17,6 +17,7 @@ from specdec_jax.files.stored import write_record
 from specdec_jax.options.checks import Range
 from specdec_jax.options.decoding import MAX_NEW_TOKENS, DecodeOptions, LoadOptions
 from specdec_jax.options.reports import ReportOptions
+from specdec_jax.options.training import DistillConfig
 
 if TYPE_CHECKING:
     from specdec_jax.evaluation.compile.job import PodJob
@@ -39,7 +40,7 @@ class Arguments(ReportOptions, DecodeOptions, LoadOptions):
     topology: str
     """A TPU slice such as v5e:8x8 or v6e:2x4, or GPUs such as h100:1, a100:8, l4:1 or t4:1."""
     model: str | None = None
-    """A checkpoint, for its config alone, or a shape such as t5-11b. By default --config's."""
+    """A checkpoint, without its weights, or a shape such as t5-11b. By default --config's."""
     config: Path | None = None
     """A run's YAML, or a recipe. By default an attached drafter, with 1536 tokens a shard."""
     drafter: str = "trained"
@@ -57,7 +58,7 @@ class Arguments(ReportOptions, DecodeOptions, LoadOptions):
 def main(argv: list[str]) -> None:
     args = parse(Arguments, "compile", __doc__, argv)
     check_report(vars(args), args.config)
-    runs, topology = _runs(args), Topology(args.topology)
+    (runs, distilling), topology = _runs(args), Topology(args.topology)
     if topology.gpu:
         require_extra("specdec compile", "gpu-compiler", "jax_cuda12_plugin")
     else:
@@ -71,8 +72,8 @@ def main(argv: list[str]) -> None:
     if args.only in (None, "decoding"):
         drafter = _drafter(args, job, runs.get("training"))
         parts["decoding"] = job.decoding(args, args, drafter, lenient=args.drafter == "auto")
-    if args.only in (None, "distilling") and "training" in runs:
-        parts["distilling"] = job.distilling(runs["training"], args.training_tokens)
+    if args.only in (None, "distilling") and distilling:
+        parts["distilling"] = job.distilling(distilling, args.training_tokens)
     if args.only in (None, "training"):
         for name, run in runs.items():
             parts[name] = job.training(run, args.training_tokens, for_each_shard=not args.config)
@@ -110,18 +111,21 @@ def _drafter(args: Arguments, job: "PodJob", run: Any) -> Any:
     return Card.read(locate(args.drafter))
 
 
-def _runs(args: Arguments) -> dict[str, Any]:
-    """Returns the configs of the job's training runs, by name."""
+def _runs(args: Arguments) -> tuple[dict[str, Any], DistillConfig | None]:
+    """Returns the configs of the job's training runs, by name, and that of its distilling."""
+    distilling = None
     if args.config and is_recipe(args.config):
         require(not args.model, "a recipe names its own model, so leave --model out")
         stages = read_recipe(args.config, Path(), (), {})
         runs = [stages[name].config for name in ("verifier", "drafter") if name in stages]
         require(runs, f"{args.config} trains nothing")
+        distilling = stages["distill"].config if "distill" in stages else None
     else:
         flags = ["--config", str(args.config)] if args.config else []
         given = {"model": args.model, "revision": args.revision, "output": os.devnull}
         runs = [train.read_config(flags, **{name: value for name, value in given.items() if value})]
-    return {"verifier_training" if run.kind == "verifier" else "training": run for run in runs}
+    named = {"verifier_training" if run.kind == "verifier" else "training": run for run in runs}
+    return named, distilling or named.get("training")
 
 
 def _described(compiled: "Compiled", limit: int) -> str:

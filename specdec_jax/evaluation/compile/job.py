@@ -12,23 +12,21 @@ from specdec_jax.drafters.copy import CopyDrafter
 from specdec_jax.drafters.kinds import module_of, recorded_width
 from specdec_jax.evaluation.compile import programs
 from specdec_jax.evaluation.compile.topology import Topology
+from specdec_jax.evaluation.compile.weightless import WeightlessModel
 from specdec_jax.evaluation.untrained import untrained_drafter
-from specdec_jax.functional.policies import Policy, policy_of
+from specdec_jax.functional.policies import Policy
 from specdec_jax.kernels import xla_kernels
 from specdec_jax.models.builder import Builder, no_weights
-from specdec_jax.models.importers.families import import_model
-from specdec_jax.models.importers.generation_config import GenerationConfig, read_generation_config
-from specdec_jax.models.importers.shapes import ConfigOnly
 from specdec_jax.options.decoding import DecodeOptions, LoadOptions
-from specdec_jax.options.training import DrafterConfig, TrainConfig
-from specdec_jax.runtime.batching import bucket
+from specdec_jax.options.training import DistillConfig, DrafterConfig, TrainConfig
+from specdec_jax.runtime.batching import Buckets, Request
 from specdec_jax.runtime.engine import Engine
 from specdec_jax.runtime.pairing import within_drafters_limit
 from specdec_jax.runtime.planner import Planner
 from specdec_jax.runtime.pretrained import source_limit
+from specdec_jax.runtime.sources import target_prefix
 from specdec_jax.sharding import Layout, abstract_like, check_divides, make_mesh
 from specdec_jax.training.data.teacher import distilling_planner
-from specdec_jax.training.verifier.model import new_model
 
 # A model with no position table is compiled for this length, since few jobs reach its limit.
 _USUAL_SOURCE_TOKENS = 1024
@@ -45,13 +43,8 @@ class PodJob:
     def __init__(self, topology: Topology, mesh: str | None, first_run: Any):
         """The model is the one that `first_run` names or makes."""
         self._topology = topology
-        if first_run.model:
-            checkpoint = ConfigOnly(first_run.model)
-            self._model = import_model(checkpoint)[0]
-            self._generation = read_generation_config(checkpoint)
-        else:
-            self._model = new_model(first_run, first_run.vocab_size)[0]
-            self._generation = GenerationConfig(0, max_new_tokens=first_run.positions)
+        self._weightless = WeightlessModel(first_run)
+        self._model = self._weightless.config
         self.layout = Layout(make_mesh(mesh or first_run.mesh, topology.devices()))
         check_divides(self.layout.mesh, self._model.split_sizes)
 
@@ -74,25 +67,29 @@ class PodJob:
         options = within_drafters_limit(options, engine.drafter, lenient)
         if not (self._model.max_positions or options.max_source_tokens):
             options = dataclasses.replace(options, max_source_tokens=_USUAL_SOURCE_TOKENS)
-        policy = policy_of(self._generation, options, self._model.max_positions)
+        conventions = self._weightless.conventions_for(options)
+        policy, tokens = conventions.policy(options), source_limit(self._model, options)
+        text = options.target_prefix or ""
+        target = target_prefix(conventions, policy.rules, text, "each row", tokens)
         planner = Planner(engine, policy, options.batch_size)
-        return self._decoding(engine, planner, policy, source_limit(self._model, options), loading)
+        return self._decoding(
+            engine, planner, policy, Request(None, [0] * tokens, target=target), loading
+        )
 
-    def distilling(self, run: DrafterConfig, tokens: int) -> Part:
+    def distilling(self, run: DistillConfig, tokens: int) -> Part:
         engine = self._engine(run.loading, None)
         options = dataclasses.replace(run.decoding, max_source_tokens=max(tokens, 3))
-        policy = policy_of(self._generation, options, self._model.max_positions)
+        policy = self._weightless.conventions_for(options).policy(options)
         keeps_states = run.states == "stored" and recorded_width(run.kind, self._model.width) > 0
         planner = distilling_planner(engine, policy, keeps_states, run.distill_batch_size, None)
-        return self._decoding(
-            engine, planner, policy, source_limit(self._model, options), run.loading
-        )
+        longest = Request(None, [0] * source_limit(self._model, options))
+        return self._decoding(engine, planner, policy, longest, run.loading)
 
     def training(self, run: TrainConfig, tokens: int, for_each_shard: bool) -> Part:
         """Plans a run's updates. With `for_each_shard`, its batch is that of each data shard."""
         if for_each_shard:
             run = dataclasses.replace(run, batch_tokens=run.batch_tokens * self.layout.data)
-        start = self._generation.decoder_start_token_id
+        start = self._weightless.generation.decoder_start_token_id
         return self._part(
             f"{run.rows_for(tokens)} sentences of {tokens} tokens, {run.dtype}",
             lambda: programs.training(self.layout, self._model, run, (tokens, tokens), start),
@@ -118,16 +115,22 @@ class PodJob:
         return engine
 
     def _decoding(
-        self, engine: Engine, planner: Planner, policy: Policy, tokens: int, loading: LoadOptions
+        self,
+        engine: Engine,
+        planner: Planner,
+        policy: Policy,
+        longest: Request,
+        loading: LoadOptions,
     ) -> Part:
-        """Plans decoding for sources of up to this many `tokens`."""
-        scheduler, plan, longest = planner.scheduler(), planner.plan_for(0), bucket(tokens)
-        batch_size = scheduler.shape_for(longest, plan).size * self.layout.data
+        """Plans decoding for requests that are up to as long as this one."""
+        scheduler, plan = planner.scheduler(), planner.plan_for(0)
+        tokens, buckets = len(longest.source), Buckets.of(longest)
+        batch_size = scheduler.shape_for(buckets.source, plan).size * self.layout.data
         how = f"beam {policy.beam.size}" if policy.beam else plan.drafts
         return self._part(
             f"batch {batch_size}, {how}, {loading.quantize or loading.dtype}, "
             f"{tokens} source and {policy.rules.cap(tokens)} new tokens",
-            lambda: programs.decoding(engine, scheduler, self._model, longest, plan),
+            lambda: programs.decoding(engine, scheduler, self._model, buckets, plan),
         )
 
     def _part(self, description: str, compile: Callable[[], programs.Programs]) -> Part:

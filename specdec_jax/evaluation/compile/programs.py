@@ -87,16 +87,16 @@ def measured(compile: Callable[[], Programs], limit: int, on_gpu: bool) -> Compi
 
 
 def decoding(
-    engine: Engine, scheduler: Scheduler, model: ModelConfig, longest: int, plan: Plan
+    engine: Engine, scheduler: Scheduler, model: ModelConfig, longest: Buckets, plan: Plan
 ) -> Programs:
-    """Compiles decoding. Memory is measured at the `longest` bucket, and a step at sentences."""
-    usual, layer = min(longest, SENTENCE_SLOTS), model.decoder.layer
-    scheduler.compile([Buckets(usual)], plan)
+    """Compiles decoding. Memory is measured at the `longest` buckets, and a step at sentences."""
+    usual, layer = min(longest.source, SENTENCE_SLOTS), model.decoder.layer
+    scheduler.compile([longest._replace(source=usual)], plan)
     *_, loop = engine.programs.compiled.values()
     shape, heads = scheduler.shape_for(usual, plan), layer.heads // engine.layout.model
     lengths = shape.source_slots, scheduler.cache_slots(shape)
     caches = [(shape.size, heads, slots, layer.head_dim) for slots in lengths]
-    kept = engine.programs.weights, scheduler.compile([Buckets(longest)], plan)
+    kept = engine.programs.weights, scheduler.compile([longest], plan)
     verifier: Any = engine.verifier
     cache_type = _HLO_TYPES[jnp.dtype(verifier.decoder.layers[0].attention.kv_dtype).name]
     weights = [array for array in engine.programs.weights if array.size >= _SMALLEST_MATRIX]

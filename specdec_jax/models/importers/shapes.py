@@ -40,18 +40,18 @@ class ConfigOnly(Checkpoint):
     tensors: Tensors = {}  # noqa: RUF012
 
     def __init__(self, name: str):
-        self._named = name in SHAPES and not path_of(name).is_dir()
-        if self._named:
+        self.is_shape = name in SHAPES and not path_of(name).is_dir()
+        if self.is_shape:
             self.name, self.config, self._read = name, SHAPES[name], set()
         else:
             super().__init__(name)
 
     @property
     def commit(self) -> str | None:
-        return None if self._named else super().commit
+        return None if self.is_shape else super().commit
 
     def generation_config(self) -> dict[str, Any] | None:
-        return None if self._named else super().generation_config()
+        return None if self.is_shape else super().generation_config()
 
     def differ(self, name: str, other: str) -> bool:
         tied = self.config.get("tie_word_embeddings", True)
