@@ -1,6 +1,7 @@
 """Picks the command, and turns a user's mistake into one message and status 2."""
 
 import argparse
+import contextlib
 import importlib
 import os
 import signal
@@ -12,7 +13,7 @@ from typing import NoReturn
 
 from specdec_jax import __version__
 from specdec_jax.cli.process import collect_garbage_seldom, return_freed_memory
-from specdec_jax.cli.signals import Terminated, stoppable
+from specdec_jax.cli.signals import STOPPED_STATUSES, Signals, Terminated
 from specdec_jax.errors import SpecDecError, first_line, if_out_of_memory, in_a_command
 
 _COMMANDS = {
@@ -29,7 +30,22 @@ _COMMANDS = {
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    argv = list(sys.argv[1:] if argv is None else argv)
+    """Runs the command in `argv`, or else the process's own, which a signal ends at once."""
+    signals = Signals()
+    try:
+        _run(list(sys.argv[1:] if argv is None else argv), signals)
+    except SystemExit as stop:
+        # XLA's threads may still be compiling or computing, and an ordinary exit would free the
+        # memory under them. Hosts that have agreed to stop have no such work, and leave together.
+        if argv is None and stop.code in STOPPED_STATUSES and not _among_hosts():
+            _exit_at_once(int(stop.code))
+        raise
+    finally:
+        if argv is not None:
+            signals.restore()
+
+
+def _run(argv: list[str], signals: Signals) -> None:
     parser = argparse.ArgumentParser(
         prog="specdec", description="Fast, exact speculative decoding for encoder-decoder models."
     )
@@ -43,8 +59,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         return_freed_memory()
     try:
         with (
+            signals.raising(),
             in_a_command(),
-            stoppable(),
             warnings.catch_warnings(),
             if_out_of_memory("use smaller sizes"),
         ):
@@ -78,11 +94,19 @@ def _among_hosts() -> bool:
 
 
 def _fail(message: str, status: int = 2) -> NoReturn:
-    print(f"specdec: error: {message}", file=sys.stderr, flush=True)
+    with contextlib.suppress(BrokenPipeError):  # Ctrl-C also ends a `tee` that reads our messages.
+        print(f"specdec: error: {message}", file=sys.stderr, flush=True)
     _exit(status)
 
 
 def _exit(status: int) -> NoReturn:
     if _among_hosts():  # An ordinary exit would wait for hosts that are waiting for this one.
-        os._exit(status)
+        _exit_at_once(status)
     sys.exit(status)
+
+
+def _exit_at_once(status: int) -> NoReturn:
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        with contextlib.suppress(OSError, ValueError):  # The stream or its reader may be closed.
+            stream.flush()
+    os._exit(status)

@@ -122,7 +122,10 @@ def fit(
             if evaluating:
                 evaluate()
             if saving:
-                checkpoints.save(state)
+                with _deferred(signal.SIGINT) as interrupted:  # Ctrl-C would leave half a save.
+                    checkpoints.save(state)
+                if interrupted.is_set():
+                    signal.raise_signal(signal.SIGINT)
                 monitor.flush()
                 saved = state.seconds
             if stopping:
@@ -131,8 +134,8 @@ def fit(
         evaluate()
         if state.averaged > 1:
             evaluate(averaged=True)
-        if hosts.maximum(terminated.is_set()):
-            raise SystemExit(128 + signal.SIGTERM)
+    if hosts.maximum(terminated.is_set()):
+        raise SystemExit(128 + signal.SIGTERM)
     return state
 
 

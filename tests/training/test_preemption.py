@@ -1,4 +1,4 @@
-"""A real process is killed at the worst moments."""
+"""A run is stopped or killed at the worst moments."""
 
 import signal
 
@@ -8,6 +8,8 @@ import pytest
 import tiny
 from processes import ended, started, wait_for
 from runs import last_checkpoint, saved_steps
+
+from specdec_jax.training.checkpoints import Checkpoints
 
 
 @pytest.mark.slow
@@ -34,3 +36,20 @@ def test_kills_while_distilling_and_saving_end_in_the_unbroken_runs_bits(cli, co
     jax.tree.map(np.testing.assert_array_equal, *map(last_checkpoint, (folder, output)))
     weights = [(run / "weights.safetensors").read_bytes() for run in (folder, output)]
     assert weights[0] == weights[1]
+
+
+@pytest.mark.parametrize(
+    ("method", "number"), [("save", signal.SIGINT), ("_close", signal.SIGTERM)]
+)
+def test_a_signal_during_the_last_save_keeps_it_and_is_not_lost(
+    cli, command, copy, monkeypatch, method, number
+):
+    real = getattr(Checkpoints, method)
+
+    def signalled(*args):
+        signal.raise_signal(number)
+        real(*args)
+
+    monkeypatch.setattr(Checkpoints, method, signalled)
+    assert cli(*command, "--output", copy, "--steps", 301)[0] == 128 + number
+    assert max(saved_steps(copy)) == 301
