@@ -105,7 +105,8 @@ def test_a_third_signal_ends_a_command_that_hangs():
 )
 def test_signals_while_xla_compiles(cli, command, tmp_path, name, numbers):
     folder, log = tmp_path / "run", tmp_path / "log"
-    program = {"train": "_gradients", "distill": "run"}[name]
+    # The pause lets XLA get as far as generating code, which is where an exit does harm.
+    program, pause = {"train": ("_gradients", 1.0), "distill": ("run", 0.3)}[name]
     argv = [*command, "--steps", 2]
     if name == "distill":
         argv = [name, *command[1 : -len(tiny.ATTACHED)], "--max-new-tokens", 16]
@@ -117,7 +118,7 @@ def test_signals_while_xla_compiles(cli, command, tmp_path, name, numbers):
     ):
         wait_for(lambda: f"MLIR module conversion jit({program})" in log.read_text(), process)
         for number in numbers:
-            time.sleep(0.3)
+            time.sleep(pause)
             process.send_signal(number)
         ((status, _, _),) = ended(process)
     assert status == 128 + numbers[0]
