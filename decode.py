@@ -5,4 +5,5 @@ import sys
 from specdec_jax.cli.main import main
 
 if __name__ == "__main__":
-    main(["decode", *sys.argv[1:]])
+    sys.argv.insert(1, "decode")
+    main()

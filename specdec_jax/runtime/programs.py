@@ -13,6 +13,7 @@ from collections.abc import Callable, Collection, Hashable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import PartitionSpec
 
@@ -131,15 +132,22 @@ def _jitted(
 
     def on_the_mesh(*arguments: Any) -> Any:
         by_shard, replicated = PartitionSpec("data"), PartitionSpec()
+        # JAX 0.11's compiler crashes if an operand has no elements, so each shard makes its own.
+        operands = jax.tree.map(lambda array: array if array.size else None, arguments)
+
+        def with_empty_arrays(*parts: Any) -> Any:
+            shards = 1, layout.data, layout.data, 1
+            return on_a_shard(*map(_refilled, parts, arguments, shards))
+
         mapped = jax.shard_map(
-            on_a_shard,
+            with_empty_arrays,
             mesh=layout.mesh,
             in_specs=(replicated, by_shard, by_shard, replicated),
             out_specs=by_shard,
             axis_names={"data"},  # The compiler splits the work over `model`.
             check_vma=False,
         )
-        return _pinned(mapped(*arguments), layout)
+        return _pinned(mapped(*operands), layout)
 
     is_one_device = layout.mesh.size == 1
     program = on_a_shard if is_one_device else on_the_mesh
@@ -147,6 +155,17 @@ def _jitted(
     # Without a place for its result, a program that uses no argument goes to the default device.
     place = layout.sharding() if is_one_device else None
     return jax.jit(program, donate_argnums=(1,) if donate else (), out_shardings=place)
+
+
+def _refilled(part: Any, whole: Any, shards: int) -> Any:
+    """Returns a shard's `part` of the pytree `whole`, with the empty arrays that it lacks."""
+
+    def refill(like: jax.Array, array: jax.Array | None) -> jax.Array:
+        if array is not None:
+            return array
+        return jnp.zeros((len(like) // shards, *like.shape[1:]), like.dtype)
+
+    return jax.tree.map(refill, whole, part)
 
 
 def _pinned(result: Any, layout: Layout) -> Any:

@@ -4,10 +4,13 @@ import json
 import warnings
 
 import pytest
+import tiny
 
 import specdec_jax
+from specdec_jax import functional as F
 from specdec_jax.drafters.card import Card
 from specdec_jax.files.paths import Path
+from specdec_jax.runtime import pairing
 from specdec_jax.training import start
 from specdec_jax.training.drafter import adapt, best, run
 from specdec_jax.training.drafter.replay import ReplayedAcceptance
@@ -86,3 +89,15 @@ def test_a_default_value_that_has_no_effect_gets_a_warning(tmp_path, monkeypatch
 def test_another_choice_of_states_is_refused_on_resuming(refused, command, copy):
     message = refused(*command, "--output", copy, "--states", "recomputed")
     assert "--states was 'stored' and is now 'recomputed'" in message
+
+
+def test_auto_takes_the_bundled_drafter_for_a_fine_tune_and_says_if_it_cannot(
+    trained, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(pairing, "bundled_cards", lambda: [(Path(trained), Card.read(trained))])
+    model = specdec_jax.SpecDec.from_pretrained(tiny.write_t5(tmp_path / "tuned", seed=1))
+    model.generate("w3 w4")
+    assert model.last_choice.drafter == trained.name
+    own = F.from_logits(lambda params, source, tokens: None, {}, tiny.VOCAB)
+    with pytest.warns(UserWarning, match="does not fit the new verifier"):
+        assert "copy" in repr(model.replace(verifier=own))

@@ -1,6 +1,5 @@
 """The model that a job is compiled for: a checkpoint, a named shape, or one yet to be trained."""
 
-from collections.abc import Sequence
 from typing import Any, cast
 
 from specdec_jax.errors import SpecDecError, flag
@@ -9,20 +8,11 @@ from specdec_jax.models.importers.generation_config import GenerationConfig, rea
 from specdec_jax.models.importers.shapes import ConfigOnly
 from specdec_jax.options.decoding import DecodeOptions
 from specdec_jax.runtime.pretrained import Conventions
-from specdec_jax.text.bad_words import BannedWords
 from specdec_jax.text.tokenizer import Tokenizer
 from specdec_jax.training.verifier.model import new_model
 
 # These options shape the programs through the ids that the tokenizer gives their text.
 _TOKENIZED_OPTIONS = ("bad_words", "target_lang", "target_prefix")
-
-
-class _NoTokenizer:
-    """Takes the tokenizer's place for a job that has none of those options."""
-
-    def banned(self, phrases: Sequence[str]) -> BannedWords:
-        assert not phrases
-        return BannedWords()
 
 
 class WeightlessModel:
@@ -44,7 +34,7 @@ class WeightlessModel:
     def _tokenizer_for(self, options: DecodeOptions) -> Tokenizer:
         flags = [flag(name) for name in _TOKENIZED_OPTIONS if getattr(options, name)]
         if not flags:
-            return cast(Tokenizer, _NoTokenizer())
+            return cast(Tokenizer, None)  # Only those options make a policy read it.
         if self._checkpoint is None or self._checkpoint.is_shape:
             raise SpecDecError(
                 f"{self._name} is only a shape, with no tokenizer for {' and '.join(flags)}; "
