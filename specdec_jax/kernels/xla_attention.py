@@ -3,6 +3,10 @@
 A large KV cache is read in chunks, up to the longest filled length in the batch, so a step costs
 what the cache holds and not what it could hold. A chunk in which a sequence sees nothing leaves its
 sums exactly as they were, so its result does not depend on its neighbours' lengths.
+
+An accelerator multiplies in the cache's type. There every form rounds the same values to that type:
+the queries, the keys, the values, and the softmax's weights after they are normalised. So the size
+of a block or of a cache changes only the order of float32 sums.
 """
 
 from collections.abc import Callable
@@ -11,6 +15,7 @@ from typing import Any, Literal
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import DTypeLike
 
 from specdec_jax.kernels.products import multiply
 from specdec_jax.kernels.protocol import Span
@@ -187,34 +192,84 @@ def _chunk_start(index: Array, slots: int) -> Array:
     return jnp.minimum(index * CHUNK_SLOTS, slots - CHUNK_SLOTS)
 
 
+def _chunk_count(filled: Array, slots: int) -> Array:
+    return (filled.clip(1, slots) + CHUNK_SLOTS - 1) // CHUNK_SLOTS
+
+
+def _chunk_of(array: Array, index: Array, axis: int) -> Array:
+    first = _chunk_start(index, array.shape[axis])
+    return jax.lax.dynamic_slice_in_dim(array, first, CHUNK_SLOTS, axis)
+
+
+def _is_new(index: Array, slots: int) -> Array:
+    """Returns, for each slot of a chunk, whether the chunk before it did not hold that slot."""
+    return _chunk_start(index, slots) + jnp.arange(CHUNK_SLOTS) >= index * CHUNK_SLOTS
+
+
+def _rounded(x: Array, dtype: DTypeLike) -> Array:
+    """Returns `x` in float32, rounded to this type. On a GPU, XLA may drop a pair of casts."""
+    if dtype == jnp.float32:
+        return x
+    bits = jnp.finfo(dtype)
+    return jax.lax.reduce_precision(x.astype(jnp.float32), bits.nexp, bits.nmant)
+
+
 @jax.custom_jvp
 def _attention_in_chunks(
     queries: Array, keys: Array, values: Array, offsets: Array, filled: Any
 ) -> Array:
+    """Takes one pass over the chunks, unless the softmax's weights are going to be rounded."""
+    arrays = queries, keys, values, offsets, filled
+    if keys.dtype == jnp.float32:
+        return _chunks_in_one_pass(*arrays)
+    return jax.lax.platform_dependent(
+        *arrays, cpu=_chunks_in_one_pass, default=_chunks_in_two_passes
+    )
+
+
+def _chunks_in_one_pass(
+    queries: Array, keys: Array, values: Array, offsets: Array, filled: Array
+) -> Array:
     """Accumulates the softmax chunk by chunk, and rescales the sums when the best score rises."""
-    batch, length, heads, dim = queries.shape
+    (batch, length, heads, dim), slots = queries.shape, keys.shape[2]
 
     def add_chunk(index: Array, carry: Partial) -> Partial:
         best, total, sums = carry
-        first = _chunk_start(index, keys.shape[2])
-
-        def chunk_of(array: Array, axis: int) -> Array:
-            return jax.lax.dynamic_slice_in_dim(array, first, CHUNK_SLOTS, axis)
-
-        scores = multiply("bthd,bhsd->bhts", queries, chunk_of(keys, 2)) + chunk_of(offsets, 3)
-        is_new = first + jnp.arange(CHUNK_SLOTS) >= index * CHUNK_SLOTS
-        scores = jnp.where(is_new, scores, MASKED)
+        scores = multiply("bthd,bhsd->bhts", queries, _chunk_of(keys, index, 2))
+        scores = jnp.where(_is_new(index, slots), scores + _chunk_of(offsets, index, 3), MASKED)
         new_best = jnp.maximum(best, scores.max(axis=3, keepdims=True))
         weights, rescale = jnp.exp(scores - new_best), jnp.exp(best - new_best)
         total = total * rescale + weights.sum(axis=3, keepdims=True)
-        sums = sums * rescale + multiply("bhts,bhsd->bhtd", weights, chunk_of(values, 2))
+        sums = sums * rescale + multiply("bhts,bhsd->bhtd", weights, _chunk_of(values, index, 2))
         return new_best, total, sums
 
     zeros = jnp.zeros((batch, heads, length, 1), jnp.float32)
     nothing = zeros + MASKED, zeros, jnp.zeros((batch, heads, length, dim), jnp.float32)
-    chunks = (filled.clip(1, keys.shape[2]) + CHUNK_SLOTS - 1) // CHUNK_SLOTS
-    _, total, sums = jax.lax.fori_loop(0, chunks, add_chunk, nothing)
+    _, total, sums = jax.lax.fori_loop(0, _chunk_count(filled, slots), add_chunk, nothing)
     return (sums / total).swapaxes(1, 2)
+
+
+def _chunks_in_two_passes(
+    queries: Array, keys: Array, values: Array, offsets: Array, filled: Array
+) -> Array:
+    """Reads the keys chunk by chunk, takes one softmax, and then reads the values."""
+    (batch, length, heads, dim), slots = queries.shape, keys.shape[2]
+    queries, chunks = _rounded(queries, keys.dtype), _chunk_count(filled, slots)
+
+    def add_scores(index: Array, scores: Array) -> Array:
+        chunk = multiply("bthd,bhsd->bhts", queries, _chunk_of(keys, index, 2))
+        return jax.lax.dynamic_update_slice_in_dim(scores, chunk, _chunk_start(index, slots), 3)
+
+    scores = jnp.zeros((batch, heads, length, slots), jnp.float32)
+    scores = jax.lax.fori_loop(0, chunks, add_scores, scores)
+    weights = _rounded(jax.nn.softmax(scores + offsets), values.dtype)
+
+    def add_values(index: Array, sums: Array) -> Array:
+        chunk = jnp.where(_is_new(index, slots), _chunk_of(weights, index, 3), 0)
+        return sums + multiply("bhts,bhsd->bhtd", chunk, _chunk_of(values, index, 2))
+
+    sums = jnp.zeros((batch, heads, length, dim), jnp.float32)
+    return jax.lax.fori_loop(0, chunks, add_values, sums).swapaxes(1, 2)
 
 
 def _attention_by_products(queries: Array, keys: Array, values: Array, offsets: Array) -> Array:
@@ -226,17 +281,17 @@ def _attention_by_products_on_gpu(
     queries: Array, keys: Array, values: Array, offsets: Array
 ) -> Array:
     """Adds a barrier, without which cuBLAS would add the offsets and each layer would copy them."""
-    scores = jax.lax.optimization_barrier(multiply("bthd,bhsd->bhts", queries, keys))
-    return multiply("bhts,bhsd->bthd", jax.nn.softmax(scores + offsets), values)
+    scores = multiply("bthd,bhsd->bhts", _rounded(queries, keys.dtype), keys)
+    weights = jax.nn.softmax(jax.lax.optimization_barrier(scores) + offsets)
+    return multiply("bhts,bhsd->bthd", _rounded(weights, values.dtype), values)
 
 
 def _attention_by_sums(queries: Array, keys: Array, values: Array, offsets: Array) -> Array:
     """Computes the same in one or two GPU kernels, where products would take up to five."""
-    queries, keys, values = (
-        a.astype(keys.dtype).astype("float32") for a in (queries, keys, values)
-    )
+    dtype = keys.dtype
+    queries, keys, values = (_rounded(array, dtype) for array in (queries, keys, values))
     scores = (queries.swapaxes(1, 2)[:, :, :, None] * keys[:, :, None]).sum(-1)
-    weights = jax.nn.softmax(scores + offsets)
+    weights = _rounded(jax.nn.softmax(scores + offsets), dtype)
     return (weights[..., None] * values[:, :, None]).sum(3).swapaxes(1, 2)
 
 

@@ -46,6 +46,33 @@ def test_each_form_gives_the_same_attention_and_gradients(form):
         np.testing.assert_allclose(ours, plain, atol=5e-5)
 
 
+@pytest.mark.parametrize(
+    ("platform", "filled", "few_products"),
+    [("cuda", None, 2**30), ("cuda", None, 0), ("cuda", 140, 0), ("tpu", None, 0), ("tpu", 140, 0)],
+    ids=["sums", "products", "chunks", "products on a TPU", "chunks on a TPU"],
+)
+def test_each_form_rounds_the_same_values_in_bfloat16(monkeypatch, platform, filled, few_products):
+    def as_if_there(*arrays, default, **branches):
+        return branches.get(platform, default)(*arrays)
+
+    def rounded(array):
+        return np.asarray(array).astype(jnp.bfloat16).astype(np.float64)
+
+    monkeypatch.setattr(jax.lax, "platform_dependent", as_if_there)
+    queries, keys, values, offsets = inputs([3, 70, 140])
+    scores = np.einsum("bthd,bhsd->bhts", rounded(queries), rounded(keys)) + np.asarray(offsets)
+    weights = np.exp(scores - scores.max(axis=3, keepdims=True))
+    weights = rounded(weights / weights.sum(axis=3, keepdims=True))
+    expected = np.einsum("bhts,bhsd->bthd", weights, rounded(values))
+    cache = keys.astype(jnp.bfloat16), values.astype(jnp.bfloat16)
+    filled = filled and jnp.int32(filled)
+    attended = jax.jit(lambda *arrays: attention(*arrays, filled, few_products))(
+        queries, *cache, offsets
+    )
+    # Rounding other values than these would be off by about 2e-3.
+    np.testing.assert_allclose(attended, expected, atol=2e-5)
+
+
 def test_a_sequences_bits_do_not_depend_on_its_neighbours_lengths():
     attend = jax.jit(attention)
     beside_short = attend(*inputs([20, 5, 5]), jnp.int32(20))
