@@ -15,7 +15,10 @@ from specdec_jax.kernels import xla_attention, xla_kernels
 from specdec_jax.options.decoding import LoadOptions
 
 
-def by_cudnn(queries: Array, keys: Array, values: Array, offsets: Array) -> Array:
+def by_cudnn(
+    queries: Array, keys: Array, values: Array, offsets: Array, cap: float | None
+) -> Array:
+    assert cap is None, "cuDNN applies no soft cap"
     keys, values = keys.swapaxes(1, 2), values.swapaxes(1, 2)
     shape = len(keys), keys.shape[2], queries.shape[1], keys.shape[1]
     queries, bias = queries.astype(keys.dtype), jax.numpy.broadcast_to(offsets, shape)

@@ -93,26 +93,38 @@ def write_t5(folder, seed=0, config=None, generation=None, heads=2):
     return _with_tokenizer(folder)
 
 
-def write_t5gemma(folder, seed=0, depth=2):
+def write_t5gemma(folder, seed=0, depth=2, version=1, encoder_width=16):
     """Its first layer has a sliding window that outputs and sources outgrow."""
     folder.mkdir(exist_ok=True)
-    width, mlp, shapes = 16, 24, {"lm_head.out_proj.weight": (VOCAB, 16)}
-    for stack, kinds in {"encoder": ["self_attn"], "decoder": ["self_attn", "cross_attn"]}.items():
+    mlp, shapes = 24, {"lm_head.out_proj.weight": (VOCAB, 16)}
+    in_decoder = ["self_attn", "cross_attn"] if version == 1 else ["self_attn"]
+    stacks = {"encoder": (encoder_width, ["self_attn"]), "decoder": (16, in_decoder)}
+    for stack, (width, kinds) in stacks.items():
         parts = {"mlp.gate_proj": (mlp, width), "mlp.up_proj": (mlp, width)}
         parts["mlp.down_proj"] = (width, mlp)
         for kind in kinds:
-            parts |= {f"{kind}.{x}_proj": (width if x in "qo" else 8, width) for x in "qkvo"}
+            key_width = encoder_width if kind == "cross_attn" else width
+            parts |= {f"{kind}.q_proj": (16, width), f"{kind}.o_proj": (width, 16)}
+            parts |= {f"{kind}.{x}_proj": (8, key_width) for x in "kv"}
+            if version == 2:
+                parts |= {f"{kind}.{x}_norm": (4,) for x in "qk"}
         for kind in [*kinds, "feedforward"]:
             parts |= {f"{place}_{kind}_layernorm": (width,) for place in ("pre", "post")}
         parts = {f"layers.{n}.{name}": shape for n in range(depth) for name, shape in parts.items()}
         parts |= {"norm": (width,), "embed_tokens": (VOCAB, width)}
         shapes |= {f"model.{stack}.{name}.weight": shape for name, shape in parts.items()}
+    if version == 2:
+        shapes["model.encoder.embed_tokens.eoi_embedding"] = (16,)
     safetensors.numpy.save_file(_filled(shapes, seed), folder / "model.safetensors")
 
     sizes = {"hidden_size": width, "intermediate_size": mlp, "num_hidden_layers": depth}
     sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 4}
     sizes |= {"vocab_size": VOCAB, "sliding_window": 3, "query_pre_attn_scalar": 16}
-    config = {"model_type": "t5gemma", "encoder": sizes, "decoder": sizes}
+    encoder = sizes | {"hidden_size": encoder_width}
+    if version == 2:
+        encoder["eoi_token_index"] = VOCAB - 1
+    family = "t5gemma" if version == 1 else "t5gemma2"
+    config = {"model_type": family, "encoder": encoder, "decoder": sizes}
     (folder / "config.json").write_text(json.dumps(config | {"tie_word_embeddings": False}))
     rules = {"bos_token_id": 0, "eos_token_id": END, "max_length": 17}
     (folder / "generation_config.json").write_text(json.dumps(rules))

@@ -10,8 +10,8 @@ from jax import Array
 from specdec_jax.drafters.parts import relative_cost
 from specdec_jax.drafters.protocol import NO_GUESS, Progress
 from specdec_jax.kernels.protocol import Span
-from specdec_jax.models.network import Cache, Network
 from specdec_jax.models.protocol import Source
+from specdec_jax.models.transformer import Cache, EncoderDecoder
 
 # After a step in which all drafts passed, two tokens are missing from the small model's cache: the
 # last draft, and the verifier's own token. So each of its passes can read two tokens.
@@ -38,11 +38,11 @@ class _Chain(NamedTuple):
 class Assistant:
     """A `Drafter` that decodes greedily with its own encoder and KV cache."""
 
-    model: Network
+    model: EncoderDecoder
     block_size = 7
     max_block_size = None
 
-    def costs(self, verifier: Network) -> tuple[float, float]:
+    def costs(self, verifier: EncoderDecoder) -> tuple[float, float]:
         """Returns its arithmetic for a block and for each draft, over a verifier position's."""
         cost = relative_cost([self.model.decoder.layers, self.model.output_matrix], verifier)
         is_int8 = self.model.embedding.scale is not None

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from specdec_jax.models.network import Network
+from specdec_jax.models.transformer import EncoderDecoder
 
 # However small the model is, a step takes as long as reading this many weights.
 _MIN_WEIGHTS_IN_A_STEP = 4e6
@@ -45,7 +45,7 @@ def shortlist_indices(shortlist: Array, tokens: Array, vocab_size: int) -> Array
     return jnp.where(tokens >= 0, places[tokens], -1)
 
 
-def relative_cost(modules: Any, verifier: Network) -> float:
+def relative_cost(modules: Any, verifier: EncoderDecoder) -> float:
     """Returns the modules' number of weights, over the number that a verifier step reads."""
 
     def count(tree: Any) -> int:

@@ -8,7 +8,7 @@ from specdec_jax.drafters.protocol import Drafter
 from specdec_jax.files.paths import Path
 from specdec_jax.models.builder import Builder
 from specdec_jax.models.config import ModelConfig
-from specdec_jax.models.network import Network
+from specdec_jax.models.transformer import EncoderDecoder
 from specdec_jax.options.training import DrafterConfig
 
 
@@ -22,6 +22,6 @@ def untrained_network(build: Builder, config: DrafterConfig, model: ModelConfig)
     return module_of(config.kind, "network").build(build, dataclasses.asdict(shape), model)
 
 
-def untrained_drafter(build: Builder, config: DrafterConfig, verifier: Network) -> Drafter:
+def untrained_drafter(build: Builder, config: DrafterConfig, verifier: EncoderDecoder) -> Drafter:
     network = untrained_network(build, config, verifier.config)
     return module_of(config.kind, "drafter").as_drafter(network, verifier)

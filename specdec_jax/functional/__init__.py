@@ -14,7 +14,7 @@ from specdec_jax.drafters.protocol import Drafter
 from specdec_jax.functional.block import Block
 from specdec_jax.functional.loop import generate, start, step
 from specdec_jax.functional.policies import Policy, policy
-from specdec_jax.functional.scoring import score
+from specdec_jax.functional.scoring import logits, score
 from specdec_jax.functional.speculation import Verified, accept, draft, verify
 from specdec_jax.functional.state import Output, State
 from specdec_jax.functional.verifiers import from_logits
@@ -37,6 +37,7 @@ __all__ = [
     "draft",
     "from_logits",
     "generate",
+    "logits",
     "policy",
     "score",
     "start",

@@ -1,14 +1,17 @@
 """Teacher forcing: one decoder pass over output tokens that are given.
 
-Shapes: B sequences in the batch, S source positions, T target positions.
+Shapes: B sequences in the batch, S source positions, T target positions, V tokens.
 """
 
+from collections.abc import Callable
 from typing import Any
 
+import flax.struct
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from specdec_jax.errors import require
 from specdec_jax.functional.checks import check_batch, out_of_range, refusing_what_does_not_fit
 from specdec_jax.functional.policies import Policy
 from specdec_jax.functional.state import HiddenStates, Output, zero_past
@@ -18,6 +21,7 @@ from specdec_jax.kernels.cpu import CpuKernels
 from specdec_jax.kernels.protocol import Span
 from specdec_jax.kernels.xla import unit_rms
 from specdec_jax.models.protocol import DecoderOutput, OptimizedVerifier, Source, Verifier
+from specdec_jax.models.sublayers import zero_padding
 
 _NO_GRADIENT = (
     "the CPU kernels cannot be differentiated; "
@@ -27,38 +31,128 @@ _NO_GRADIENT = (
 
 @refusing_what_does_not_fit
 @sharded_like_the_batch
-def score(verifier: Verifier, source: Source, target: Source, policy: Policy) -> Array:
+def score(
+    verifier: Verifier,
+    source: Source,
+    target: Source,
+    policy: Policy,
+    *,
+    dropout_key: Array | None = None,
+    remat: bool = False,
+) -> Array:
     """Returns the log-probability `[B, T]` of each token of `target`, and 0 past its lengths.
 
     These are the model's own, before any generation rule; only the policy's start token is used.
     `target.ids` leave out the start token and include the end token, as `generate` gives them.
     `jax.grad` works on a model that was loaded with `kernels="xla"`.
+
+    With a `dropout_key`, dropout applies at the checkpoint's own rate. With `remat`, the backward
+    pass computes each layer again, which takes a third more work and much less memory.
     """
-    if not isinstance(product_kernels(verifier), CpuKernels):
-        return scored_output(verifier, source, target, policy).logprobs  # type: ignore[return-value]
-    output = scored_output(jax.lax.stop_gradient(verifier), source, target, policy)
-    return refusing_gradients(output.logprobs, verifier, _NO_GRADIENT)
+
+    def scores(verifier: Verifier, source: Source) -> Array:
+        return _force(verifier, source, target, policy, dropout_key, remat).logprobs
+
+    return _differentiable_in_xla(scores, verifier, source)
+
+
+@refusing_what_does_not_fit
+@sharded_like_the_batch
+def logits(
+    verifier: Verifier,
+    source: Source,
+    target: Source,
+    policy: Policy,
+    *,
+    dropout_key: Array | None = None,
+    remat: bool = False,
+) -> Array:
+    """Returns the logits `[B, T, V]` for each position of `target`, and 0 past its lengths.
+
+    Those at position t follow `target.ids[:, :t]`. The arguments are those of `score`.
+    """
+
+    def all_logits(verifier: Verifier, source: Source) -> Array:
+        forced = _force(verifier, source, target, policy, dropout_key, remat)
+        values = jnp.where(forced.is_unreadable[:, None, None], jnp.nan, forced.decoded.logits)
+        return zero_padding(values, forced.target.lengths)
+
+    return _differentiable_in_xla(all_logits, verifier, source)
 
 
 def scored_output(verifier: Verifier, source: Source, target: Source, policy: Policy) -> Output:
     """Returns the target as an output, as if the verifier had written it in one step."""
+    forced = _force(verifier, source, target, policy)
+    ids, lengths, states = forced.target.ids, forced.target.lengths, None
+    if policy.hidden_states:
+        states = recorded_states(forced.memory, forced.decoded, ids.shape[1])
+    return Output(
+        ids=ids,
+        lengths=lengths,
+        steps=jnp.ones_like(lengths),
+        logprobs=forced.logprobs,
+        hidden_states=states,
+    )
+
+
+@flax.struct.dataclass
+class _Forced:
+    """The result of teacher forcing. The compiler leaves out any part that nothing reads."""
+
+    target: Source
+    memory: Any
+    decoded: DecoderOutput
+    logprobs: Array  # [B, T]
+    is_unreadable: Array  # [B]: whether the model lacks one of a pair's tokens or positions
+
+
+def _force(
+    verifier: Any,
+    source: Source,
+    target: Source,
+    policy: Policy,
+    dropout_key: Array | None = None,
+    remat: bool = False,
+) -> _Forced:
+    """Checks the batches, and runs the encoder and then the decoder over the whole target."""
     source = check_batch(source, "source")
     target = check_batch(target, "target", len(source.lengths))
     # A source of length 0 pads the batch, and leaves its target nothing to attend to.
     target = Source(target.ids, jnp.where(source.lengths > 0, target.lengths, 0))
-    memory, positions = verifier.encode(source), target.ids.shape[1]
-    slots = 0 if isinstance(verifier, OptimizedVerifier) else positions
-    cache = verifier.new_cache(memory, source.lengths, slots)
-    decoded, logprobs, _ = teacher_force(verifier, cache, target, policy)
-    is_unreadable = out_of_range(verifier, source, target)[:, None]
-    logprobs = zero_past(jnp.where(is_unreadable, jnp.nan, logprobs), target.lengths)
-    return Output(
-        ids=target.ids,
-        lengths=target.lengths,
-        steps=jnp.ones_like(target.lengths),
-        logprobs=logprobs,
-        hidden_states=recorded_states(memory, decoded, positions) if policy.hidden_states else None,
-    )
+    slots = 0 if isinstance(verifier, OptimizedVerifier) else target.ids.shape[1]
+
+    def encode() -> Any:
+        return verifier.encode(source)
+
+    def decode(memory: Any) -> tuple[DecoderOutput, Array]:
+        cache = verifier.new_cache(memory, source.lengths, slots)
+        return teacher_force(verifier, cache, target, policy)[:2]
+
+    if not hasattr(verifier, "for_training"):
+        require(
+            dropout_key is None,
+            "dropout_key needs a verifier with the method for_training(dropout_key, remat), which "
+            "returns that verifier with its dropout on; add one, or leave dropout_key out",
+        )
+        if remat:
+            encode, decode = jax.checkpoint(encode), jax.checkpoint(decode)
+    elif dropout_key is not None or remat:
+        verifier = verifier.for_training(dropout_key, remat)
+    memory = encode()
+    decoded, logprobs = decode(memory)
+    is_unreadable = out_of_range(verifier, source, target)
+    logprobs = zero_past(jnp.where(is_unreadable[:, None], jnp.nan, logprobs), target.lengths)
+    return _Forced(target, memory, decoded, logprobs, is_unreadable)
+
+
+def _differentiable_in_xla(
+    function: Callable[[Verifier, Source], Array], verifier: Verifier, source: Source
+) -> Array:
+    """Calls the function. On the CPU kernels, a gradient of its result is refused by name."""
+    if not isinstance(product_kernels(verifier), CpuKernels):
+        return function(verifier, source)
+    inputs = verifier, source  # A source of embeddings can have a gradient too.
+    return refusing_gradients(function(*jax.lax.stop_gradient(inputs)), inputs, _NO_GRADIENT)
 
 
 def teacher_force(

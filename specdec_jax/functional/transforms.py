@@ -8,7 +8,7 @@ from typing import Any, TypeVar, cast
 import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from specdec_jax.errors import SpecDecError
+from specdec_jax.errors import SpecDecError, require
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -18,9 +18,11 @@ def sharded_like_the_batch(function: Function) -> Function:
 
     On such a mesh, which `jax.make_mesh` gives, every gather and scatter would have to name the
     sharding of its result. So the compiler shards the work inside the function, and each result is
-    then split along its first axis as the batch is.
+    then split along its first axis as the batch is. A parameter of the type `bool` is static.
     """
-    jitted, signature = jax.jit(function), inspect.signature(function)
+    signature = inspect.signature(function)
+    static = [name for name, each in signature.parameters.items() if each.annotation is bool]
+    jitted = jax.jit(function, static_argnames=static)
 
     @functools.wraps(function)
     def wrapped(*args: Any, **kwargs: Any) -> Any:
@@ -28,9 +30,15 @@ def sharded_like_the_batch(function: Function) -> Function:
         bound.apply_defaults()
         batch = bound.arguments.get("source", bound.arguments.get("state"))
         sharding = _explicit_sharding(batch, bound.args)
+        for name in static:
+            require(
+                isinstance(bound.arguments[name], bool),
+                f"{name} must be True or False; under jax.jit, list it in static_argnames",
+            )
+        call = functools.partial(jitted, **bound.kwargs)
         if sharding is None:
-            return jitted(*bound.args)
-        return jax.sharding.auto_axes(jitted, out_sharding=sharding)(*bound.args)
+            return call(*bound.args)
+        return jax.sharding.auto_axes(call, out_sharding=sharding)(*bound.args)
 
     return cast(Function, wrapped)
 

@@ -14,18 +14,15 @@ from specdec_jax.kernels import ranking
 from specdec_jax.kernels.limits import Limits
 from specdec_jax.kernels.protocol import Kernels, Normalization, Span
 from specdec_jax.kernels.xla import XlaKernels
-from specdec_jax.models.network import Network
 from specdec_jax.models.protocol import DecoderOutput, OptimizedVerifier, Source, Verifier
+from specdec_jax.models.transformer import EncoderDecoder
 
 Apply = Callable[[Any, Source, Array], Array]
 
 
 def product_kernels(verifier: Verifier) -> Kernels:
-    """Returns the kernels with which the verifier's own layers multiply.
-
-    They can differ from `kernels_of`, since a `Network` need not be an `OptimizedVerifier`.
-    """
-    return verifier.kernels if isinstance(verifier, Network) else kernels_of(verifier)
+    """Returns the kernels with which the verifier's own layers multiply."""
+    return verifier.kernels if isinstance(verifier, EncoderDecoder) else kernels_of(verifier)
 
 
 def kernels_of(verifier: Verifier) -> Kernels:

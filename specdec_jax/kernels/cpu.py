@@ -18,6 +18,7 @@ from jax.typing import DTypeLike
 from specdec_jax.errors import require, warn
 from specdec_jax.kernels.limits import Limits
 from specdec_jax.kernels.protocol import Dense, Matrix, Normalization, Span
+from specdec_jax.kernels.xla import XlaKernels
 from specdec_jax.sharding import Axes
 
 PANEL = 16  # This must equal kPanel in csrc/jobs.h.
@@ -152,10 +153,15 @@ class CpuKernels:
     """
 
     isa: str
+    is_native = True
 
     @property
     def name(self) -> str:
         return f"CPU kernel ({self.isa})"
+
+    @property
+    def in_xla(self) -> XlaKernels:
+        return XlaKernels(has_bfloat16=False)  # Its KV cache is float32, as ours is.
 
     @property
     def _index(self) -> np.int32:

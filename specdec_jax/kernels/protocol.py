@@ -8,7 +8,7 @@ padding, or belong to finished sequences. A backend may skip them, and then thei
 undefined, except that those of `rows` and `normalize` are finite.
 """
 
-from typing import Any, Literal, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeVar
 
 import flax.struct
 import jax.numpy as jnp
@@ -18,6 +18,9 @@ from jax.typing import DTypeLike
 
 from specdec_jax.kernels.limits import Limits
 from specdec_jax.sharding import Axes
+
+if TYPE_CHECKING:
+    from specdec_jax.kernels.xla import XlaKernels
 
 Matrix = TypeVar("Matrix", np.ndarray, Array)
 # When scores are turned into log-probabilities: before the limits apply, after them, or both.
@@ -76,6 +79,14 @@ class Kernels(Protocol):
     @property
     def name(self) -> str:
         """Names the backend in summaries."""
+
+    @property
+    def is_native(self) -> bool:
+        """Whether these are the C++ kernels, which skip padding and sum in a fixed order."""
+
+    @property
+    def in_xla(self) -> "XlaKernels":
+        """XLA's kernels for the same device, for the attention that only they can compute."""
 
     def lay_out(self, weights: Matrix, axes: Axes) -> tuple[Matrix, Axes]:
         """Turns `[out, in]` weights and their logical axes into the one layout that is kept."""

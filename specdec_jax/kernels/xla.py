@@ -14,13 +14,13 @@ from specdec_jax.kernels.protocol import Dense, Matrix, Normalization, Span
 from specdec_jax.kernels.xla_attention import (
     CHUNK_SLOTS,
     FEW_PRODUCTS,
-    MASKED,
     VERY_FEW_PRODUCTS,
     CacheWrite,
     attention,
-    self_offsets,
+    merged_attention,
     write_cache,
 )
+from specdec_jax.kernels.xla_masks import Window, self_offsets, source_offsets
 from specdec_jax.sharding import Axes
 
 # A kv is a pair of keys and values `[B, H, S, D]`. Splitting one array would copy it.
@@ -41,10 +41,15 @@ class XlaKernels:
     has_bfloat16: bool = True
     few_products: int = FEW_PRODUCTS  # xla_attention.py explains this limit.
     cache_write: CacheWrite = None
+    is_native = False
 
     @property
     def name(self) -> str:
         return f"XLA on {jax.default_backend().upper()}"
+
+    @property
+    def in_xla(self) -> "XlaKernels":
+        return self
 
     def lay_out(self, weights: Matrix, axes: Axes) -> tuple[Matrix, Axes]:
         if weights.dtype == jnp.bfloat16 and not self.has_bfloat16:
@@ -114,8 +119,35 @@ class XlaKernels:
     def attend_self(
         self, qkv: Array, kv: Kv, span: Span, causal: bool, bias: Array | None, scale: float
     ) -> tuple[Array, Kv]:
-        length = qkv.shape[1]
-        keys, values = self.store_kv(qkv[:, :, :, 1:], span.live, length, kv[0].dtype)
+        return self.attend_block(qkv[:, :, :, 0] * scale, qkv[:, :, :, 1:], kv, span, causal, bias)
+
+    def attend_block(
+        self,
+        queries: Array,
+        entries: Array,
+        kv: Kv,
+        span: Span,
+        causal: bool,
+        bias: Array | None = None,
+        window: Window | None = None,
+        cap: float | None = None,
+        source: tuple[Kv, Array] | None = None,
+    ) -> tuple[Array, Kv]:
+        """Does what `attend_self` does, with the further settings that only XLA has.
+
+        Args:
+            queries: `[B, T, H, D]`, already scaled.
+            entries: `[B, T, K, 2, D]`, the block's keys and values. K divides H.
+            kv: As for `attend_self`, with K heads.
+            span: Where the block stands.
+            causal: Whether a position is hidden from earlier ones.
+            bias: As for `attend_self`. It needs K to equal H.
+            window: The sliding window, if any.
+            cap: The soft cap on the scores, if any.
+            source: The sources' kv and their lengths, if the same softmax is to cover them too.
+        """
+        length = queries.shape[1]
+        keys, values = self.store_kv(entries, span.live, length, kv[0].dtype)
         has_cache = kv[0].size > 0
         filled = None
         if has_cache:
@@ -123,19 +155,31 @@ class XlaKernels:
             values = write_cache(kv[1], values, span.first_slot, self.cache_write)
             kv = keys, values
             filled = jnp.where(span.live > 0, span.first_slot + span.live, 0).max()
-        offsets = self_offsets(span, length, keys.shape[2], causal, bias)
+        offsets = self_offsets(span, length, keys.shape[2], causal, bias, window)
+        if source is not None:
+            (source_keys, source_values), lengths = source
+            of_source = source_keys, source_values, source_offsets(lengths, source_keys.shape[2])
+            return merged_attention(queries, [(keys, values, offsets), of_source], cap), kv
         # An encoder runs only once for a source, so saving its launches is worth no compile time.
         is_encoder = not has_cache and span.depths is None
         few_products = VERY_FEW_PRODUCTS if is_encoder else self.few_products
-        return attention(qkv[:, :, :, 0] * scale, keys, values, offsets, filled, few_products), kv
+        return attention(queries, keys, values, offsets, filled, few_products, cap), kv
 
-    def attend(self, queries: Array, kv: Kv, filled: Array, live: Array, scale: float) -> Array:
+    def attend(
+        self,
+        queries: Array,
+        kv: Kv,
+        filled: Array,
+        live: Array,
+        scale: float,
+        cap: float | None = None,
+    ) -> Array:
         slots = kv[0].shape[2]
-        offsets = jnp.where(jnp.arange(slots) < filled[:, None, None, None], 0.0, MASKED)
+        offsets = source_offsets(filled, slots)
         # Only short sources share a batch with much longer ones, and so gain by stopping at the
         # longest filled length. A long source fills at least half of its slots.
         longest = jnp.where(live > 0, filled, 0).max() if slots <= 2 * CHUNK_SLOTS else None
-        return attention(queries * scale, kv[0], kv[1], offsets, longest, self.few_products)
+        return attention(queries * scale, kv[0], kv[1], offsets, longest, self.few_products, cap)
 
     def keep_path(self, kv: Kv, start: Array, path: Array) -> Kv:
         slots = (start[:, None] + path)[:, None, :, None]

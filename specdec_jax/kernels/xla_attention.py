@@ -9,7 +9,8 @@ the queries, the keys, the values, and the softmax's weights after they are norm
 of a block or of a cache changes only the order of float32 sums.
 """
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import jax
@@ -18,7 +19,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from specdec_jax.kernels.products import multiply
-from specdec_jax.kernels.protocol import Span
+from specdec_jax.kernels.xla_masks import MASKED
 
 # The two ways to write into the cache give the same bits. None means the platform's usual one.
 CacheWrite = Literal["scatter", "product"] | None
@@ -26,7 +27,6 @@ CacheWrite = Literal["scatter", "product"] | None
 # weighted by those.
 Partial = tuple[Array, Array, Array]
 
-MASKED = -1e30  # This is added to the score of a key that a query must not see.
 CHUNK_SLOTS = 64
 # On a GPU, attention with up to FEW_PRODUCTS multiplications is written as elementwise products and
 # sums, which fuse and so save kernel launches. That much work takes about as long as one launch.
@@ -55,16 +55,20 @@ def attention(
     offsets: Array,
     filled: Array | None = None,
     few_products: int = VERY_FEW_PRODUCTS,
+    cap: float | None = None,
 ) -> Array:
     """Returns the attention of `queries[B, T, H, D]`, with `offsets[B, H, T, S]` on the scores.
 
-    If the scalar `filled` is given, the offsets hide every slot from there on.
+    If the scalar `filled` is given, the offsets hide every slot from there on. A soft `cap` applies
+    to the scores before the offsets do. Keys and values may have fewer heads than the queries, if
+    the offsets are the same for all heads.
     """
 
-    def in_chunks(*arrays: Array) -> Array:
-        return _attention_in_chunks(*arrays, filled)
+    def in_chunks(*arrays: Array, cap: float | None) -> Array:
+        return _attention_in_chunks(*arrays, filled, cap)
 
-    small = keys.size * queries.shape[1] <= few_products
+    folded = _folded(queries, keys.shape[1])
+    small = keys.size * folded.shape[1] <= few_products
     on_gpu: Callable[..., Array] = _attention_by_sums if small else _attention_by_products_on_gpu
     elsewhere: Callable[..., Array] = _attention_by_products
     if filled is not None and _is_large(keys, _CHUNKED_BYTES_ON_GPU):
@@ -72,13 +76,71 @@ def attention(
     if filled is not None and _is_large(keys, _CHUNKED_BYTES):
         elsewhere = in_chunks
     return jax.lax.platform_dependent(
-        queries,
+        folded,
         keys,
         values,
-        offsets,
-        cuda=lambda *arrays: _safe_to_fuse(on_gpu(*arrays)),
-        default=elsewhere,
+        _folded_offsets(offsets, folded),
+        cuda=lambda *arrays: _safe_to_fuse(_unfolded(on_gpu(*arrays, cap=cap), queries)),
+        default=lambda *arrays: _unfolded(elsewhere(*arrays, cap=cap), queries),
     )
+
+
+def merged_attention(
+    queries: Array, parts: Sequence[tuple[Array, Array, Array]], cap: float | None
+) -> Array:
+    """Does `attention` with one softmax over several `parts`, each of keys, values and offsets.
+
+    It joins their scores, because joining the caches themselves would copy them in every step.
+    """
+    first_keys = parts[0][0]
+    folded = _folded(queries, first_keys.shape[1])
+
+    def rounding_to(dtype: DTypeLike) -> Array:
+        scores = [
+            soft_capped(multiply("bthd,bhsd->bhts", _rounded(folded, dtype), keys), cap)
+            + _folded_offsets(offsets, folded)
+            for keys, _, offsets in parts
+        ]
+        weights = _rounded(jax.nn.softmax(jnp.concatenate(scores, axis=3)), dtype)
+        attended = jnp.zeros_like(folded)
+        for _, values, _ in parts:
+            own, weights = jnp.split(weights, [values.shape[2]], axis=3)
+            attended += multiply("bhts,bhsd->bthd", own, values)
+        return _unfolded(attended, queries)
+
+    return jax.lax.platform_dependent(
+        cuda=lambda: _safe_to_fuse(rounding_to(first_keys.dtype)),
+        default=lambda: rounding_to(jnp.float32),
+    )
+
+
+def soft_capped(x: Array, cap: float | None) -> Array:
+    """Squeezes values smoothly into the range from -cap to cap, if there is a cap."""
+    return x if cap is None else jnp.tanh(x / cap) * cap
+
+
+def _folded(queries: Array, kv_heads: int) -> Array:
+    """Turns the G query heads that share a key head into positions: `[B, T * G, kv_heads, D]`."""
+    batch, length, heads, dim = queries.shape
+    if heads == kv_heads:
+        return queries
+    by_group = queries.reshape(batch, length, kv_heads, -1, dim)
+    return by_group.swapaxes(2, 3).reshape(batch, -1, kv_heads, dim)
+
+
+def _folded_offsets(offsets: Array, folded: Array) -> Array:
+    """Gives each of the `folded` queries its position's offsets, unless they broadcast to it."""
+    if offsets.shape[2] in (1, folded.shape[1]):
+        return offsets
+    return offsets.repeat(folded.shape[1] // offsets.shape[2], axis=2)
+
+
+def _unfolded(attended: Array, queries: Array) -> Array:
+    """Undoes `_folded`, so that the result has the shape of the `queries`."""
+    if attended.shape == queries.shape:
+        return attended
+    by_group = attended.reshape(*queries.shape[:2], -1, *attended.shape[2:])
+    return by_group.swapaxes(2, 3).reshape(queries.shape)
 
 
 def _safe_to_fuse(attended: Array) -> Array:
@@ -91,48 +153,6 @@ def _safe_to_fuse(attended: Array) -> Array:
     if batch == 1 or length.bit_count() == 1:
         return attended
     return jax.lax.optimization_barrier(attended.ravel()).reshape(attended.shape)
-
-
-def self_offsets(span: Span, length: int, size: int, causal: bool, bias: Array | None) -> Array:
-    """Returns what to add to a block's attention scores over `size` slots: the mask and bias.
-
-    The result broadcasts to `[B, H, T, S]`.
-    """
-    slots, queries = jnp.arange(size), span.positions(length)[:, :, None]
-    visible = slots < (span.first_slot + span.live)[:, None, None]
-    if span.depths is None or span.sees is None:
-        if causal:
-            visible &= slots <= queries
-        biases = 0.0 if bias is None else _by_distance(bias, span.start, length, size)
-    else:
-        node = slots - span.start[:, None]  # It is negative before the tree.
-        inside = node.clip(0, span.depths.shape[1] - 1)
-        is_ancestor = jnp.take_along_axis(span.sees, inside[:, None], 2, mode="clip")
-        visible &= (node < 0)[:, None] | is_ancestor
-        depth = jnp.take_along_axis(span.depths, inside, 1, mode="clip")
-        distance = queries - jnp.where(node < 0, slots, span.start[:, None] + depth)[:, None]
-        biases = 0.0 if bias is None else _looked_up(bias, distance)
-    offsets = jnp.where(visible[:, None], biases, MASKED)
-    # The barrier stops the compiler from working these out again in each layer.
-    return offsets if bias is None and span.sees is None else jax.lax.optimization_barrier(offsets)
-
-
-def _looked_up(bias: Array, distance: Array) -> Array:
-    """Returns the bias `[B, H, ...]` for each `distance[B, ...]`."""
-    reach = bias.shape[1] // 2
-    return bias[:, reach + distance.clip(-reach, reach)].swapaxes(0, 1)
-
-
-def _by_distance(bias: Array, start: Array, length: int, slots: int) -> Array:
-    """Returns the bias `[B, H, T, S]` for each query of a chain and each slot.
-
-    Gathers are slow on a TPU, so it looks up one value for each diagonal. It then tiles those T
-    times and reshapes them into rows that are one shorter, which shifts each row by one position.
-    """
-    count = length + slots
-    diagonals = _looked_up(bias, start[:, None] + length - 1 - jnp.arange(count))
-    skewed = jnp.tile(diagonals, length)[:, :, length - 1 : -1]
-    return skewed.reshape(len(start), len(bias), length, count - 1)[..., :slots]
 
 
 def _by_scatter(cached: Array, block: Array, positions: Array) -> Array:
@@ -214,28 +234,35 @@ def _rounded(x: Array, dtype: DTypeLike) -> Array:
     return jax.lax.reduce_precision(x.astype(jnp.float32), bits.nexp, bits.nmant)
 
 
-@jax.custom_jvp
+@functools.partial(jax.custom_jvp, nondiff_argnums=(5,))
 def _attention_in_chunks(
-    queries: Array, keys: Array, values: Array, offsets: Array, filled: Any
+    queries: Array,
+    keys: Array,
+    values: Array,
+    offsets: Array,
+    filled: Any,
+    cap: float | None = None,
 ) -> Array:
     """Takes one pass over the chunks, unless the softmax's weights are going to be rounded."""
     arrays = queries, keys, values, offsets, filled
     if keys.dtype == jnp.float32:
-        return _chunks_in_one_pass(*arrays)
+        return _chunks_in_one_pass(*arrays, cap)
     return jax.lax.platform_dependent(
-        *arrays, cpu=_chunks_in_one_pass, default=_chunks_in_two_passes
+        *arrays,
+        cpu=functools.partial(_chunks_in_one_pass, cap=cap),
+        default=functools.partial(_chunks_in_two_passes, cap=cap),
     )
 
 
 def _chunks_in_one_pass(
-    queries: Array, keys: Array, values: Array, offsets: Array, filled: Array
+    queries: Array, keys: Array, values: Array, offsets: Array, filled: Array, cap: float | None
 ) -> Array:
     """Accumulates the softmax chunk by chunk, and rescales the sums when the best score rises."""
     (batch, length, heads, dim), slots = queries.shape, keys.shape[2]
 
     def add_chunk(index: Array, carry: Partial) -> Partial:
         best, total, sums = carry
-        scores = multiply("bthd,bhsd->bhts", queries, _chunk_of(keys, index, 2))
+        scores = soft_capped(multiply("bthd,bhsd->bhts", queries, _chunk_of(keys, index, 2)), cap)
         scores = jnp.where(_is_new(index, slots), scores + _chunk_of(offsets, index, 3), MASKED)
         new_best = jnp.maximum(best, scores.max(axis=3, keepdims=True))
         weights, rescale = jnp.exp(scores - new_best), jnp.exp(best - new_best)
@@ -250,7 +277,7 @@ def _chunks_in_one_pass(
 
 
 def _chunks_in_two_passes(
-    queries: Array, keys: Array, values: Array, offsets: Array, filled: Array
+    queries: Array, keys: Array, values: Array, offsets: Array, filled: Array, cap: float | None
 ) -> Array:
     """Reads the keys chunk by chunk, takes one softmax, and then reads the values."""
     (batch, length, heads, dim), slots = queries.shape, keys.shape[2]
@@ -262,7 +289,7 @@ def _chunks_in_two_passes(
 
     scores = jnp.zeros((batch, heads, length, slots), jnp.float32)
     scores = jax.lax.fori_loop(0, chunks, add_scores, scores)
-    weights = _rounded(jax.nn.softmax(scores + offsets), values.dtype)
+    weights = _rounded(jax.nn.softmax(soft_capped(scores, cap) + offsets), values.dtype)
 
     def add_values(index: Array, sums: Array) -> Array:
         chunk = jnp.where(_is_new(index, slots), _chunk_of(weights, index, 3), 0)
@@ -272,30 +299,36 @@ def _chunks_in_two_passes(
     return jax.lax.fori_loop(0, chunks, add_values, sums).swapaxes(1, 2)
 
 
-def _attention_by_products(queries: Array, keys: Array, values: Array, offsets: Array) -> Array:
-    weights = jax.nn.softmax(multiply("bthd,bhsd->bhts", queries, keys) + offsets)
+def _attention_by_products(
+    queries: Array, keys: Array, values: Array, offsets: Array, cap: float | None = None
+) -> Array:
+    weights = jax.nn.softmax(soft_capped(multiply("bthd,bhsd->bhts", queries, keys), cap) + offsets)
     return multiply("bhts,bhsd->bthd", weights, values)
 
 
 def _attention_by_products_on_gpu(
-    queries: Array, keys: Array, values: Array, offsets: Array
+    queries: Array, keys: Array, values: Array, offsets: Array, cap: float | None = None
 ) -> Array:
     """Adds a barrier, without which cuBLAS would add the offsets and each layer would copy them."""
     scores = multiply("bthd,bhsd->bhts", _rounded(queries, keys.dtype), keys)
-    weights = jax.nn.softmax(jax.lax.optimization_barrier(scores) + offsets)
+    weights = jax.nn.softmax(soft_capped(jax.lax.optimization_barrier(scores), cap) + offsets)
     return multiply("bhts,bhsd->bthd", _rounded(weights, values.dtype), values)
 
 
-def _attention_by_sums(queries: Array, keys: Array, values: Array, offsets: Array) -> Array:
+def _attention_by_sums(
+    queries: Array, keys: Array, values: Array, offsets: Array, cap: float | None = None
+) -> Array:
     """Computes the same in one or two GPU kernels, where products would take up to five."""
     dtype = keys.dtype
     queries, keys, values = (_rounded(array, dtype) for array in (queries, keys, values))
     scores = (queries.swapaxes(1, 2)[:, :, :, None] * keys[:, :, None]).sum(-1)
-    weights = _rounded(jax.nn.softmax(scores + offsets), dtype)
+    weights = _rounded(jax.nn.softmax(soft_capped(scores, cap) + offsets), dtype)
     return (weights[..., None] * values[:, :, None]).sum(3).swapaxes(1, 2)
 
 
 @_attention_in_chunks.defjvp
-def _gradients_of_chunks(arguments: tuple[Any, ...], tangents: tuple[Any, ...]) -> Any:
+def _gradients_of_chunks(
+    cap: float | None, arguments: tuple[Any, ...], tangents: tuple[Any, ...]
+) -> Any:
     """`jax.grad` cannot reverse a loop of unknown length, so it goes through the plain form."""
-    return jax.jvp(_attention_by_products, arguments[:4], tangents[:4])
+    return jax.jvp(functools.partial(_attention_by_products, cap=cap), arguments[:4], tangents[:4])

@@ -93,7 +93,6 @@ class Builder:
     dtype: DTypeLike = jnp.float32  # The type of the matrices.
     layout: Layout | None = None  # Without one, arrays go to the default device.
     vocab_multiple: int = 1  # The vocabulary is padded to this, so that a mesh divides it.
-    recompute: bool = False  # Whether the backward pass computes each layer again, to save memory.
     prefix: str = ""
 
     def __truediv__(self, name: str | int) -> "Builder":

@@ -1,9 +1,9 @@
-"""The sizes and settings of a model. Most families differ only in these."""
+"""The sizes and settings of a model. The families differ only in these."""
 
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Annotated, Any
 
 import jax
 import numpy as np
@@ -17,6 +17,39 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "silu": jax.nn.silu,
     "swish": jax.nn.silu,
 }
+
+
+def _rare(default: Any) -> Any:
+    """Declares a setting that `stored_form` leaves out while it has this default."""
+    return dataclasses.field(default=default, metadata={"rare": True})
+
+
+def stored_form(config: Any) -> dict[str, Any]:
+    """Returns a config as `dataclasses.asdict` does, without the rare settings that it lacks."""
+    stored = {}
+    for field in dataclasses.fields(config):
+        value = getattr(config, field.name)
+        if not (field.metadata.get("rare") and value == field.default):
+            stored[field.name] = stored_form(value) if dataclasses.is_dataclass(value) else value
+    return stored
+
+
+@dataclasses.dataclass(frozen=True)
+class GroupedQueries:
+    """Attention in which several query heads may share one head of keys and values.
+
+    Rotary positions and sliding windows need it too. The C++ attention kernel has none of these, so
+    it always runs in XLA.
+    """
+
+    kv_heads: int
+    query_scale: float
+    score_cap: float | None = None  # The soft cap on the scores.
+    biases: bool = False
+    head_norms: bool = False  # Whether queries and keys have norms of their own.
+    # The next two are for a decoder. The first is set if its encoder may have another width.
+    source_width: int | None = None
+    merged: bool = False  # Whether one sublayer attends to both the output and the source.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,12 +66,33 @@ class LayerConfig:
     rms_norm: bool = True  # Whether norms are RMSNorm. Otherwise they are LayerNorm.
     epsilon: float = 1e-6
     scale_queries: bool = True
+    # Without this, attention is multi-head.
+    grouped: GroupedQueries | None = _rare(None)  # noqa: RUF009
+    output_norms: bool = _rare(False)  # Whether each sublayer's result has a norm as well.
+    zero_centered_norms: bool = _rare(False)  # Whether a norm multiplies by 1 + its weight.
+
+    @property
+    def kv_heads(self) -> int:
+        return self.grouped.kv_heads if self.grouped else self.heads
+
+
+@dataclasses.dataclass(frozen=True)
+class Pattern:
+    """How one layer's self-attention treats distance, in a model with rotary positions."""
+
+    rotary_base: float
+    rotary_stretch: float = 1.0  # Positions are divided by this.
+    # A query sees this many positions before it and after it.
+    window: tuple[int, int] | None = None
 
 
 @dataclasses.dataclass(frozen=True)
 class StackConfig:
     depth: int
     layer: LayerConfig
+    patterns: tuple[Pattern, ...] = _rare(())  # With rotary positions, each layer has one.
+    # This multiplies the input embeddings, also those that a caller gives in the place of ids.
+    input_scale: float = _rare(1.0)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,7 +106,7 @@ class RelativePositions:
 
 @dataclasses.dataclass(frozen=True)
 class RotaryPositions:
-    """Attention rotates its queries and keys, so there is no table."""
+    """Attention rotates its queries and keys, as each stack's `patterns` say."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,6 +115,9 @@ class PositionTable:
 
     count: int
     trained: bool = True
+
+
+Positions = RelativePositions | PositionTable | RotaryPositions
 
 
 def sinusoids(positions: np.ndarray, rates: np.ndarray) -> np.ndarray:
@@ -75,20 +132,20 @@ def standard_positions(count: int, width: int) -> np.ndarray:
 
 @dataclasses.dataclass(frozen=True)
 class ModelConfig:
-    # A config for another architecture than `EncoderDecoder` names that `Network` class here.
-    network: ClassVar[Any] = None
-
     vocab_size: int
     encoder: StackConfig
     decoder: StackConfig
-    positions: RelativePositions | PositionTable | RotaryPositions
+    positions: Positions
     tied_head: bool = True
     tied_embeddings: bool = True  # Whether the encoder and the decoder use one table.
     source_vocab_size: int | None = None  # This is set if the encoder has another vocabulary.
     embedding_norm: bool = False
     head_bias: bool = False
-    embedding_scale: float = 1.0
+    embedding_scale: float = 1.0  # A token's embedding is its row of the table times this.
     output_scale: float = 1.0
+    logit_cap: float | None = _rare(None)  # The soft cap on the logits.
+    image_end_token: int | None = _rare(None)  # This token has an embedding outside the table.
+    dropout_rate: Annotated[float, "may be 0"] = _rare(0.1)  # The rate that it was trained with.
 
     @property
     def width(self) -> int:

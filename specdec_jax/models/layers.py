@@ -1,15 +1,20 @@
 """An encoder's and a decoder's layers, and the pass through a stack of them."""
 
+import dataclasses
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
 from specdec_jax.models.builder import Builder
 from specdec_jax.models.config import LayerConfig
+from specdec_jax.models.grouped_attention import GroupedCrossAttention, GroupedSelfAttention
+from specdec_jax.models.regularization import Dropout, no_dropout
 from specdec_jax.models.sublayers import (
+    Attention,
     Context,
     CrossAttention,
     Mlp,
@@ -19,62 +24,73 @@ from specdec_jax.models.sublayers import (
     all_live,
 )
 
-# This is applied to each sublayer's result. Only training passes one that drops anything.
-Dropout = Callable[[Array], Array]
 # A sublayer takes its input, and any residual to add its result to. It returns that sum, and its
 # new KV cache if it has one.
 Sublayer = Callable[[Array, Array | None], tuple[Array, Any]]
-
-
-def no_dropout(x: Array) -> Array:
-    """The `Dropout` that drops nothing."""
-    return x
 
 
 class Layer(nnx.Module):
     """The self-attention and the MLP that encoder and decoder layers both have."""
 
     def __init__(self, build: Builder, config: LayerConfig):
-        self.norm_first, self.recomputed = config.norm_first, build.recompute
-        self.attention = SelfAttention(build / "attention", config)
-        self.attention_norm = Norm(build / "attention_norm", config)
+        self.config = config
+        self.norms = nnx.Dict() if config.output_norms else None
+        kind = GroupedSelfAttention if config.grouped else SelfAttention
+        self.attention = kind(build / "attention", config)
+        self._add_norms(build, "attention")
         self.mlp = Mlp(build / "mlp", config)
-        self.mlp_norm = Norm(build / "mlp_norm", config)
+        self._add_norms(build, "mlp")
 
-    def run(self, *arguments: Any, drop: Dropout = no_dropout) -> Any:
-        """Calls the layer. A stack's layers have one shape, so `jax.jit` traces only the first."""
+    @property
+    def sublayer_count(self) -> int:
+        return 2
 
-        def dropping(layer: Any, *arguments: Any) -> Any:
-            return layer(*arguments, drop)
+    def _add_norms(self, build: Builder, sublayer: str) -> None:
+        """Builds a sublayer's one norm, or its two. Checkpoints hold them under these names."""
+        if self.norms is None:
+            setattr(self, f"{sublayer}_norm", Norm(build / f"{sublayer}_norm", self.config))
+        else:
+            for name in (f"before_{sublayer}", f"after_{sublayer}"):
+                self.norms[name] = Norm(build / "norms" / name, self.config)
 
-        function = _called if drop is no_dropout else dropping
-        if self.recomputed:
-            return jax.checkpoint(function)(self, *arguments)
-        return function(self, *arguments)
+    def _norms_of(self, sublayer: str) -> tuple[Norm, Norm | None]:
+        """Returns a sublayer's norm, and that of its result if it has one."""
+        if self.norms is None:
+            return getattr(self, f"{sublayer}_norm"), None
+        return self.norms[f"before_{sublayer}"], self.norms[f"after_{sublayer}"]
+
+    def run(self, *arguments: Any, drop: Dropout = no_dropout, remat: bool = False) -> Any:
+        """Calls the layer. A stack's layers have one shape, so `jax.jit` traces only the first.
+
+        With `remat`, the backward pass computes the layer again, and so needs only its input.
+        """
+        function = _rematerialized if remat else _called
+        return function(self, *arguments, drop.reserve(self.sublayer_count))
 
     def _residual(
-        self, x: Array, norm: Norm, live: Array, drop: Dropout, sublayer: Sublayer
+        self, x: Array, name: str, live: Array, drop: Dropout, sublayer: Sublayer
     ) -> tuple[Array, Any]:
-        """Runs a sublayer with its norm and its residual connection."""
-        inputs = norm(x, live) if self.norm_first else x
-        if drop is no_dropout:  # The kernels can then add the residual as they multiply.
-            y, kv = sublayer(inputs, x)
+        """Runs the sublayer of this name with its norms and its residual connection."""
+        (norm, output_norm), norm_first = self._norms_of(name), self.config.norm_first
+        inputs = norm(x, live) if norm_first else x
+        if not drop.rate and output_norm is None:
+            y, kv = sublayer(inputs, x)  # The kernels add the residual as they multiply.
         else:
             y, kv = sublayer(inputs, None)
-            y = x + drop(y)
-        return (y if self.norm_first else norm(y, live)), kv
+            y = x + drop(output_norm(y, live) if output_norm else y)
+        return (y if norm_first else norm(y, live)), kv
 
     def _attend_self(self, x: Array, kv: Any, view: View, drop: Dropout) -> tuple[Array, Any]:
         def attend(x: Array, onto: Array | None) -> tuple[Array, Any]:
             return self.attention(x, onto, kv, view)
 
-        return self._residual(x, self.attention_norm, view.span.live, drop, attend)
+        return self._residual(x, "attention", view.span.live, drop, attend)
 
     def _feed_forward(self, x: Array, live: Array, drop: Dropout) -> Array:
         def mlp(x: Array, onto: Array | None) -> tuple[Array, None]:
             return self.mlp(x, live, onto), None
 
-        return self._residual(x, self.mlp_norm, live, drop, mlp)[0]
+        return self._residual(x, "mlp", live, drop, mlp)[0]
 
 
 class EncoderLayer(Layer):
@@ -86,8 +102,24 @@ class EncoderLayer(Layer):
 class DecoderLayer(Layer):
     def __init__(self, build: Builder, config: LayerConfig, borrows: bool = False):
         super().__init__(build, config)
-        self.cross = CrossAttention(build / "cross", config, borrows)
-        self.cross_norm = Norm(build / "cross_norm", config)
+        self.cross: CrossAttention | GroupedCrossAttention | None
+        if config.grouped is None:
+            self.cross = CrossAttention(build / "cross", config, borrows)
+        elif config.grouped.merged:
+            self.cross = None
+        else:
+            self.cross = GroupedCrossAttention(build / "cross", config, config.grouped.source_width)
+        if self.cross:
+            self._add_norms(build, "cross")
+
+    @property
+    def sublayer_count(self) -> int:
+        return 3 if self.cross else 2
+
+    @property
+    def source_attention(self) -> Attention:
+        """The sublayer that attends to the source. With merged attention, it is the only one."""
+        return self.cross or self.attention
 
     def __call__(
         self, x: Array, view: View, self_kv: Any, source: Any, lengths: Array, drop: Dropout
@@ -96,20 +128,43 @@ class DecoderLayer(Layer):
 
         `source` holds the sources' keys and values, and `lengths[B]` their lengths.
         """
+        cross = self.cross
+        if cross is None:
+            view = dataclasses.replace(view, source=(source, lengths))
+            y, kv = self._attend_self(x, self_kv, view, drop)
+            return self._feed_forward(y, view.span.live, drop), kv
+
         y, kv = self._attend_self(x, self_kv, view, drop)
         y = y.reshape(len(lengths), -1, x.shape[2])  # This puts each source's blocks end to end.
         live = view.span.live if len(x) == len(y) else all_live(y)
 
         def attend(x: Array, onto: Array | None) -> tuple[Array, None]:
-            return self.cross(x, onto, source, lengths, live), None
+            return cross(x, onto, source, lengths, live), None
 
-        y = self._residual(y, self.cross_norm, live, drop, attend)[0]
+        y = self._residual(y, "cross", live, drop, attend)[0]
         return self._feed_forward(y, live, drop).reshape(x.shape), kv
 
 
 @jax.jit
 def _called(layer: Any, *arguments: Any) -> Any:
-    return layer(*arguments, no_dropout)
+    return layer(*arguments)
+
+
+@jax.custom_vjp
+def _rematerialized(*inputs: Any) -> Any:
+    """Calls a layer as `jax.checkpoint` would, but the backward pass takes one layer at a time."""
+    return _called(*inputs)
+
+
+def _backward(inputs: tuple[Any, ...], cotangents: Any) -> tuple[Any, ...]:
+    # On a CPU, XLA ignores the barrier of `jax.checkpoint`, and computes all layers again at once.
+    # So the input is made to depend on the cotangent, in a way that changes no finite gradient.
+    (layer, x, *others), of_output = inputs, jax.tree.leaves(cotangents)[0]
+    x = jnp.where(jnp.isnan(of_output), of_output, x)
+    return jax.vjp(jax.checkpoint(_called), layer, x, *others)[1](cotangents)
+
+
+_rematerialized.defvjp(lambda *inputs: (_called(*inputs), inputs), _backward)
 
 
 def run_decoder(
@@ -119,6 +174,7 @@ def run_decoder(
     cache: Sequence[Any] | None,
     source: Context,
     drop: Dropout = no_dropout,
+    remat: bool = False,
 ) -> tuple[list[Array], tuple[Any, ...]]:
     """Runs a block through a decoder's layers.
 
@@ -130,6 +186,7 @@ def run_decoder(
         cache: Each layer's KV cache. With None, a block attends only to itself and its source.
         source: The sources' keys and values for each layer.
         drop: The dropout to apply.
+        remat: Whether the backward pass computes each layer again.
 
     Returns:
         A list of `x` and each layer's output, and each layer's cache with the block written in.
@@ -138,7 +195,7 @@ def run_decoder(
     for index, (layer, cross) in enumerate(zip(layers, source.kvs, strict=True)):
         self_kv = cache[index] if cache else None
         view = views if isinstance(views, View) else views[index]
-        y, kv = layer.run(outputs[-1], view, self_kv, cross, source.lengths, drop=drop)
+        y, kv = layer.run(outputs[-1], view, self_kv, cross, source.lengths, drop=drop, remat=remat)
         outputs.append(y)
         kvs.append(kv)
     return outputs, tuple(kvs)

@@ -57,17 +57,20 @@ def _value(parameter: nnx.Variable | None) -> Array | None:
 
 
 class Norm(nnx.Module):
-    def __init__(self, build: Builder, config: LayerConfig):
+    def __init__(self, build: Builder, config: LayerConfig, of_a_head: bool = False):
         self.kernels = build.kernels
-        self.epsilon = config.epsilon
-        shape, axes = (config.width,), ("embed",)
-        self.weight = build.param("weight", shape, axes, "ones")
+        self.epsilon, self.zero_centered = config.epsilon, config.zero_centered_norms
+        shape, axes = ((config.head_dim,), (None,)) if of_a_head else ((config.width,), ("embed",))
+        self.weight = build.param("weight", shape, axes, "zeros" if self.zero_centered else "ones")
         self.bias = None if config.rms_norm else build.param("bias", shape, axes, "zeros")
 
     def __call__(self, x: Array, live: Array) -> Array:
-        return self.kernels.normalize(
-            x, self.weight.get_value(), _value(self.bias), self.epsilon, live
-        )
+        # The C++ kernel takes one vector for each position, and not one for each head.
+        kernels = self.kernels if x.ndim == 3 else self.kernels.in_xla
+        gain = self.weight.get_value()
+        if self.zero_centered:
+            gain = 1 + gain.astype(jnp.float32)
+        return kernels.normalize(x, gain, _value(self.bias), self.epsilon, live)
 
 
 class Mlp(nnx.Module):
@@ -88,14 +91,44 @@ class Mlp(nnx.Module):
         return self.down(hidden, live, onto=onto)
 
 
-class _Attention(nnx.Module):
-    """Fused projections are ordered `[heads, parts, head_dim]`, so that they shard by head."""
+class Attention(nnx.Module):
+    """The output projection and the KV cache, which every kind of attention has."""
 
     def __init__(self, build: Builder, config: LayerConfig):
         self.kernels: Kernels = build.kernels
         self.config = config
         shape = (config.width, config.heads * config.head_dim)
-        self.out = Linear(build / "out", shape, ("embed", "heads"), config.biases)
+        biases = config.grouped.biases if config.grouped else config.biases
+        self.out = Linear(build / "out", shape, ("embed", "heads"), biases)
+
+    @property
+    def kv_kernels(self) -> Kernels:
+        """The kernels that compute the attention, and so decide the layout of a kv."""
+        return self.kernels.in_xla if self.config.grouped else self.kernels
+
+    @property
+    def kv_dtype(self) -> DTypeLike:
+        return self.kv_kernels.kv_dtype(self.out.weight.dtype)
+
+    @property
+    def source_projections(self) -> list[Linear]:
+        """The projections that run once for a source, and in no step."""
+        return []
+
+    def empty_kvs(self, count: int, batch: int, slots: int) -> tuple[Any, ...]:
+        """Returns `count` kvs, whose contents are undefined until they are written."""
+        shape = batch, self.config.kv_heads, slots, self.config.head_dim
+        return self.kv_kernels.empty_kv(count, shape, self.kv_dtype)
+
+    def zeros(self, batch: int, slots: int) -> Any:
+        return jax.tree.map(jnp.zeros_like, self.empty_kvs(1, batch, slots)[0])
+
+    def _joined(self, attended: Array, live: Array, onto: Array | None) -> Array:
+        return self.out(attended.reshape(*attended.shape[:2], -1), live, onto=onto)
+
+
+class _MultiHeadAttention(Attention):
+    """Fused projections are ordered `[heads, parts, head_dim]`, so that they shard by head."""
 
     def _projection(self, build: Builder, parts: int) -> Linear:
         config = self.config
@@ -105,30 +138,15 @@ class _Attention(nnx.Module):
     def _split(self, x: Array) -> Array:
         return x.reshape(*x.shape[:2], self.config.heads, -1, self.config.head_dim)
 
-    def _joined(self, attended: Array, live: Array, onto: Array | None) -> Array:
-        return self.out(attended.reshape(*attended.shape[:2], -1), live, onto=onto)
-
     @property
     def _scale(self) -> float:
         return self.config.head_dim**-0.5 if self.config.scale_queries else 1.0
 
-    @property
-    def kv_dtype(self) -> DTypeLike:
-        return self.kernels.kv_dtype(self.out.weight.dtype)
 
-
-class SelfAttention(_Attention):
+class SelfAttention(_MultiHeadAttention):
     def __init__(self, build: Builder, config: LayerConfig):
         super().__init__(build, config)
         self.qkv = self._projection(build / "qkv", 3)
-
-    def empty_kvs(self, count: int, batch: int, slots: int) -> tuple[Any, ...]:
-        """Returns `count` kvs, whose contents are undefined until they are written."""
-        shape = batch, self.config.heads, slots, self.config.head_dim
-        return self.kernels.empty_kv(count, shape, self.kv_dtype)
-
-    def zeros(self, batch: int, slots: int) -> Any:
-        return jax.tree.map(jnp.zeros_like, self.empty_kvs(1, batch, slots)[0])
 
     def __call__(self, x: Array, onto: Array | None, kv: Any, view: "View") -> tuple[Array, Any]:
         """Attends over `kv` with the block written in. If it is None, over the block alone."""
@@ -140,13 +158,17 @@ class SelfAttention(_Attention):
         return self._joined(attended, span.live, onto), kv
 
 
-class CrossAttention(_Attention):
+class CrossAttention(_MultiHeadAttention):
     def __init__(self, build: Builder, config: LayerConfig, borrows: bool = False):
         """If it `borrows` another layer's keys and values, it has no projection for them."""
         super().__init__(build, config)
         self.q = self._projection(build / "q", 1)
         if not borrows:
             self.kv = self._projection(build / "kv", 2)
+
+    @property
+    def source_projections(self) -> list[Linear]:
+        return [self.kv]
 
     def keys_and_values(self, memory: Array, lengths: Array, slots: int) -> Any:
         """Returns the sources' keys and values, which every step then uses."""
@@ -165,6 +187,10 @@ class View:
     span: Span
     causal: bool = flax.struct.field(pytree_node=False, default=True)
     bias: Array | None = None
+    # Only grouped-query attention reads the rest.
+    rotation: tuple[Array, Array] | None = None  # The cosines and sines, each [B, T, 1, D / 2].
+    window: tuple[int, int] | None = flax.struct.field(pytree_node=False, default=None)
+    source: tuple[Any, Array] | None = None  # For merged attention: the sources' kv and lengths.
 
 
 @flax.struct.dataclass
@@ -177,10 +203,15 @@ class Context:
     @classmethod
     def of(cls, layers: Iterable[Any], memory: Array, lengths: Array, slots: int = 0) -> "Context":
         slots = max(slots, memory.shape[1])
-        kvs = (layer.cross.keys_and_values(memory, lengths, slots) for layer in layers)
+        kvs = (layer.source_attention.keys_and_values(memory, lengths, slots) for layer in layers)
         return cls(tuple(kvs), lengths)
 
 
 def all_live(x: Array) -> Array:
     """Returns the counts `live[B]`, each T, that ask for every position of `x[B, T, ...]`."""
     return jnp.full(len(x), x.shape[1], jnp.int32)
+
+
+def zero_padding(x: Array, live: Array) -> Array:
+    """Returns `x[B, T, n]` with zeros past `live[B]`, where the CPU kernels may have left NaN."""
+    return jnp.where(jnp.arange(x.shape[1])[:, None] < live[:, None, None], x, 0)

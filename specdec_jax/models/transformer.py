@@ -1,186 +1,208 @@
-"""The encoder-decoder network of every model family but T5Gemma."""
+"""The encoder-decoder network of every model family."""
 
 import copy
-from typing import Any, Generic, TypeVar
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
 
 import chex
+import flax.struct
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax import Array
 
+from specdec_jax.errors import require
+from specdec_jax.kernels import ranking
 from specdec_jax.kernels.limits import Limits
-from specdec_jax.kernels.protocol import Kernels, Normalization, Span
+from specdec_jax.kernels.protocol import Dense, Kernels, Normalization, Span
+from specdec_jax.kernels.xla_attention import soft_capped
 from specdec_jax.models.builder import Builder
-from specdec_jax.models.config import ModelConfig, PositionTable, RelativePositions, StackConfig
-from specdec_jax.models.layers import (
-    DecoderLayer,
-    Dropout,
-    EncoderLayer,
-    Layer,
-    no_dropout,
-    run_decoder,
-)
-from specdec_jax.models.network import Cache, Network
+from specdec_jax.models.config import ModelConfig
+from specdec_jax.models.front_end import TextFrontEnd
+from specdec_jax.models.layers import DecoderLayer, EncoderLayer, run_decoder
 from specdec_jax.models.protocol import DecoderOutput, Source
-from specdec_jax.models.sublayers import Context, Norm, View
+from specdec_jax.models.regularization import Dropout
+from specdec_jax.models.stack import Stack
+from specdec_jax.models.sublayers import Attention, Context, Linear, zero_padding
 
 
-def distance_buckets(positions: RelativePositions, causal: bool) -> np.ndarray:
-    """Returns T5's bucket for each query-minus-key distance from -reach to reach.
+@flax.struct.dataclass
+class Cache:
+    """The KV cache of a batch: that of its outputs so far, and that of its sources."""
 
-    Near distances have a bucket each, and the buckets of far ones widen geometrically. It computes
-    in float32, as the checkpoints did, since rounding decides some boundaries.
+    self_kv: tuple[Any, ...]  # It has each layer's keys and values for the output so far.
+    source: Context
+
+
+class EncoderDecoder(nnx.Module):
+    """An `OptimizedVerifier`, whose methods models/protocol.py describes.
+
+    Trained drafters also read its embedding tables.
     """
-    distance = np.arange(-positions.reach, positions.reach + 1)
-    count = positions.buckets if causal else positions.buckets // 2
-    size = distance.clip(0) if causal else abs(distance)
-    near = count // 2
-    octaves = np.log(size.clip(near).astype(np.float32) / near)
-    far = near + (octaves / float(np.log(positions.reach / near)) * (count - near)).astype(int)
-    buckets = np.where(size < near, size, far.clip(max=count - 1))
-    return buckets if causal else np.where(distance < 0, buckets + count, buckets)
 
-
-Kind = TypeVar("Kind", bound=Layer)
-
-
-class Stack(nnx.Module, Generic[Kind]):
-    """The encoder's or the decoder's layers, with their positions and outer norm."""
-
-    def __init__(self, build: Builder, model: ModelConfig, config: StackConfig, kind: type[Kind]):
-        self.model, self.norm_first = model, config.layer.norm_first
-        self.causal = kind is DecoderLayer
-        self.layers = nnx.List(
-            [kind(build / "layers" / i, config.layer) for i in range(config.depth)]
-        )
-        # `norm` comes after the last layer if layers normalise first, and otherwise after the
-        # embeddings. mBART has a norm in both places.
-        has_norm = self.norm_first or model.embedding_norm
-        has_both = self.norm_first and model.embedding_norm
-        self.norm = Norm(build / "norm", config.layer) if has_norm else None
-        self.first_norm = Norm(build / "first_norm", config.layer) if has_both else None
-        self.positions: nnx.Variable
-        if isinstance(model.positions, RelativePositions):
-            tables = config.depth if model.positions.for_each_layer else 1
-            shape = tables * model.positions.buckets, config.layer.heads
-            self.positions = build.param("positions", shape, (None, "heads"), "normal")
-        else:
-            assert isinstance(model.positions, PositionTable)
-            shape = model.positions.count, model.width
-            if model.positions.trained:
-                self.positions = build.param("positions", shape, (None, "embed"), "normal")
-            else:
-                self.positions = build.frozen("positions", shape, "zeros")
-
-    def enter(self, embedded: Array, span: Span) -> tuple[Array, list[View]]:
-        """Returns the first layer's input, and what each layer's attention sees."""
-        x, positions = embedded * self.model.embedding_scale, self.model.positions
-        views = [View(span, self.causal)] * len(self.layers)
-        if isinstance(positions, RelativePositions):
-            buckets = distance_buckets(positions, self.causal)
-            first_rows = range(0, self.positions.shape[0], positions.buckets)
-            views = [View(span, self.causal, self.positions[row + buckets].T) for row in first_rows]
-            if not positions.for_each_layer:
-                views *= len(self.layers)
-        elif isinstance(positions, PositionTable):
-            # A block may run off the table. Those positions are past the cap and never kept.
-            table = self.positions[...]
-            if not positions.trained:
-                table = jax.lax.stop_gradient(table)
-            x += table.at[span.positions(x.shape[1])].get(mode="clip")
-        norm = self.first_norm if self.norm_first else self.norm
-        return (norm(x, span.live) if norm else x), views
-
-    def leave(self, x: Array, live: Array) -> Array:
-        """Applies the norm after the last layer, if there is one."""
-        return self.norm(x, live) if self.norm and self.norm_first else x
-
-    def encode(self, embedded: Array, lengths: Array, drop: Dropout = no_dropout) -> Array:
-        x, views = self.enter(embedded, Span.leading(lengths))
-        x = drop(x)
-        for layer, view in zip(self.layers, views, strict=True):
-            x = layer.run(x, view, drop=drop)
-        return self.leave(x, lengths)
-
-
-class EncoderDecoder(Network):
-    """An `OptimizedVerifier`. models/protocol.py describes its methods."""
+    drops_overflow = True
 
     def __init__(self, build: Builder, config: ModelConfig):
-        super().__init__(build, config)
+        self.config = config
+        self.kernels = build.kernels
+
+        def table(name: str, size: int | None = None, width: int = config.width) -> Linear:
+            return Linear(build / name, (size or config.vocab_size, width), ("vocab", "embed"))
+
+        def vector(name: str, size: int, axis: str) -> nnx.Param:
+            return build.param(name, (size,), (axis,), "zeros")
+
+        # A model's fingerprint depends on the order in which these are built.
+        self.embedding = table("embedding")
+        source_shape = config.source_vocab_size, config.encoder.layer.width
+        self.source_embedding = (
+            None if config.tied_embeddings else table("source_embedding", *source_shape)
+        )
+        self.head = None if config.tied_head else table("head")
+        self.head_bias = vector("head_bias", self.vocab_size, "vocab") if config.head_bias else None
+        has_image_end = config.image_end_token is not None
+        self.image_end = vector("image_end", config.width, "embed") if has_image_end else None
+        self.front_end = TextFrontEnd(config)
+        norm = config.embedding_norm
         self.encoder: Stack[EncoderLayer] = Stack(
-            build / "encoder", config, config.encoder, EncoderLayer
+            build / "encoder", config.encoder, EncoderLayer, self.front_end.positions, norm
         )
         self.decoder: Stack[DecoderLayer] = Stack(
-            build / "decoder", config, config.decoder, DecoderLayer
+            build / "decoder", config.decoder, DecoderLayer, config.positions, norm
         )
+        self.screen: Any = nnx.data(None)  # `with_screen` may set this.
+        # `for_training` sets these three.
+        self._dropout_key: Array | None = nnx.data(None)
+        self._dropout_rate, self._remat = 0.0, False
+        # `output_ids` is kept as static bytes, because `jax.grad` refuses a pytree with integers.
+        self._output_ids: bytes | None = None
+
+    @property
+    def vocab_size(self) -> int:
+        return self.config.vocab_size
+
+    @property
+    def source_vocab_size(self) -> int:
+        return self.config.source_vocab_size or self.config.vocab_size
+
+    @property
+    def max_positions(self) -> int | None:
+        return self.config.max_positions
+
+    @property
+    def output_matrix(self) -> Linear:
+        return self.head or self.embedding
+
+    @property
+    def batch_invariant(self) -> bool:
+        """Whether it runs wholly on the CPU kernels, where padding is free and changes nothing."""
+        stacks = self.encoder, self.decoder
+        on_kernels = all(stack.layers[0].attention.kv_kernels.is_native for stack in stacks)
+        return on_kernels and self.ranks_in_kernel
+
+    @property
+    def ranks_in_kernel(self) -> bool:
+        """Whether `top_tokens` is the C++ head kernel, and so is cheaper than all the logits."""
+        return self.kernels.is_native and self.config.logit_cap is None
 
     @property
     def slot_bytes(self) -> int:
-        stack = self.config.decoder
-        dtype = jnp.dtype(self.kernels.kv_dtype(self.embedding.weight.dtype))
-        return stack.depth * stack.layer.heads * 2 * stack.layer.head_dim * dtype.itemsize
+        stack, dtype = self.config.decoder, jnp.dtype(self._attention.kv_dtype)
+        return stack.depth * stack.layer.kv_heads * 2 * stack.layer.head_dim * dtype.itemsize
+
+    def embed(self, ids: Array, live: Array | None = None) -> Array:
+        """Returns the input embeddings `[B, S, width]` of source tokens `ids[B, S]`.
+
+        A `Source` may hold these in the place of ids. They are transformers' `inputs_embeds`.
+        """
+        return self._embedded(self.source_embedding or self.embedding, jnp.asarray(ids), live)
 
     @jax.named_scope("encode")
-    def encode(self, source: Source, drop: Dropout = no_dropout) -> Array:
-        chex.assert_shape(source.ids, (len(source.lengths), None))
-        embedded = (self.source_embedding or self.embedding).rows(source.ids, source.lengths)
-        return self.encoder.encode(embedded, source.lengths, drop)
+    def encode(self, source: Source) -> Array:
+        embedded = self.front_end(source, self.embed)
+        lengths = self.front_end.memory_length(source.lengths)
+        drop = Dropout(self._dropout_key, self._dropout_rate)
+        return self.encoder.encode(embedded, lengths, drop, self._remat)
 
     def new_cache(
         self, memory: Array, source_lengths: Array, slots: int, source_slots: int = 0
     ) -> Cache:
-        source = Context.of(self.decoder.layers, memory, source_lengths, source_slots)
+        in_memory = self.front_end.memory_length
+        source = Context.of(
+            self.decoder.layers, memory, in_memory(source_lengths), in_memory(source_slots)
+        )
         return Cache(self._empty_kvs(len(source_lengths), slots), source)
 
     def empty_cache(self, batch: int, slots: int, source_slots: int) -> Cache:
-        source = Context(self._empty_kvs(batch, source_slots), jnp.zeros(batch, jnp.int32))
+        source_kvs = self._empty_kvs(batch, self.front_end.memory_length(source_slots))
+        source = Context(source_kvs, jnp.zeros(batch, jnp.int32))
         return Cache(self._empty_kvs(batch, slots), source)
-
-    def _empty_kvs(self, rows: int, slots: int) -> tuple[Any, ...]:
-        return self.decoder.layers[0].attention.empty_kvs(self.config.decoder.depth, rows, slots)
 
     def copy_sequences(
         self, cache: Cache, other: Cache, rows: Array, places: Array, filled: Array
     ) -> Cache:
+        kernels = self._attention.kv_kernels
+
         def taken(self_kv: Any, new: Any, filled: Array) -> tuple[Any, ...]:
             pairs = zip(self_kv, new, strict=True)
-            return tuple(self.kernels.copy_sequences(*pair, rows, places, filled) for pair in pairs)
+            return tuple(kernels.copy_sequences(*pair, rows, places, filled) for pair in pairs)
 
         source, lengths = cache.source, other.source.lengths
         kvs = taken(source.kvs, other.source.kvs, lengths)
         source = Context(kvs, source.lengths.at[places].set(lengths[rows]))
         return Cache(taken(cache.self_kv, other.self_kv, filled), source)
 
-    def decode(
-        self, cache: Cache, tokens: Array, span: Span, drop: Dropout = no_dropout
-    ) -> tuple[DecoderOutput, Cache]:
+    def keep_path(self, cache: Cache, start: Array, path: Array) -> Cache:
+        kernels = self._attention.kv_kernels
+        kept = tuple(kernels.keep_path(kv, start, path) for kv in cache.self_kv)
+        return Cache(kept, cache.source)
+
+    def decode(self, cache: Cache, tokens: Array, span: Span) -> tuple[DecoderOutput, Cache]:
         """To score a whole output at once, as training does, pass a cache with no slots."""
         chex.assert_shape([span.start, span.live], tokens.shape[:1])
-        x, views = self.decoder.enter(self.embedding.rows(tokens, span.live), span)
+        # The encoder has drawn a mask for its input, and two in each layer.
+        drop = Dropout(
+            self._dropout_key, self._dropout_rate, drawn=1 + 2 * self.config.encoder.depth
+        )
+        x, views = self.decoder.enter(self._embedded(self.embedding, tokens, span.live), span)
         outputs, self_kv = run_decoder(
-            self.decoder.layers, drop(x), views, cache.self_kv, cache.source, drop
+            self.decoder.layers, drop(x), views, cache.self_kv, cache.source, drop, self._remat
         )
         x = self.decoder.leave(outputs[-1], span.live)
-        states = self.states_for_drafters(outputs[len(outputs) // 2], x, span.live)
+        states = self._states_for_drafters(outputs[len(outputs) // 2], x, span.live)
         x *= self.config.output_scale
         return DecoderOutput(self.logits(x, span.live), states, x), Cache(self_kv, cache.source)
+
+    def logits(self, head_input: Array, live: Array) -> Array:
+        logits, cap = self.kernels.linear(head_input, self._head, live), self.config.logit_cap
+        return logits if cap is None else soft_capped(zero_padding(logits, live), cap)
 
     def top_tokens(
         self, head_input: Array, limits: Limits, live: Array, count: int, normalize: Normalization
     ) -> tuple[Array, Array]:
+        if self.config.logit_cap is not None:  # The kernels' heads apply no cap.
+            return ranking.top_tokens(self.logits(head_input, live), limits, count, normalize)
         head, screen = self._head, self.screen
         return self.kernels.top_tokens(head_input, head, screen, limits, live, count, normalize)
 
     def log_probabilities(self, head_input: Array, tokens: Array, live: Array) -> Array:
+        if self.config.logit_cap is not None:
+            return ranking.log_probabilities(self.logits(head_input, live), tokens)
         return self.kernels.log_probabilities(head_input, self._head, tokens, live)
 
-    def keep_path(self, cache: Cache, start: Array, path: Array) -> Cache:
-        return Cache(
-            tuple(self.kernels.keep_path(kv, start, path) for kv in cache.self_kv), cache.source
-        )
+    def as_output(self, ids: Array) -> Array:
+        """Returns the ids that source tokens have in the output's vocabulary, or -1."""
+        return ids if self.output_ids is None else jnp.asarray(self.output_ids)[ids]
+
+    @property
+    def output_ids(self) -> np.ndarray | None:
+        """With two vocabularies: each source token's id in the output's vocabulary, or -1."""
+        return None if self._output_ids is None else np.frombuffer(self._output_ids, np.int32)
+
+    def set_output_ids(self, ids: Sequence[int]) -> None:
+        self._output_ids = np.array(ids, np.int32).tobytes()
 
     def with_screen(self) -> "EncoderDecoder":
         """Returns this model with a screen: an int8 table by which `top_tokens` skips most logits.
@@ -188,16 +210,62 @@ class EncoderDecoder(Network):
         The screen is computed from the output head's weights, and is wrong once those change.
         """
         screened = copy.copy(self)
-        screened.screen = self.kernels.screen(self._head)
+        screened.screen = self.kernels.screen(self._head) if self.ranks_in_kernel else None
         return screened
 
     def with_kernels(self, kernels: Kernels) -> "EncoderDecoder":
         """Returns this model on other kernels, which must lay out weights as its own do."""
-        changed = jax.tree.map(lambda array: array, self)  # This copies the modules alone.
+        changed = self._copy_of_modules()
         changed.set_attributes(kernels=kernels)
         return changed
 
+    def for_training(
+        self, dropout_key: Array | None = None, remat: bool = False, rate: float | None = None
+    ) -> "EncoderDecoder":
+        """Returns this model for one pass of training. Call it inside the function of the loss.
 
-def network_of(build: Builder, config: ModelConfig) -> Network:
-    """Builds a model of the architecture that the config is for."""
-    return (config.network or EncoderDecoder)(build, config)
+        Args:
+            dropout_key: With a key, dropout applies to the embeddings and each sublayer's result.
+            remat: Whether the backward pass computes each layer again, which saves memory.
+            rate: The rate of dropout, if not the checkpoint's own.
+        """
+        changed = self._copy_of_modules()
+        changed._remat = remat
+        if dropout_key is not None:
+            rate = self.config.dropout_rate if rate is None else rate
+            require(
+                isinstance(rate, int | float) and 0 <= rate < 1,
+                f"the model's dropout rate is {rate!r}, and must be at least 0 and below 1",
+            )
+            changed._dropout_key, changed._dropout_rate = dropout_key, rate
+        return changed
+
+    def _copy_of_modules(self) -> "EncoderDecoder":
+        """Returns a model that may be changed, with the same arrays."""
+        return jax.tree.map(lambda array: array, self)
+
+    def _embedded(self, table: Linear, ids: Array, live: Array | None) -> Array:
+        embedded = table.rows(ids, live) * self.config.embedding_scale
+        if self.image_end is None:
+            return embedded
+        is_image_end = ids[..., None] == self.config.image_end_token
+        return jnp.where(is_image_end, self.image_end[...], embedded)
+
+    def _states_for_drafters(self, middle: Array, last: Array, live: Array) -> Array:
+        """Joins the output of two decoder layers, each with an RMS of 1: `[B, T, 2 * width]`."""
+        ones = jnp.ones(last.shape[2], jnp.float32)
+        parts = [self.kernels.normalize(part, ones, None, 1e-6, live) for part in (middle, last)]
+        return jnp.concatenate(parts, axis=-1)
+
+    def _empty_kvs(self, rows: int, slots: int) -> tuple[Any, ...]:
+        return self._attention.empty_kvs(self.config.decoder.depth, rows, slots)
+
+    @property
+    def _attention(self) -> Attention:
+        """One of the decoder's attention sublayers, which all keep their kvs alike."""
+        return self.decoder.layers[0].attention
+
+    @property
+    def _head(self) -> Dense:
+        bias = None if self.head_bias is None else self.head_bias.get_value()
+        return dataclasses.replace(self.output_matrix.dense, bias=bias)

@@ -175,7 +175,7 @@ class Conventions:
 class Pretrained(Conventions):
     """A checkpoint whose weights are on the devices."""
 
-    verifier: Any  # A `Network`, unless the user has replaced it with another `Verifier`.
+    verifier: Any  # An `EncoderDecoder`, unless the user has replaced it with another `Verifier`.
     identity: Identity  # The checksums of the weights as they were loaded.
     layout: Layout
     loaded_as: LoadOptions

@@ -14,7 +14,7 @@ import numpy as np
 from jax.sharding import PartitionSpec
 
 from specdec_jax.kernels.protocol import KV_AXES
-from specdec_jax.models.network import Cache
+from specdec_jax.models.transformer import Cache
 from specdec_jax.runtime.compilation_cache import prune_cache
 from specdec_jax.sharding import Layout, abstract_like
 

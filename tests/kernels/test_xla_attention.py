@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from specdec_jax.kernels import xla_attention, xla_kernels
-from specdec_jax.kernels.xla_attention import MASKED, attention, write_cache
+from specdec_jax.kernels.xla_attention import MASKED, attention, merged_attention, write_cache
 
 BATCH, LENGTH, HEADS, SLOTS, DIM = 3, 4, 2, 150, 8  # The last chunk overlaps the one before.
 
@@ -71,6 +71,22 @@ def test_each_form_rounds_the_same_values_in_bfloat16(monkeypatch, platform, fil
     )
     # Rounding other values than these would be off by about 2e-3.
     np.testing.assert_allclose(attended, expected, atol=2e-5)
+
+
+@pytest.mark.parametrize("form", ["at once", "in chunks", "merged"])
+def test_groups_of_queries_share_a_head_of_keys_under_a_soft_cap(form):
+    _, keys, values, offsets = inputs([1, 70, SLOTS])
+    queries, offsets = normal(4, BATCH, LENGTH, 3 * HEADS, DIM), offsets[:, :1]
+    scores = 2 * jnp.tanh(jnp.einsum("bthd,bhsd->bhts", queries, keys.repeat(3, 1)) / 2)
+    expected = jnp.einsum("bhts,bhsd->bthd", jax.nn.softmax(scores + offsets), values.repeat(3, 1))
+    if form == "merged":
+        halves = slice(50), slice(50, None)
+        parts = [(keys[:, :, s], values[:, :, s], offsets[..., s]) for s in halves]
+        attended = merged_attention(queries, parts, cap=2.0)
+    else:
+        filled = jnp.int32(SLOTS) if form == "in chunks" else None
+        attended = attention(queries, keys, values, offsets, filled, cap=2.0)
+    np.testing.assert_allclose(attended, expected, atol=1e-5)
 
 
 def test_a_sequences_bits_do_not_depend_on_its_neighbours_lengths():

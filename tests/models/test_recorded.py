@@ -16,11 +16,28 @@ from specdec_jax.models.importers import families, own
 from specdec_jax.models.importers.checkpoint import Checkpoint
 
 RECORDED = Path(__file__).parents[1] / "recorded"
+# Saved drafters and runs hold a model's fingerprint and digest, so neither may ever change.
+IDENTITIES = {
+    "bart": ("b08686c942784623", "24bcdf926ad059ad"),
+    "m2m_100": ("2772b8511417dd74", "cc2cab1cd15f46a7"),
+    "marian": ("a7745135dcdb6f32", "f66bf6d15d5d5445"),
+    "mbart": ("e23e7864657e57cc", "00a1d3727998e3a9"),
+    "mt5": ("0cd8ab98a6028ff6", "14cdeee2ff50b610"),
+    "pegasus": ("d2897a72d1d26257", "9e50eae735b67b33"),
+    "t5": ("350427de294d0cf3", "f6b8d6d409a647ae"),
+    "t5gemma": ("02c8fbf31ed5b751", "8d1d96ac77b8be0c"),
+    "t5gemma2": ("673e19a0cef35652", "258c4f46306426b4"),
+    "umt5": ("57299f2a0a5114ab", "62e201e414b891bb"),
+}
 
 
 def verifier_of(family):
+    return built(family)[0]
+
+
+def built(family):
     config, fetch = families.import_model(Checkpoint(str(RECORDED / family)))
-    return families.build_model(Builder(fetch, choose_kernels()), config)[0]
+    return families.build_model(Builder(fetch, choose_kernels()), config)
 
 
 def batch_of(ids):
@@ -38,8 +55,20 @@ def logits_of(verifier, source, target):
 def test_each_family_gives_transformers_logits(family):
     recorded = safetensors.numpy.load_file(RECORDED / family / "recorded.safetensors")
     source, target = batch_of(recorded["source"]), batch_of(recorded["tokens"])
-    logits = logits_of(verifier_of(family), source, target)
+    verifier, identity = built(family)
+    logits = logits_of(verifier, source, target)
     np.testing.assert_allclose(logits, recorded["logits"], atol=1e-4)
+    assert identity == families.Identity(*IDENTITIES[family])
+
+
+@pytest.mark.parametrize("family", ["m2m_100", "t5gemma", "t5gemma2"])
+def test_a_source_of_embeddings_gives_the_logits_of_its_ids(family):
+    recorded = safetensors.numpy.load_file(RECORDED / family / "recorded.safetensors")
+    source, target = batch_of(recorded["source"]), batch_of(recorded["tokens"])
+    verifier = verifier_of(family)
+    embedded = F.Source(verifier.embed(source.ids), source.lengths)
+    expected = logits_of(verifier, source, target)
+    np.testing.assert_array_equal(logits_of(verifier, embedded, target), expected)
 
 
 @pytest.mark.parametrize("stopping", ["full", "likely", "never"])

@@ -1,12 +1,18 @@
-"""T5Gemma has only the public `Verifier` protocol, and everything above it must still work."""
+"""T5Gemma's settings of the layer stack, under everything that decodes and trains."""
+
+import dataclasses
 
 import jax
 import numpy as np
 import pytest
 import tiny
 
-from specdec_jax import SpecDec, SpecDecError, train
+from specdec_jax import SpecDec, train
 from specdec_jax import functional as F
+from specdec_jax.drafters.parts import TextStatistics
+from specdec_jax.drafters.spec_drafter.training import new_network
+from specdec_jax.evaluation.untrained import default_config
+from specdec_jax.models.builder import named_weights
 from specdec_jax.models.protocol import OptimizedVerifier
 
 TEXTS = tiny.sentences(9)
@@ -32,7 +38,7 @@ def ids(results):
 
 
 def test_steps_with_a_cache_give_the_scores_of_one_pass(model, greedy):
-    assert not isinstance(model.verifier, OptimizedVerifier)
+    assert isinstance(model.verifier, OptimizedVerifier)
     assert len({tuple(each) for each in ids(greedy)}) > 1 and max(map(len, ids(greedy))) > 8
     for stepped, scored in zip(greedy, model.score(TEXTS, ids(greedy)), strict=True):
         np.testing.assert_allclose(stepped.logprobs, scored.logprobs, atol=1e-4)
@@ -55,8 +61,64 @@ def test_an_attached_drafter_learns(model, folder, greedy, tmp_path):
     results = model.replace(drafter=tmp_path).generate(TEXTS, block_size=4, batch_size=2)
     assert ids(results) == ids(greedy)
     assert sum(r.steps for r in results) < 0.8 * sum(r.steps for r in greedy)
-    with pytest.raises(SpecDecError, match="use kind='attached'"):
-        train(model=folder, input=TEXTS, output=tmp_path / "other", kind="independent")
+
+
+def test_a_spec_drafter_learns_for_an_encoder_of_another_width(tmp_path):
+    folder, run = (
+        tiny.write_t5gemma(tmp_path / "model", depth=1, encoder_width=24),
+        tmp_path / "run",
+    )
+    sizes = {"kind": "independent", "encoder_depth": 2, "depth": 1, "block_size": 3}
+    budget = {"steps": 60, "learning_rate": 0.01, "evaluations": 1, "timing_seconds": 0}
+    plain = {"glancing": 0, "glancing_end": 0, "average": 1}
+    train(model=folder, input=tiny.sentences(200, seed=1), output=run, **sizes, **budget, **plain)
+    model = SpecDec.from_pretrained(folder, run)
+    greedy, drafted = (model.generate(TEXTS, block_size=k, batch_size=2) for k in (0, 3))
+    assert ids(drafted) == ids(greedy)
+    assert sum(r.steps for r in drafted) < 0.8 * sum(r.steps for r in greedy)
+
+
+def test_a_deeper_spec_drafters_encoder_starts_as_the_verifiers(model):
+    text = TextStatistics(np.arange(tiny.VOCAB), np.zeros(tiny.VOCAB), None, None)
+    network = new_network(default_config("independent", encoder_depth=3), model.verifier, text)
+    source = model.tokenize(TEXTS[:1])
+    memory = jax.jit(lambda n: n.encoder.encode(n.embedding.rows(source.ids), source.lengths))
+    real = slice(int(source.lengths[0]))
+    expected = model.verifier.encode(source)
+    np.testing.assert_allclose(memory(network)[:, real], expected[:, real], atol=2e-4)
+
+
+def test_merged_attention_decodes_trees_and_beams_as_one_pass_scores_them(tmp_path):
+    model = SpecDec.from_pretrained(tiny.write_t5gemma(tmp_path, version=2), "copy")
+    for way in ({"tree_size": 7}, {"num_beams": 3}):
+        results = model.generate(TEXTS, batch_size=2, logprobs=True, **way)
+        assert max(map(len, ids(results))) > 8
+        for stepped, scored in zip(results, model.score(TEXTS, ids(results)), strict=True):
+            np.testing.assert_allclose(stepped.logprobs, scored.logprobs, atol=1e-4)
+
+
+def test_a_verifier_says_what_runs_on_the_cpu_kernels(model):
+    capped, t5 = model.verifier, tiny.model("t5")
+    uncapped = jax.tree.map(lambda array: array, capped)
+    uncapped.config = dataclasses.replace(capped.config, logit_cap=None)
+    native, on_xla = t5.kernels.is_native, tiny.model("t5", t5.kernels.in_xla)
+    said = [(v.batch_invariant, v.ranks_in_kernel) for v in (t5, on_xla, capped, uncapped)]
+    assert said == [(native, native), (False, False), (False, False), (False, native)]
+
+
+def test_slot_bytes_count_only_the_heads_of_keys_and_values(model):
+    cache = jax.eval_shape(lambda: model.verifier.empty_cache(1, 5, 0))
+    held = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(cache.self_kv))
+    assert held == 5 * model.verifier.slot_bytes
+
+
+def test_its_weights_have_the_names_that_a_runs_checkpoints_hold(model):
+    names = [name for name in named_weights(model.verifier) if name.startswith("decoder.layers.0")]
+    parts = [f"{kind}.{part}" for kind in ("attention", "cross") for part in ("q", "k", "v", "out")]
+    parts += [f"mlp.{part}" for part in ("up", "gate", "down")]
+    for sublayer in ("attention", "cross", "mlp"):
+        parts += [f"norms.before_{sublayer}", f"norms.after_{sublayer}"]
+    assert set(names) == {f"decoder.layers.0.{part}.weight" for part in parts}
 
 
 def test_it_has_gradients(folder):

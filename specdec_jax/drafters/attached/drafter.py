@@ -22,8 +22,8 @@ from specdec_jax.drafters.parts import relative_cost
 from specdec_jax.drafters.protocol import NO_GUESS, Progress, Tree
 from specdec_jax.kernels.cpu import CpuKernels
 from specdec_jax.kernels.protocol import Dense, Span
-from specdec_jax.models.network import Network
 from specdec_jax.models.protocol import Source
+from specdec_jax.models.transformer import EncoderDecoder
 
 
 @flax.struct.dataclass
@@ -58,23 +58,27 @@ class AttachedDrafter:
     def max_block_size(self) -> int:
         return self.block_size
 
-    def start(self, verifier: Network, source: Source, memory: Array, slots: int) -> AttachedState:
+    def start(
+        self, verifier: EncoderDecoder, source: Source, memory: Array, slots: int
+    ) -> AttachedState:
         states = jnp.zeros((len(memory), 1, 2 * memory.shape[2]), jnp.float32)
         return AttachedState(self.network.read(verifier, source, memory), states)
 
-    def costs(self, verifier: Network) -> tuple[float, float]:
+    def costs(self, verifier: EncoderDecoder) -> tuple[float, float]:
         """Returns its arithmetic for a block and for each draft, over a verifier position's."""
         network = self.network
         block = relative_cost(network.layers, verifier) * self.block_size
         for_each_draft = [network.head_layers, network.head_mlp, self.output_layer]
         return block, relative_cost(for_each_draft, verifier)
 
-    def draft(self, verifier: Network, state: AttachedState, progress: Progress, k: int) -> Array:
+    def draft(
+        self, verifier: EncoderDecoder, state: AttachedState, progress: Progress, k: int
+    ) -> Array:
         return self.draft_likely(verifier, state, progress, k, min_probability=0)
 
     def draft_likely(
         self,
-        verifier: Network,
+        verifier: EncoderDecoder,
         state: AttachedState,
         progress: Progress,
         k: int,
@@ -128,14 +132,14 @@ class AttachedDrafter:
         return self._draft_tree if self.network.tree and self.block_size > 2 else None
 
     def _draft_tree(
-        self, verifier: Network, state: AttachedState, progress: Progress, size: int
+        self, verifier: EncoderDecoder, state: AttachedState, progress: Progress, size: int
     ) -> Tree:
         recent, _, hidden = self._run_masks(verifier, state, progress, self.block_size)
         scorer = Scorer(self.network, self.output_layer, state.encoded)
         return draft_tree(scorer, verifier, recent, hidden, size)
 
     def _run_masks(
-        self, verifier: Network, state: AttachedState, progress: Progress, k: int
+        self, verifier: EncoderDecoder, state: AttachedState, progress: Progress, k: int
     ) -> tuple[Array, Array, Array]:
         """Runs the network's one pass over the k mask positions.
 
@@ -157,12 +161,12 @@ class AttachedDrafter:
         return AttachedState(state.encoded, jnp.take_along_axis(states, last, axis=1))
 
 
-def as_drafter(network: AttachedNetwork, verifier: Network) -> AttachedDrafter:
+def as_drafter(network: AttachedNetwork, verifier: EncoderDecoder) -> AttachedDrafter:
     return AttachedDrafter(network, _whole_output_layer(network, verifier))
 
 
 @jax.jit
-def _whole_output_layer(network: AttachedNetwork, verifier: Network) -> Dense:
+def _whole_output_layer(network: AttachedNetwork, verifier: EncoderDecoder) -> Dense:
     """Returns the layer that scores the whole shortlist.
 
     It is most of the weights that a draft reads, so with the CPU kernels it is kept in int8.

@@ -34,9 +34,9 @@ from specdec_jax.kernels.xla import unit_rms
 from specdec_jax.models.builder import Builder, dense_of
 from specdec_jax.models.config import LayerConfig, ModelConfig
 from specdec_jax.models.layers import DecoderLayer, run_decoder
-from specdec_jax.models.network import Network
 from specdec_jax.models.protocol import Source
 from specdec_jax.models.sublayers import Context, Linear, Mlp, Norm, View, all_live
+from specdec_jax.models.transformer import EncoderDecoder
 
 RECENT = 4  # This many tokens before a draft are looked for in the source.
 IMPOSSIBLE = -1e9  # An impossible token gets this score, because -inf would make the gradients NaN.
@@ -132,7 +132,7 @@ class AttachedNetwork(nnx.Module):
             TreeHead(build / "tree", layer, config.tree_depth) if config.tree_depth else None
         )
 
-    def read(self, verifier: Network, source: Source, memory: Array) -> EncodedSource:
+    def read(self, verifier: EncoderDecoder, source: Source, memory: Array) -> EncodedSource:
         """Prepares a batch of sources, given the verifier's encoder output `memory[B, S, :]`."""
         tokens = source_as_drafts(verifier, source)
         x = self.memory(unit_rms(memory), source.lengths)
@@ -160,10 +160,10 @@ class AttachedNetwork(nnx.Module):
         keys = jnp.concatenate([source @ matrix[:width] * width**-0.5, bonuses], axis=1)
         return keys.astype(self.kernels.kv_dtype(self.pointer.weight.dtype))
 
-    def embed(self, verifier: Network, tokens: Array) -> Array:
+    def embed(self, verifier: EncoderDecoder, tokens: Array) -> Array:
         return self.embedding(verifier.embedding.rows(tokens))
 
-    def output_layer(self, verifier: Network, places: Array, dtype: DTypeLike) -> Dense:
+    def output_layer(self, verifier: EncoderDecoder, places: Array, dtype: DTypeLike) -> Dense:
         """Returns the layer that scores the shortlist's tokens at the indices `places`."""
         rows = self.output(verifier.output_matrix.rows(self.shortlist[places])[None])[0]
         return dense_of(

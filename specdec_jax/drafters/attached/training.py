@@ -19,8 +19,8 @@ from specdec_jax.kernels.xla import XlaKernels
 from specdec_jax.models.batch import Batch
 from specdec_jax.models.builder import Builder, random_weights
 from specdec_jax.models.config import ModelConfig
-from specdec_jax.models.network import Network
 from specdec_jax.models.sublayers import all_live
+from specdec_jax.models.transformer import EncoderDecoder
 from specdec_jax.sharding import to_host
 
 # A draft counts only if all earlier ones passed, so each position's loss has this fraction of the
@@ -49,7 +49,7 @@ def shape_of(config: AttachedConfig, model: ModelConfig, shortlist: int) -> Atta
 
 
 def new_network(
-    config: AttachedConfig, verifier: Network, statistics: TextStatistics
+    config: AttachedConfig, verifier: EncoderDecoder, statistics: TextStatistics
 ) -> AttachedNetwork:
     """Returns a random network with the shortlist and the input statistics of this text."""
     shortlist = statistics.shortlist(config.shortlist, config.copies)
@@ -71,7 +71,7 @@ def loss(
     config: AttachedConfig,
     frequencies: np.ndarray,
     network: AttachedNetwork,
-    verifier: Network,
+    verifier: EncoderDecoder,
     batch: Batch,
     key: Array,
     spent: float,

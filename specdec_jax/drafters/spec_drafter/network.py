@@ -21,10 +21,11 @@ from specdec_jax.kernels.protocol import Dense, Span
 from specdec_jax.kernels.xla import unit_rms
 from specdec_jax.models.builder import Builder, dense_of
 from specdec_jax.models.config import LayerConfig, ModelConfig, StackConfig
-from specdec_jax.models.layers import DecoderLayer, Dropout, EncoderLayer, no_dropout, run_decoder
+from specdec_jax.models.layers import DecoderLayer, EncoderLayer, run_decoder
 from specdec_jax.models.protocol import Source
-from specdec_jax.models.sublayers import Context, Linear, Norm, View, all_live
-from specdec_jax.models.transformer import Stack
+from specdec_jax.models.regularization import Dropout, no_dropout
+from specdec_jax.models.stack import Stack
+from specdec_jax.models.sublayers import Context, Linear, Norm, View, all_live, zero_padding
 
 POSITIONS = 1024  # Later positions reuse the last one's embedding.
 MASK = -1  # This token id stands for a mask.
@@ -51,12 +52,17 @@ class Prefix:
     cache: tuple[Any, ...]  # each decoder layer's keys and values
 
 
+def copied_layer(index: int, depth: int, model: ModelConfig) -> int:
+    """Returns the layer of the model's encoder that this layer of `depth` starts as a copy of."""
+    return index * model.encoder.depth // depth
+
+
 class SpecDrafterNetwork(nnx.Module):
     def __init__(self, build: Builder, config: SpecDrafterShape, model: ModelConfig):
         """The encoder has the model's kind of layer, so that it can start as a copy."""
         self.config = config
         self.kernels = build.kernels
-        encoder_layer, width = model.encoder.layer, model.width
+        encoder_layer, width = model.encoder.layer, model.encoder.layer.width
         layer = LayerConfig(
             width,
             encoder_layer.heads,
@@ -66,12 +72,18 @@ class SpecDrafterNetwork(nnx.Module):
         )
         self.shortlist = build.frozen("shortlist", (config.shortlist,), "zeros", jnp.int32)
         self.embedding = Linear(build / "embedding", (model.vocab_size, width), ("vocab", "embed"))
+        patterns = model.encoder.patterns
+        if patterns:
+            copied = (
+                copied_layer(i, config.encoder_depth, model) for i in range(config.encoder_depth)
+            )
+            patterns = tuple(patterns[index] for index in copied)
+        encoder = StackConfig(config.encoder_depth, encoder_layer, patterns, config.embedding_scale)
         self.encoder = Stack(
-            build / "encoder",
-            dataclasses.replace(model, embedding_scale=config.embedding_scale),
-            StackConfig(config.encoder_depth, encoder_layer),
-            EncoderLayer,
+            build / "encoder", encoder, EncoderLayer, model.positions, model.embedding_norm
         )
+        # This turns the verifier's input embeddings into the rows that its own table started with.
+        self._to_own_rows = model.encoder.input_scale / config.embedding_scale
         self.positions = build.param("positions", (POSITIONS, width), (None, "embed"), "normal")
         self.mask = build.param("mask", (width,), ("embed",), "normal")
         self.layers = nnx.List(
@@ -82,7 +94,11 @@ class SpecDrafterNetwork(nnx.Module):
 
     def begin(self, source: Source, slots: int, drop: Dropout = no_dropout) -> Prefix:
         """Encodes the sources, with room for a prefix of `slots` tokens and a block after it."""
-        memory = self.encoder.encode(self.embedding.rows(source.ids), source.lengths, drop)
+        if source.ids.ndim == 2:
+            rows = self.embedding.rows(source.ids)
+        else:
+            rows = zero_padding(source.ids.astype(jnp.float32), source.lengths) * self._to_own_rows
+        memory = self.encoder.encode(rows, source.lengths, drop)
         memory = unit_rms(memory) + self._positions(jnp.arange(memory.shape[1]))
         batch, slots = len(memory), slots + self.config.block_size
         return Prefix(

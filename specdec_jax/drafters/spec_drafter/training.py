@@ -14,6 +14,7 @@ from specdec_jax.drafters.spec_drafter.network import (
     POSITIONS,
     SpecDrafterNetwork,
     SpecDrafterShape,
+    copied_layer,
 )
 from specdec_jax.errors import option, require
 from specdec_jax.kernels.protocol import Span
@@ -21,10 +22,9 @@ from specdec_jax.kernels.xla import XlaKernels
 from specdec_jax.models.batch import NO_TOKEN, Batch
 from specdec_jax.models.builder import Builder, Fill, Shape, random_weights
 from specdec_jax.models.config import ModelConfig
-from specdec_jax.models.layers import Dropout, no_dropout
-from specdec_jax.models.network import Network
-from specdec_jax.models.regularization import dropout, smoothed_cross_entropy
+from specdec_jax.models.regularization import Dropout, no_dropout, smoothed_cross_entropy
 from specdec_jax.models.sublayers import Linear
+from specdec_jax.models.transformer import EncoderDecoder
 from specdec_jax.sharding import to_host
 
 
@@ -35,26 +35,22 @@ def check_model(model: ModelConfig) -> None:
         model.source_vocab_size is None,
         f"an independent drafter needs one vocabulary for both languages; {advice}",
     )
-    require(
-        model.network is None,  # Only an architecture other than `EncoderDecoder` names one.
-        f"an independent drafter cannot copy the encoder of this architecture; {advice}",
-    )
 
 
 def shape_of(
     config: SpecDrafterConfig, model: ModelConfig, shortlist: int, scale: float = 1.0
 ) -> SpecDrafterShape:
-    scale *= model.embedding_scale
+    scale *= model.embedding_scale * model.encoder.input_scale
     return SpecDrafterShape(config.block_size, shortlist, config.encoder_depth, config.depth, scale)
 
 
 def new_network(
-    config: SpecDrafterConfig, verifier: Network, statistics: TextStatistics
+    config: SpecDrafterConfig, verifier: EncoderDecoder, statistics: TextStatistics
 ) -> SpecDrafterNetwork:
     """Returns a network with a copy of the verifier's embeddings and encoder, and a new decoder."""
     shortlist = statistics.shortlist(config.shortlist, copying=False)
     table = _matrix_of(verifier.source_embedding or verifier.embedding)
-    width = verifier.config.width
+    width = table.shape[1]
     # The embeddings are scaled to unit length. T5's are otherwise too large for updates to move.
     scale = float(np.sqrt(np.mean(table[shortlist] ** 2) * width))
     given = {
@@ -79,11 +75,11 @@ def _matrix_of(linear: Linear) -> np.ndarray:
     return to_host(linear.rows(jnp.arange(linear.columns)))
 
 
-def _from_encoder(verifier: Network, name: str, shape: Shape, depth: int) -> np.ndarray:
+def _from_encoder(verifier: EncoderDecoder, name: str, shape: Shape, depth: int) -> np.ndarray:
     """Returns one weight of a `depth`-layer encoder that computes what the verifier's does.
 
-    A deeper encoder repeats each of the verifier's layers, and a repeat starts with zeros in its
-    output matrices. A shallower one takes evenly spaced layers, and so computes something else.
+    A deeper encoder repeats each of the verifier's layers, and a repeat starts by adding nothing to
+    its input. A shallower one takes evenly spaced layers, and so computes something else.
     """
     *path, leaf = name.split(".")
     stack = verifier.config.encoder
@@ -91,10 +87,15 @@ def _from_encoder(verifier: Network, name: str, shape: Shape, depth: int) -> np.
     if path[1:2] == ["layers"]:
         index, path = int(path[2]), path[3:]
         # These are the verifier's layers that this layer and its two neighbours are copies of.
-        before, current, after = (i * stack.depth // depth for i in (index - 1, index, index + 1))
+        before, current, after = (
+            copied_layer(index + i, depth, verifier.config) for i in (-1, 0, 1)
+        )
         owner = verifier.encoder.layers[current]
-        is_output_projection = path[-1] in ("out", "down")  # This is of attention, or of the MLP.
-        if before == current and is_output_projection:
+        # A repeat has zeros in the last step of each sublayer: in the gain of its result's norm if
+        # it has one, since that would undo any scaling before it, and otherwise in its last matrix.
+        if before == current and path[-1].startswith("after_"):
+            return np.full(shape, -1 if stack.layer.zero_centered_norms else 0, np.float32)
+        if before == current and path[-1] in ("out", "down") and not stack.layer.output_norms:
             return np.zeros(shape, np.float32)
         # With post-norm layers, a run of repeats must apply each norm's gain and offset only once:
         # the attention norm's in its first layer, and the MLP norm's in its last.
@@ -111,7 +112,7 @@ def loss(
     config: SpecDrafterConfig,
     frequencies: np.ndarray,
     network: SpecDrafterNetwork,
-    verifier: Network,
+    verifier: EncoderDecoder,
     batch: Batch,
     key: Array,
     spent: float,
@@ -124,7 +125,7 @@ def loss(
     """
     k = network.config.block_size
     glance_key, drop_key = jax.random.split(key)
-    drop, output = dropout(drop_key, config.dropout), jnp.asarray(batch.output)
+    drop, output = Dropout(drop_key, config.dropout), jnp.asarray(batch.output)
     prefix = network.begin(batch.source, 1 + output.shape[1], drop)
     span = Span(jnp.ones(len(output), jnp.int32), (output != NO_TOKEN).sum(1, dtype=jnp.int32))
     prefix = network.extend(prefix, output.clip(0), span, drop)

@@ -26,7 +26,7 @@ from specdec_jax.kernels.protocol import Dense, Kernels
 from specdec_jax.models.builder import Builder, random_weights
 from specdec_jax.models.importers.families import build_model, import_model
 from specdec_jax.models.importers.shapes import ConfigOnly
-from specdec_jax.models.network import Network
+from specdec_jax.models.transformer import EncoderDecoder
 from specdec_jax.options.decoding import LoadOptions
 from specdec_jax.runtime.batching import Request, shard_batch_size
 from specdec_jax.runtime.engine import Engine
@@ -129,12 +129,12 @@ def step_costs(
     return Costs(bandwidth, read, costs)
 
 
-def _bytes_of_a_step(verifier: Network) -> int:
+def _bytes_of_a_step(verifier: EncoderDecoder) -> int:
     def size(tree: Any) -> int:
         return sum(leaf.addressable_shards[0].data.nbytes for leaf in jax.tree.leaves(tree))
 
     layers = verifier.decoder.layers
-    used_once_for_a_source = [layer.cross.kv for layer in layers]
+    used_once_for_a_source = [layer.source_attention.source_projections for layer in layers]
     return size([layers, verifier.screen or verifier.output_matrix]) - size(used_once_for_a_source)
 
 

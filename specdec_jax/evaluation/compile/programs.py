@@ -19,7 +19,7 @@ from specdec_jax.kernels.xla import XlaKernels
 from specdec_jax.models.batch import BatchShape
 from specdec_jax.models.builder import Builder, no_weights
 from specdec_jax.models.config import ModelConfig
-from specdec_jax.models.transformer import network_of
+from specdec_jax.models.transformer import EncoderDecoder
 from specdec_jax.runtime.batching import Buckets
 from specdec_jax.runtime.engine import Engine
 from specdec_jax.runtime.scheduler import SENTENCE_SLOTS, Plan, Scheduler
@@ -93,7 +93,7 @@ def decoding(
     usual, layer = min(longest, SENTENCE_SLOTS), model.decoder.layer
     scheduler.compile([Buckets(usual)], plan)
     *_, loop = engine.programs.compiled.values()
-    shape, heads = scheduler.shape_for(usual, plan), layer.heads // engine.layout.model
+    shape, heads = scheduler.shape_for(usual, plan), layer.kv_heads // engine.layout.model
     lengths = shape.source_slots, scheduler.cache_slots(shape)
     caches = [(shape.size, heads, slots, layer.head_dim) for slots in lengths]
     kept = engine.programs.weights, scheduler.compile([Buckets(longest)], plan)
@@ -118,7 +118,6 @@ def training(
             XlaKernels(),
             "float32",
             verifier_model.VOCAB_MULTIPLE,
-            verifier_model.is_large(model),
         )
         fixed, loss = None, functools.partial(verifier_model.loss, config)
     else:
@@ -157,11 +156,8 @@ def unloaded(
     kernels: XlaKernels,
     dtype: str,
     multiple: int,
-    recompute: bool = False,
 ) -> Any:
     """Returns a verifier with shapes in the place of its weights."""
-    build = Builder(
-        no_weights, kernels, jnp.dtype(dtype), vocab_multiple=multiple, recompute=recompute
-    )
-    verifier = nnx.eval_shape(lambda: network_of(build, model))
+    build = Builder(no_weights, kernels, jnp.dtype(dtype), vocab_multiple=multiple)
+    verifier = nnx.eval_shape(lambda: EncoderDecoder(build, model))
     return abstract_like(verifier, layout.shardings(verifier))

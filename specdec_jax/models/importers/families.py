@@ -12,8 +12,7 @@ from specdec_jax.models.builder import Builder, Fetch, Fill, Shape
 from specdec_jax.models.config import ACTIVATIONS, ModelConfig
 from specdec_jax.models.importers import bart, own, pegasus, t5, t5gemma
 from specdec_jax.models.importers.checkpoint import Checkpoint
-from specdec_jax.models.network import Network
-from specdec_jax.models.transformer import network_of
+from specdec_jax.models.transformer import EncoderDecoder
 from specdec_jax.sharding import check_divides
 from specdec_jax.text.tokenizer import Tokenizer
 
@@ -92,7 +91,7 @@ def _check_numbers(config: Any, where: str) -> None:
             )
 
 
-def build_model(build: Builder, config: ModelConfig) -> tuple[Network, Identity]:
+def build_model(build: Builder, config: ModelConfig) -> tuple[EncoderDecoder, Identity]:
     """Builds the network, and computes the checksums of its weights as they are fetched."""
     if build.layout:
         check_divides(build.layout.mesh, config.split_sizes)
@@ -109,6 +108,6 @@ def build_model(build: Builder, config: ModelConfig) -> tuple[Network, Identity]
             samples[name] = rounded(value.flat[:: value.size // _SAMPLED_VALUES + 1])
         return value
 
-    model = network_of(dataclasses.replace(build, fetch=fetch), config)
+    model = EncoderDecoder(dataclasses.replace(build, fetch=fetch), config)
     digest = hashlib.sha256(b"".join(samples[name] for name in sorted(samples)))
     return model, Identity(fingerprint.hexdigest()[:16], digest.hexdigest()[:16])

@@ -1,6 +1,5 @@
 """The format of a verifier that `specdec train` made."""
 
-import dataclasses
 import json
 from typing import Any
 
@@ -17,11 +16,12 @@ from specdec_jax.models.config import (
     PositionTable,
     RelativePositions,
     StackConfig,
+    stored_form,
 )
 from specdec_jax.models.importers.checkpoint import Checkpoint
 from specdec_jax.models.importers.family import Family
-from specdec_jax.models.network import Network
 from specdec_jax.models.sublayers import Linear
+from specdec_jax.models.transformer import EncoderDecoder
 from specdec_jax.sharding import to_host
 from specdec_jax.text.tokenizer import Tokenizer
 
@@ -30,7 +30,7 @@ FORMAT_VERSION = 1
 
 
 def config_from(fields: dict[str, Any]) -> ModelConfig:
-    """Rebuilds a config from its `dataclasses.asdict` form."""
+    """Rebuilds a config from its `stored_form`."""
     parts: dict[str, Any] = {
         name: StackConfig(fields[name]["depth"], LayerConfig(**fields[name]["layer"]))
         for name in ("encoder", "decoder")
@@ -50,7 +50,7 @@ def convert(checkpoint: Checkpoint) -> tuple[ModelConfig, Fetch]:
 OWN = Family(convert, tokenizer="T5")
 
 
-def export_weights(model: Network) -> dict[str, np.ndarray]:
+def export_weights(model: EncoderDecoder) -> dict[str, np.ndarray]:
     """Returns the weights of a model on XLA's kernels, without the vocabulary's padding."""
     weights = {name: to_host(array) for name, array in named_weights(model).items()}
     for name, table in vars(model).items():
@@ -64,7 +64,7 @@ def description(config: ModelConfig, tokenizer: Tokenizer) -> dict[str, Any]:
     return {
         "model_type": FAMILY,
         "tokenizer_class": tokenizer.kind.name,
-        "model": dataclasses.asdict(config),
+        "model": stored_form(config),
     }
 
 

@@ -8,8 +8,14 @@ import numpy as np
 
 from specdec_jax.errors import require
 from specdec_jax.models.builder import Fetch, Fill, Shape
-from specdec_jax.models.config import LayerConfig, RotaryPositions
-from specdec_jax.models.gemma import GemmaConfig, GemmaStackConfig, Pattern
+from specdec_jax.models.config import (
+    GroupedQueries,
+    LayerConfig,
+    ModelConfig,
+    Pattern,
+    RotaryPositions,
+    StackConfig,
+)
 from specdec_jax.models.importers.checkpoint import Checkpoint
 from specdec_jax.models.importers.family import Family
 from specdec_jax.text.tokenizer_files import TokenizerKind
@@ -48,7 +54,7 @@ _SUBLAYERS = {"attention": "self_attn", "cross": "cross_attn", "mlp": "feedforwa
 _HEAD = "lm_head.out_proj.weight"
 
 
-def convert(version: int, checkpoint: Checkpoint) -> tuple[GemmaConfig, Fetch]:
+def convert(version: int, checkpoint: Checkpoint) -> tuple[ModelConfig, Fetch]:
     """Returns a checkpoint's config, and a function that fetches each weight by our name."""
     hf, defaults = checkpoint.config, _DEFAULTS | _DEFAULTS_BY_VERSION[version]
     encoder = defaults | hf["encoder"].get("text_config", hf["encoder"])
@@ -65,15 +71,16 @@ def convert(version: int, checkpoint: Checkpoint) -> tuple[GemmaConfig, Fetch]:
     table = checkpoint.first(table, _HEAD if version == 1 else source_table)
     tables = {"source_embedding": source_table, "embedding": table}
     tables["head"] = checkpoint.first(_HEAD, table)
-    config = GemmaConfig(
+    config = ModelConfig(
         vocab_size=decoder["vocab_size"],
-        encoder=_stack(checkpoint.name, encoder, version, is_decoder=False),
-        decoder=_stack(checkpoint.name, decoder, version, is_decoder=True),
+        encoder=_stack(checkpoint.name, encoder, version),
+        decoder=_stack(checkpoint.name, decoder, version, encoder["hidden_size"]),
         positions=RotaryPositions(),
         tied_head=not checkpoint.differ(tables["head"], table),
         tied_embeddings=version == 2 and not checkpoint.differ(source_table, table),
         logit_cap=decoder["final_logit_softcapping"],
-        merged_attention=version == 2,
+        embedding_scale=decoder["hidden_size"] ** 0.5 if version == 2 else 1.0,
+        dropout_rate=hf.get("dropout_rate", 0.0),
         image_end_token=hf["encoder"].get("eoi_token_index", 256_000) if version == 2 else None,
     )
 
@@ -102,19 +109,40 @@ def convert(version: int, checkpoint: Checkpoint) -> tuple[GemmaConfig, Fetch]:
     return config, fetch
 
 
-def _stack(model: str, hf: dict[str, Any], version: int, is_decoder: bool) -> GemmaStackConfig:
+def _stack(
+    model: str, hf: dict[str, Any], version: int, source_width: int | None = None
+) -> StackConfig:
+    """Returns the encoder's config or, given the width of the encoder's output, the decoder's."""
+    is_decoder = source_width is not None
     require(
         not hf.get("use_bidirectional_attention"),
         f"{model} sets use_bidirectional_attention, which is not supported",
     )
+    heads, kv_heads = hf["num_attention_heads"], hf["num_key_value_heads"]
+    require(
+        heads % kv_heads == 0,
+        f"{model} has {heads} attention heads, which {kv_heads} key and value heads do not divide",
+    )
+    grouped = GroupedQueries(
+        kv_heads=kv_heads,
+        query_scale=hf["query_pre_attn_scalar"] ** -0.5,
+        score_cap=hf["attn_logit_softcapping"] if version == 1 else None,
+        biases=hf["attention_bias"],
+        head_norms=version == 2,
+        source_width=source_width,
+        merged=is_decoder and version == 2,
+    )
     layer = LayerConfig(
         width=hf["hidden_size"],
-        heads=hf["num_attention_heads"],
+        heads=heads,
         head_dim=hf["head_dim"],
         mlp_dim=hf["intermediate_size"],
         activation=hf["hidden_activation"],
         gated=True,
         epsilon=hf["rms_norm_eps"],
+        grouped=grouped,
+        output_norms=True,
+        zero_centered_norms=True,
     )
     depth, period = hf["num_hidden_layers"], hf["sliding_window_pattern"]
     usual = ["sliding_attention" if (n + 1) % period else "full_attention" for n in range(depth)]
@@ -126,16 +154,8 @@ def _stack(model: str, hf: dict[str, Any], version: int, is_decoder: bool) -> Ge
             pattern = dataclasses.replace(pattern, window=window)
         patterns.append(pattern)
     require(len(patterns) == depth, f"{model} has {depth} layers, and fewer layer_types")
-    return GemmaStackConfig(
-        depth=depth,
-        layer=layer,
-        patterns=tuple(patterns),
-        kv_heads=hf["num_key_value_heads"],
-        query_scale=hf["query_pre_attn_scalar"] ** -0.5,
-        score_cap=hf["attn_logit_softcapping"] if version == 1 else None,
-        attention_biases=hf["attention_bias"],
-        normalizes_heads=version == 2,
-    )
+    # Version 1 scales a stack's input, and version 2 the rows of its embedding table.
+    return StackConfig(depth, layer, tuple(patterns), layer.width**0.5 if version == 1 else 1.0)
 
 
 def _window(size: int, version: int, is_decoder: bool) -> tuple[int, int]:

@@ -8,11 +8,11 @@ import jax.numpy as jnp
 from specdec_jax.kernels.protocol import Span
 from specdec_jax.kernels.xla import unit_rms
 from specdec_jax.models.batch import NO_TOKEN, Batch
-from specdec_jax.models.network import Network
+from specdec_jax.models.transformer import EncoderDecoder
 
 
 @jax.jit
-def with_states(verifier: Network, batch: Batch) -> Batch:
+def with_states(verifier: EncoderDecoder, batch: Batch) -> Batch:
     """Returns the batch with the states that distilling would have stored."""
     memory, start = verifier.encode(batch.source), batch.shape.start_token
     tokens = jnp.pad(batch.output[:, :-1].clip(0), ((0, 0), (1, 0)), constant_values=start)

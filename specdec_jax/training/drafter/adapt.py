@@ -14,7 +14,7 @@ from specdec_jax.errors import explained, flag, require
 from specdec_jax.files.paths import Path
 from specdec_jax.kernels.xla import XlaKernels
 from specdec_jax.models.builder import Builder, given_weights
-from specdec_jax.models.network import Network
+from specdec_jax.models.transformer import EncoderDecoder
 from specdec_jax.options.training import FROM_SCRATCH, DrafterConfig
 from specdec_jax.runtime.pairing import check_model, design_of
 from specdec_jax.runtime.pretrained import Pretrained
@@ -56,7 +56,7 @@ def _check_start(folder: Path, config: DrafterConfig, model: Pretrained) -> None
 
 
 def adapted_network(
-    folder: Path, config: DrafterConfig, verifier: Network, statistics: TextStatistics
+    folder: Path, config: DrafterConfig, verifier: EncoderDecoder, statistics: TextStatistics
 ) -> nnx.Module:
     """Returns the drafter in `folder`, with this text's frequent tokens on its shortlist."""
     weights = read_weights(folder)

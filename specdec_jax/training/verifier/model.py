@@ -22,9 +22,8 @@ from specdec_jax.models.config import (
 from specdec_jax.models.importers import export, own
 from specdec_jax.models.importers.checkpoint import Checkpoint
 from specdec_jax.models.importers.families import family_of
-from specdec_jax.models.layers import Dropout, no_dropout
-from specdec_jax.models.network import Network
-from specdec_jax.models.regularization import dropout, smoothed_cross_entropy
+from specdec_jax.models.regularization import smoothed_cross_entropy
+from specdec_jax.models.transformer import EncoderDecoder
 from specdec_jax.runtime import hosts
 from specdec_jax.runtime.pretrained import Conventions
 from specdec_jax.training.data.batches import in_order
@@ -73,20 +72,19 @@ def new_model(config: VerifierConfig, vocab_size: int) -> tuple[ModelConfig, Fet
 
 
 def loss(
-    config: VerifierConfig, model: Network, _: None, batch: Batch, key: Array, spent: float
+    config: VerifierConfig, model: EncoderDecoder, _: None, batch: Batch, key: Array, spent: float
 ) -> tuple[Array, Array]:
-    return _summed(model, batch, dropout(key, config.dropout), config.label_smoothing)
+    model = model.for_training(key, is_large(model.config), config.dropout)
+    return _summed(model, batch, config.label_smoothing)
 
 
-def _summed(
-    model: Network, batch: Batch, drop: Dropout = no_dropout, smoothing: float = 0
-) -> tuple[Array, Array]:
+def _summed(model: EncoderDecoder, batch: Batch, smoothing: float = 0) -> tuple[Array, Array]:
     """Returns the cross-entropy summed over the output tokens, and their number."""
     real = batch.output != NO_TOKEN
     start = batch.shape.start_token
     inputs = jnp.pad(batch.output[:, :-1].clip(0), ((0, 0), (1, 0)), constant_values=start)
-    cache = model.new_cache(model.encode(batch.source, drop), batch.source.lengths, 0)
-    output, _ = model.decode(cache, inputs, Span.leading(real.sum(1, dtype=jnp.int32)), drop)
+    cache = model.new_cache(model.encode(batch.source), batch.source.lengths, 0)
+    output, _ = model.decode(cache, inputs, Span.leading(real.sum(1, dtype=jnp.int32)))
     losses = smoothed_cross_entropy(output.logits, batch.output, smoothing)
     return jnp.where(real, losses, 0).sum(), real.sum(dtype=jnp.float32)
 
@@ -129,7 +127,7 @@ class BestVerifier:
         saved = self._folder / "config.json"
         self.best: float = read_json(saved)["held_out_loss"] if saved.exists() else math.inf
 
-    def consider(self, model: Network) -> Fit:
+    def consider(self, model: EncoderDecoder) -> Fit:
         batches = in_order(self._corpus.held_out, _ROWS, 0, self._corpus.start_token)
         total, tokens = np.sum([jax.device_get(_measure(model, batch)) for batch in batches], 0)
         fit = Fit(float(total / tokens))

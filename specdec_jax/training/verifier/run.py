@@ -29,7 +29,6 @@ from specdec_jax.training.verifier.config import VerifierConfig
 from specdec_jax.training.verifier.model import (
     VOCAB_MULTIPLE,
     BestVerifier,
-    is_large,
     loss,
     new_model,
 )
@@ -57,9 +56,7 @@ def train_verifier(config: VerifierConfig, started: float) -> str:
     checkpoint = Checkpoint(config.model) if config.model else None
     conventions, fetch = Conventions.read(checkpoint) if checkpoint else _new(config, settings)
     start_token = conventions.rules(config.decoding).start_token
-    build = Builder(
-        fetch, XlaKernels(), "float32", layout, VOCAB_MULTIPLE, is_large(conventions.config)
-    )
+    build = Builder(fetch, XlaKernels(), "float32", layout, VOCAB_MULTIPLE)
     model, identity = build_model(build, conventions.config)
     if checkpoint:
         checkpoint.warn_of_unread()
