@@ -34,7 +34,7 @@ class Layer(nnx.Module):
 
     def __init__(self, build: Builder, config: LayerConfig):
         self.config = config
-        self.norms = nnx.Dict() if config.output_norms else None
+        self.norms: nnx.Dict | None = nnx.Dict() if config.output_norms else None
         kind = GroupedSelfAttention if config.grouped else SelfAttention
         self.attention = kind(build / "attention", config)
         self._add_norms(build, "attention")
