@@ -20,7 +20,10 @@ from specdec_jax.runtime.compilation_cache import keep_compiled_code
 SOURCE_TOKENS = 32
 
 
-def by_cudnn(queries: Array, keys: Array, values: Array, offsets: Array) -> Array:
+def by_cudnn(
+    queries: Array, keys: Array, values: Array, offsets: Array, cap: float | None
+) -> Array:
+    assert cap is None, "cuDNN applies no soft cap"
     keys, values = keys.swapaxes(1, 2), values.swapaxes(1, 2)
     shape = len(keys), keys.shape[2], queries.shape[1], keys.shape[1]
     queries, bias = queries.astype(keys.dtype), jax.numpy.broadcast_to(offsets, shape)

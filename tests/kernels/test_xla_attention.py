@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from specdec_jax.kernels import xla_attention, xla_kernels
-from specdec_jax.kernels.xla_attention import MASKED, attention, write_cache
+from specdec_jax.kernels.xla_attention import MASKED, attention, merged_attention, write_cache
 
 BATCH, LENGTH, HEADS, SLOTS, DIM = 3, 4, 2, 150, 8  # The last chunk overlaps the one before.
 
@@ -44,6 +44,49 @@ def test_each_form_gives_the_same_attention_and_gradients(form):
     expected = with_gradients(xla_attention._attention_by_products)(*arrays)
     for ours, plain in zip(with_gradients(form)(*arrays), expected, strict=True):
         np.testing.assert_allclose(ours, plain, atol=5e-5)
+
+
+@pytest.mark.parametrize(
+    ("platform", "filled", "few_products"),
+    [("cuda", None, 2**30), ("cuda", None, 0), ("cuda", 140, 0), ("tpu", None, 0), ("tpu", 140, 0)],
+    ids=["sums", "products", "chunks", "products on a TPU", "chunks on a TPU"],
+)
+def test_each_form_rounds_the_same_values_in_bfloat16(monkeypatch, platform, filled, few_products):
+    def as_if_there(*arrays, default, **branches):
+        return branches.get(platform, default)(*arrays)
+
+    def rounded(array):
+        return np.asarray(array).astype(jnp.bfloat16).astype(np.float64)
+
+    monkeypatch.setattr(jax.lax, "platform_dependent", as_if_there)
+    queries, keys, values, offsets = inputs([3, 70, 140])
+    scores = np.einsum("bthd,bhsd->bhts", rounded(queries), rounded(keys)) + np.asarray(offsets)
+    weights = np.exp(scores - scores.max(axis=3, keepdims=True))
+    weights = rounded(weights / weights.sum(axis=3, keepdims=True))
+    expected = np.einsum("bhts,bhsd->bthd", weights, rounded(values))
+    cache = keys.astype(jnp.bfloat16), values.astype(jnp.bfloat16)
+    filled = filled and jnp.int32(filled)
+    attended = jax.jit(lambda *arrays: attention(*arrays, filled, few_products))(
+        queries, *cache, offsets
+    )
+    # Rounding other values than these would be off by about 2e-3.
+    np.testing.assert_allclose(attended, expected, atol=2e-5)
+
+
+@pytest.mark.parametrize("form", ["at once", "in chunks", "merged"])
+def test_groups_of_queries_share_a_head_of_keys_under_a_soft_cap(form):
+    _, keys, values, offsets = inputs([1, 70, SLOTS])
+    queries, offsets = normal(4, BATCH, LENGTH, 3 * HEADS, DIM), offsets[:, :1]
+    scores = 2 * jnp.tanh(jnp.einsum("bthd,bhsd->bhts", queries, keys.repeat(3, 1)) / 2)
+    expected = jnp.einsum("bhts,bhsd->bthd", jax.nn.softmax(scores + offsets), values.repeat(3, 1))
+    if form == "merged":
+        halves = slice(50), slice(50, None)
+        parts = [(keys[:, :, s], values[:, :, s], offsets[..., s]) for s in halves]
+        attended = merged_attention(queries, parts, cap=2.0)
+    else:
+        filled = jnp.int32(SLOTS) if form == "in chunks" else None
+        attended = attention(queries, keys, values, offsets, filled, cap=2.0)
+    np.testing.assert_allclose(attended, expected, atol=1e-5)
 
 
 def test_a_sequences_bits_do_not_depend_on_its_neighbours_lengths():

@@ -68,6 +68,7 @@ def convert(style: Style, checkpoint: Checkpoint) -> tuple[ModelConfig, Fetch]:
     shared = tables["embedding"]
     config = ModelConfig(
         vocab_size=vocab_size,
+        dropout_rate=hf.get("dropout", 0.1),
         source_vocab_size=hf["vocab_size"] if has_two_vocabularies else None,
         encoder=encoder,
         decoder=decoder,

@@ -13,8 +13,7 @@ from specdec_jax.models.builder import Builder, Fetch, Fill, Shape
 from specdec_jax.models.config import ACTIVATIONS, ModelConfig
 from specdec_jax.models.importers import bart, own, pegasus, t5, t5gemma
 from specdec_jax.models.importers.checkpoint import Checkpoint
-from specdec_jax.models.network import Network
-from specdec_jax.models.transformer import network_of
+from specdec_jax.models.transformer import EncoderDecoder
 from specdec_jax.sharding import check_divides
 from specdec_jax.text.tokenizer import Tokenizer
 
@@ -115,7 +114,7 @@ def _check_numbers(config: Any, where: str) -> None:
             )
 
 
-def build_model(build: Builder, config: ModelConfig) -> tuple[Network, Identity]:
+def build_model(build: Builder, config: ModelConfig) -> tuple[EncoderDecoder, Identity]:
     """Builds the network, and computes the checksums of its weights as they are fetched.
 
     It refuses a checkpoint that holds more of the model than its config describes.
@@ -135,7 +134,7 @@ def build_model(build: Builder, config: ModelConfig) -> tuple[Network, Identity]
             samples[name] = rounded(value.flat[:: value.size // _SAMPLED_VALUES + 1])
         return value
 
-    model = network_of(dataclasses.replace(build, fetch=fetch), config)
+    model = EncoderDecoder(dataclasses.replace(build, fetch=fetch), config)
     if isinstance(build.fetch, _StoredWeights):
         build.fetch.checkpoint.check_unread()
     digest = hashlib.sha256(b"".join(samples[name] for name in sorted(samples)))

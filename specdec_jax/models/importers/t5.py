@@ -44,6 +44,7 @@ def convert(style: Style, checkpoint: Checkpoint) -> tuple[ModelConfig, Fetch]:
     scaled = hf.get("scale_decoder_outputs", hf.get("tie_word_embeddings", True))
     config = ModelConfig(
         vocab_size=hf["vocab_size"],
+        dropout_rate=hf.get("dropout_rate", 0.1),
         encoder=StackConfig(hf["num_layers"], layer),
         decoder=StackConfig(hf.get("num_decoder_layers") or hf["num_layers"], layer),
         positions=RelativePositions(

@@ -31,7 +31,6 @@ from specdec_jax.training.verifier.lost_characters import check_targets
 from specdec_jax.training.verifier.model import (
     VOCAB_MULTIPLE,
     BestVerifier,
-    is_large,
     loss,
     new_model,
 )
@@ -61,9 +60,7 @@ def train_verifier(config: VerifierConfig, started: float) -> str:
         check_targets(config, text, conventions.tokenizer)
         source_encoder(conventions, config.decoding).require_target_language()
     start_token = conventions.rules(config.decoding).start_token
-    build = Builder(
-        fetch, XlaKernels(), "float32", layout, VOCAB_MULTIPLE, is_large(conventions.config)
-    )
+    build = Builder(fetch, XlaKernels(), "float32", layout, VOCAB_MULTIPLE)
     model, identity = build_model(build, conventions.config)
     records.check(folder, RUN, vars(identity))
     settings = config.settings | {"input": digest} | vars(identity)
