@@ -30,7 +30,7 @@ real)
   t5=t5-small transformer=transformer-base repeats=3 new_tokens=48
   k=7 chains=(3 7) tree_sizes=(15 31 63) paper_k=25
   batches=(1 64) tree_batches=(1 8) paper_batches=(1 32)
-  tests=(tests/functional tests/runtime tests/test_api.py)
+  tests=(tests/functional tests/engine tests/job tests/test_api.py)
   training_lines=29000 test_lines=500
   recipe_sizes=(width=512 heads=8 mlp_dim=2048 vocab_size=4096 verifier.encoder_depth=6 verifier.depth=6
     drafter.encoder_depth=12 drafter.depth=2 batch_tokens=8192 steps=2000 max_new_tokens=96)

@@ -12,10 +12,10 @@ from unittest import mock
 import jax
 from jax import Array
 
+from specdec_jax.engine.compilation_cache import keep_compiled_code
 from specdec_jax.evaluation.bench import step_cost
 from specdec_jax.kernels import xla_attention, xla_kernels
 from specdec_jax.options.decoding import LoadOptions
-from specdec_jax.runtime.compilation_cache import keep_compiled_code
 
 SOURCE_TOKENS = 32
 
@@ -44,8 +44,8 @@ VARIANTS: dict[str, dict[str, tuple[dict[str, Any], dict[str, Any]]]] = {
         "as shipped": ({}, {}),
         "in chunks": ({}, {"_CHUNKED_BYTES": 0, "_CHUNKED_BYTES_ON_GPU": 0}),
         "at once": ({}, {"_CHUNKED_BYTES": 2**60, "_CHUNKED_BYTES_ON_GPU": 2**60}),
-        "by products": ({"few_products": 0}, {}),
-        "by cuDNN": ({"few_products": 0}, {"_attention_by_products_on_gpu": by_cudnn}),
+        "by products": ({"elementwise_limit": 0}, {}),
+        "by cuDNN": ({"elementwise_limit": 0}, {"_attention_by_products_on_gpu": by_cudnn}),
     },
 }
 

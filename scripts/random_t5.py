@@ -15,7 +15,7 @@ import numpy as np
 import safetensors.numpy
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
-from specdec_jax.models.importers.shapes import ConfigOnly
+from specdec_jax.checkpoints.shapes import ConfigOnly
 
 BUCKETS = 32
 SPECIAL_TOKENS = ["<pad>", "</s>", "<unk>"]

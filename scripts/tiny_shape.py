@@ -4,7 +4,7 @@ import json
 import sys
 from pathlib import Path
 
-from specdec_jax.models.importers.shapes import SHAPES
+from specdec_jax.checkpoints.shapes import SHAPES
 
 # The keys of T5's config come first, and then those of BART's.
 TINY = {"vocab_size": 256, "d_model": 64, "d_kv": 32, "num_heads": 2, "d_ff": 64, "num_layers": 1}

@@ -1,19 +1,23 @@
-"""The Python interface: a loaded model with its drafter, training, and evaluation."""
+"""The Python interface: a loaded model with its drafter."""
 
 import contextlib
 import dataclasses
 import itertools
 import os
-from collections.abc import Generator, Iterable, Iterator, Mapping
-from typing import Any, Literal, TypeVar
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
-from specdec_jax.drafters.protocol import Drafter, Tree
+from specdec_jax.checkpoints.implied_options import with_implied_options
+from specdec_jax.checkpoints.model import LoadedModel
+from specdec_jax.drafters.protocol import Drafter
+from specdec_jax.engine.batching import Sources, pad_sources
+from specdec_jax.engine.costs import MeasuredCosts
+from specdec_jax.engine.device import device_name
 from specdec_jax.errors import require
-from specdec_jax.evaluation.study.options import StudyOptions
 from specdec_jax.files.examples import Example
 from specdec_jax.files.python_inputs import (
     examples_of,
@@ -26,8 +30,22 @@ from specdec_jax.files.python_inputs import (
 from specdec_jax.files.token_ids import Role
 from specdec_jax.functional.acceptance import AcceptanceRule
 from specdec_jax.functional.policies import Drafts, Policy, for_caller
-from specdec_jax.models.importers.implied_options import with_implied_options
+from specdec_jax.inputs.sources import SourceEncoder, whole_target
+from specdec_jax.inputs.text import warn_of_capped
+from specdec_jax.job.chooser import Choice
+from specdec_jax.job.job import Job
+from specdec_jax.job.loading import DrafterChoice, Loading, Parts
+from specdec_jax.job.pairing import (
+    Drafters,
+    find_drafter,
+    require_pytree,
+)
+from specdec_jax.job.progress import optional_progress_bar
+from specdec_jax.job.setup import set_up_job
+from specdec_jax.job.user_code import call_named
+from specdec_jax.models.generation_config import GenerationConfig
 from specdec_jax.models.protocol import Source, Verifier
+from specdec_jax.models.verifiers import REQUIRED_METHODS
 from specdec_jax.options.checks import option_types, require_known, takes_options
 from specdec_jax.options.decoding import (
     DecodeOptions,
@@ -38,46 +56,34 @@ from specdec_jax.options.decoding import (
     TaskOptions,
 )
 from specdec_jax.result import Result
-from specdec_jax.runtime.batching import pad_sources
-from specdec_jax.runtime.chooser import Choice
-from specdec_jax.runtime.costs import MeasuredCosts
-from specdec_jax.runtime.device import device_name
-from specdec_jax.runtime.job import Job, warn_of_capped
-from specdec_jax.runtime.job_setup import set_up_job
-from specdec_jax.runtime.loading import DrafterChoice, Loading
-from specdec_jax.runtime.pairing import (
-    Drafters,
-    find_drafter,
-    require_pytree,
-)
-from specdec_jax.runtime.pretrained import Pretrained
-from specdec_jax.runtime.progress import optional_progress_bar
-from specdec_jax.runtime.sources import SourceEncoder, whole_target
-from specdec_jax.sharding import with_both_axes
-from specdec_jax.text.tokenizer import Tokenizer
-from specdec_jax.training.keywords import TRAIN_OPTIONS, train_from_keywords
+from specdec_jax.sharding import mesh_or_text
 
-__all__ = ["Result", "SpecDec", "Tree", "evaluate", "train"]
+if TYPE_CHECKING:
+    from specdec_jax.evaluation.study.methods import Contender
 
 _DECODE_OPTIONS, _SCORE_OPTIONS = option_types(GenerateOptions), option_types(ScoreOptions)
-_STUDY_OPTIONS = option_types(StudyOptions)
-_UNCHANGED: Any = object()
+UNCHANGED: Any = object()
 
 Options = TypeVar("Options", bound=TaskOptions)
 
 
 class SpecDec:
-    """An encoder-decoder with a drafter. Make one with `from_pretrained`. Threads may share it."""
+    """An encoder-decoder with a drafter. Threads may share it.
+
+    Make one with `from_pretrained`, or with `from_parts`.
+    """
 
     def __init__(
         self,
-        pretrained: Pretrained,
+        model: LoadedModel,
         drafters: Drafters,
         acceptance: AcceptanceRule | None,
         loading: Loading,
     ):
+        if acceptance is not None:
+            require_pytree(acceptance, ["passes"], "an acceptance rule is")
         self._loading = loading
-        self._pretrained, self._drafters, self._acceptance = pretrained, drafters, acceptance
+        self._model, self._drafters, self._acceptance = model, drafters, acceptance
         self._last_choice: Choice | None = None
 
     @classmethod
@@ -121,13 +127,7 @@ class SpecDec:
             f"from_pretrained takes a hub id or a folder, not a {type(model).__name__}; "
             "save a loaded model and its tokenizer with save_pretrained, and give that folder",
         )
-        if acceptance is not None:
-            require_pytree(acceptance, ["passes"], "an acceptance rule is")
-        own_mesh = None
-        if isinstance(mesh, Mesh):
-            own_mesh, mesh = with_both_axes(mesh), None
-        elif isinstance(mesh, Mapping):
-            mesh = ",".join(f"{name}={size}" for name, size in mesh.items())
+        own_mesh, mesh = mesh_or_text(mesh)
         options = LoadOptions(
             revision=revision,
             dtype=dtype,
@@ -140,9 +140,45 @@ class SpecDec:
         loading = Loading(os.fspath(model), os.fspath(subfolder or ""), options, hub, drafter)
         return cls(*loading.load(own_mesh), acceptance, loading)
 
+    @classmethod
+    def from_parts(
+        cls,
+        verifier: Verifier,
+        tokenizer: Any = None,
+        *,
+        start_token: int,
+        end_tokens: int | Sequence[int],
+        max_new_tokens: int,
+        drafter: DrafterChoice = "auto",
+        mesh: str | Mapping[str, int] | Mesh | None = None,
+        threads: int | None = None,
+        acceptance: AcceptanceRule | None = None,
+    ) -> "SpecDec":
+        """Makes a model from your own verifier. The last four are as in `from_pretrained`.
+
+        Args:
+            verifier: A pytree with `vocab_size`, `encode`, `new_cache` and `decode`.
+            tokenizer: Anything with `encode(text)` and `decode(ids)`. Without one, sources are
+                token ids or arrays, and a result's text is its ids.
+            start_token: The decoder's first input.
+            end_tokens: The token or tokens that end an output.
+            max_new_tokens: The default cap on an output's tokens.
+            drafter: What drafts. "auto" is `copy`.
+            mesh: The devices to run on.
+            threads: Limits the CPU threads of the whole process.
+            acceptance: Your own rule for which drafts pass.
+        """
+        require_pytree(verifier, [*REQUIRED_METHODS, "vocab_size"], "a verifier is")
+        parts = Parts(tokenizer, GenerationConfig.of(start_token, end_tokens, max_new_tokens))
+        own_mesh, mesh = mesh_or_text(mesh)
+        options, name = LoadOptions(mesh=mesh, threads=threads), type(verifier).__name__
+        loading = Loading(name, "", options, HubOptions(), drafter, verifier, parts=parts)
+        return cls(*loading.load(own_mesh), acceptance, loading)
+
     def __repr__(self) -> str:
-        model, options = self._pretrained, self._loading.options
-        weights = model.name if self._loading.verifier is None else f"{model.name} (replaced)"
+        model, options = self._model, self._loading.options
+        is_replaced = model.checkpoint and not model.stored_identity
+        weights = f"{model.name} (replaced)" if is_replaced else model.name
         device = device_name(model.layout)
         if model.layout.mesh.size > 1:
             device += f", mesh data={model.layout.data},model={model.layout.model}"
@@ -153,7 +189,7 @@ class SpecDec:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickles how to load it, and not its weights. So `datasets` can hash it quickly."""
-        loading = self._loading.pinned(self._pretrained, self._drafters)
+        loading = self._loading.pinned(self._model, self._drafters)
         return _unpickled, (loading, self._acceptance)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -167,7 +203,7 @@ class SpecDec:
     @property
     def verifier(self) -> Verifier:
         """The model's weights, as a pytree for `specdec_jax.functional`."""
-        return self._pretrained.plain_verifier()
+        return self._model.plain_verifier()
 
     @property
     def drafter(self) -> Drafter | None:
@@ -175,9 +211,9 @@ class SpecDec:
         return self._drafters.main().engine.drafter
 
     @property
-    def tokenizer(self) -> Tokenizer:
+    def tokenizer(self) -> Any:
         """The model's tokenizer, which has `encode(text)` and `decode(ids)`."""
-        return self._pretrained.tokenizer
+        return self._model.tokenizer.public
 
     @property
     def last_choice(self) -> Choice | None:
@@ -185,20 +221,20 @@ class SpecDec:
         return self._last_choice
 
     def replace(
-        self, *, verifier: Verifier | None = None, drafter: DrafterChoice = _UNCHANGED
+        self, *, verifier: Verifier | None = None, drafter: DrafterChoice = UNCHANGED
     ) -> "SpecDec":
         """Returns a model with other weights. Those of the same shapes compile nothing again."""
-        pretrained, loading = self._pretrained, self._loading
+        model, loading = self._model, self._loading
         if verifier is not None:
-            require_pytree(verifier, ["encode", "new_cache", "decode"], "a verifier is")
-            pretrained = pretrained.with_verifier(verifier)
+            require_pytree(verifier, [*REQUIRED_METHODS, "vocab_size"], "a verifier is")
+            model = model.with_verifier(verifier)
             loading = dataclasses.replace(loading, verifier=verifier)
-        if drafter is _UNCHANGED:
-            drafters = self._drafters.for_model(pretrained)
+        if drafter is UNCHANGED:
+            drafters = self._drafters.for_model(model)
         else:
-            drafters = find_drafter(drafter, loading.hub)(pretrained)
+            drafters = find_drafter(drafter, loading.hub)(model)
             loading = dataclasses.replace(loading, drafter=drafter)
-        return SpecDec(pretrained, drafters, self._acceptance, loading)
+        return SpecDec(model, drafters, self._acceptance, loading)
 
     @takes_options(_DECODE_OPTIONS)
     def generate(
@@ -247,8 +283,7 @@ class SpecDec:
         require(isinstance(text, str), f"stream takes one text, not {type(text).__name__}")
         (example,), chosen = self._examples_and_options(text, options)
         require(chosen.num_beams == 1, "beam search cannot stream: its best output is known last")
-        has_several = chosen.split or chosen.num_return_sequences > 1
-        require(not has_several, "stream gives one output of one source; use generate for more")
+        require(chosen.num_return_sequences == 1, "stream gives one output; use generate for more")
         example = dataclasses.replace(example, place="the text")
         return self.job(chosen, [example]).stream(example)
 
@@ -262,9 +297,9 @@ class SpecDec:
         """
         require_known(options, _SCORE_OPTIONS)
         for_each, options = options_for_each(options)
-        options = with_implied_options(ScoreOptions, options, self._pretrained.generation)
+        options = with_implied_options(ScoreOptions, options, self._model.generation)
         chosen = DecodeOptions(**options)
-        special = self._pretrained.special_tokens(chosen)
+        special = self._model.special_tokens(chosen)
         examples = with_targets(
             examples_of(sources, "sources", special), targets, "targets", special
         )
@@ -287,27 +322,29 @@ class SpecDec:
         It takes `generate`'s options, and uses those about the source, such as `prefix`.
         """
         examples, chosen = self._examples_and_options(texts, options)
-        require(not chosen.split, "tokenize gives one source for each text, so it takes no split")
-        sources = SourceEncoder(self._pretrained, chosen).encode_all(examples)
+        require(not chosen.splits, "tokenize gives one source for each text, so it takes no split")
+        sources = SourceEncoder(self._model, chosen).encode_all(examples)
         return _batch_of([source.ids for source in sources])
 
     @takes_options(_DECODE_OPTIONS)
     def tokenize_targets(self, texts: Any, **options: Any) -> Source:
         """Returns outputs as `functional.score` takes them: with the end token, and padded."""
         examples, chosen = self._examples_and_options(texts, options, role="target")
-        model, rules = self._pretrained, self._pretrained.rules(chosen)
+        model, rules = self._model, self._model.rules(chosen)
         return _batch_of([whole_target(model, rules, each.source, each.place) for each in examples])
 
     @takes_options(_DECODE_OPTIONS)
     def policy(self, **options: Any) -> Policy:
         """Returns the checkpoint's generation rules with `generate`'s options, as a pytree."""
         require_known(options, _DECODE_OPTIONS)
-        require(not options.get("split"), "a policy decodes token ids, so it takes no split")
+        require(
+            options.get("split") != "sentences", "a policy decodes token ids, so it takes no split"
+        )
         require(
             not options.get("target_prefix"),
             "a policy holds no target prefix; give its ids to functional.generate as target_prefix",
         )
-        model, rule = self._pretrained, self._acceptance
+        model, rule = self._model, self._acceptance
         return for_caller(
             lambda given: model.policy(self._options(GenerateOptions, given), rule), options
         )
@@ -322,8 +359,15 @@ class SpecDec:
         drafts: Drafts | None = None,
     ) -> Job:
         """Calls `set_up_job` for this model. It is for our commands, and is not public."""
-        parts = self._pretrained, self._drafters, self._acceptance
+        parts = self._model, self._drafters, self._acceptance
         return set_up_job(*parts, options, examples, first, scoring, resumable, drafts)
+
+    def contender(self) -> "Contender":
+        """Returns what `eval` measures of this model. It is for our commands, and is not public."""
+        from specdec_jax.evaluation.study.methods import Contender
+
+        exact = SpecDec(self._model, self._drafters, None, self._loading)
+        return Contender(self._drafters.name, exact.job, self.job if self._acceptance else None)
 
     def _results(
         self,
@@ -362,69 +406,34 @@ class SpecDec:
         require_known(options, _DECODE_OPTIONS)
         for_each, options = options_for_each(options)
         chosen = self._options(GenerateOptions, options)
-        special = self._pretrained.special_tokens(chosen)
+        special = self._model.special_tokens(chosen)
         read = (lazy_examples if lazy else examples_of)(texts, "texts", special, role)
         examples = with_options_for_each(read, for_each, special)
         return (examples if lazy else list(examples)), chosen
 
     def _options(self, kind: type[Options], given: dict[str, Any]) -> Options:
-        return kind(**with_implied_options(kind, given, self._pretrained.generation))
+        return kind(**with_implied_options(kind, given, self._model.generation))
+
+
+def model_from_code(name: str, mesh: str | None = None) -> SpecDec:
+    """Returns the model that the function `package.module:name` makes, on the `mesh` if given."""
+    given = call_named(name)
+    require(
+        isinstance(given, SpecDec),
+        f"{name} must return a SpecDec, as SpecDec.from_parts does, not a {type(given).__name__}",
+    )
+    model, loading = given._model, given._loading
+    if model.checkpoint is None:
+        model = dataclasses.replace(model, name=name)
+    if mesh is not None:
+        model = model.on_mesh(mesh)
+        loading = dataclasses.replace(loading, options=model.loaded_as)
+    return SpecDec(model, given._drafters.for_model(model), given._acceptance, loading)
 
 
 def _unpickled(loading: Loading, acceptance: AcceptanceRule | None) -> SpecDec:
     return SpecDec(*loading.load(), acceptance, dataclasses.replace(loading, checksums=None))
 
 
-def _batch_of(sequences: list[list[int]]) -> Source:
+def _batch_of(sequences: Sources) -> Source:
     return jax.tree.map(jnp.asarray, pad_sources(sequences, len(sequences)))
-
-
-@takes_options(TRAIN_OPTIONS)
-def train(**flags: Any) -> Any:
-    """Does what `specdec train` does, and returns the output folder's path.
-
-    `input` may also be a list of texts, and so may a verifier's `target`.
-    """
-    return train_from_keywords(flags)
-
-
-@takes_options(_STUDY_OPTIONS)
-def evaluate(
-    model: SpecDec,
-    sources: Iterable[str],
-    references: Iterable[str] | None = None,
-    *more_references: Iterable[str],
-    drafter: DrafterChoice | list[DrafterChoice] = _UNCHANGED,
-    **flags: Any,
-) -> list[dict[str, Any]]:
-    """Does what `specdec eval` does, and returns the rows of its table.
-
-    Args:
-        model: The model, with the drafter and any acceptance rule to measure.
-        sources: The texts to decode.
-        references: The right output for each source. Without any, quality is not measured.
-        *more_references: Further lists, each with another right output for each source.
-        drafter: One or several drafters to measure in the place of the model's own.
-        **flags: The flags of `specdec eval`.
-    """
-    from specdec_jax.evaluation.study.keywords import study_from_keywords
-    from specdec_jax.evaluation.study.methods import Contender
-
-    require(isinstance(model, SpecDec), "evaluate takes a model from SpecDec.from_pretrained")
-    require_known(flags, _STUDY_OPTIONS)
-    models = [model]
-    if drafter is not _UNCHANGED:
-        choices = drafter if isinstance(drafter, list) else [drafter]
-        require(choices, "--drafter needs at least one drafter")
-        models = [model.replace(drafter=choice) for choice in choices]
-    contenders = []
-    for each in models:
-        exact = SpecDec(each._pretrained, each._drafters, None, each._loading)
-        with_rule = each.job if each._acceptance else None
-        contenders.append(Contender(each._drafters.name, exact.job, with_rule))
-    examples = examples_of(sources, "sources", model._pretrained.special_tokens(DecodeOptions()))
-    given = [each for each in (references, *more_references) if each is not None]
-    is_replaced = model._loading.verifier is not None
-    return study_from_keywords(
-        model._pretrained, is_replaced, model._acceptance, contenders, examples, given, flags
-    )

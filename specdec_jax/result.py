@@ -39,6 +39,8 @@ class Result(_Traced):
     """Their sum, or None for a blank source, which is not decoded."""
     alternatives: "list[Result] | None" = None
     """With `num_return_sequences` above 1: the best beams or the samples, this one first."""
+    retranslated: bool = False
+    """Whether the translation had lost a sentence, and was decoded again sentence by sentence."""
 
     def __repr__(self) -> str:
         return (
@@ -60,6 +62,8 @@ def _asked_for(result: Result) -> dict[str, Any]:
         del fields["logprobs"], fields["score"]
     if result.alternatives is None:
         del fields["alternatives"]
+    if not result.retranslated:
+        del fields["retranslated"]
     return fields
 
 

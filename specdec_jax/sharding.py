@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -186,3 +186,12 @@ def to_host(array: Array) -> np.ndarray:
     if isinstance(array, np.ndarray) or array.is_fully_addressable or array.is_fully_replicated:
         return np.asarray(array)
     return multihost_utils.process_allgather(array, tiled=True)
+
+
+def mesh_or_text(given: str | Mapping[str, int] | Mesh | None) -> tuple[Mesh | None, str | None]:
+    """Returns a caller's own mesh, or else the text that describes the one that they ask for."""
+    if isinstance(given, Mesh):
+        return with_both_axes(given), None
+    if isinstance(given, Mapping):
+        return None, ",".join(f"{name}={size}" for name, size in given.items())
+    return None, given

@@ -23,7 +23,7 @@ from filelock import FileLock  # noqa: E402
 
 from specdec_jax.cli.main import main  # noqa: E402
 from specdec_jax.cli.process import collect_garbage_seldom  # noqa: E402
-from specdec_jax.runtime.compilation_cache import keep_compiled_code  # noqa: E402
+from specdec_jax.engine.compilation_cache import keep_compiled_code  # noqa: E402
 
 
 def pytest_configure(config):

@@ -9,10 +9,10 @@ import numpy as np
 
 from specdec_jax import functional as F
 from specdec_jax.drafters.protocol import Tree
+from specdec_jax.engine.batching import pad_sources
+from specdec_jax.engine.scheduler import Decoded
 from specdec_jax.functional.rules import NoRepeats, Rules
 from specdec_jax.functional.token_lists import BOUNDARY, BadWords, TokenSet
-from specdec_jax.runtime.batching import pad_sources
-from specdec_jax.runtime.scheduler import Decoded
 
 SLOTS = 40
 

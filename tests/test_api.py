@@ -32,7 +32,7 @@ def ids(results):
 
 
 def test_greedy_is_the_plain_loop(model, greedy):
-    loaded = model._pretrained
+    loaded = model._model
     sources = [loaded.tokenizer.encode(text) for text in TEXTS]
     assert ids(greedy) == [
         oracle.greedy(loaded.verifier, s, loaded.policy(DecodeOptions()).rules) for s in sources
@@ -149,7 +149,7 @@ def test_smaller_weights_are_their_own_greedy_and_the_same_model(
     monkeypatch.setenv("SPECDEC_KERNELS", path)
     half = SpecDec.from_pretrained(t5_folder, **smaller)
     assert half.verifier.embedding.weight.dtype in smaller.values()
-    assert half._pretrained.identity == model._pretrained.identity
+    assert half._model.identity == model._model.identity
     own = ids(half.generate(TEXTS, block_size=0))
     assert ids(half.generate(TEXTS, block_size=3)) == own
     assert sum(map(list.__eq__, own, ids(greedy))) > len(TEXTS) / 2

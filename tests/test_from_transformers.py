@@ -9,7 +9,7 @@ import pytest
 import tiny
 
 from specdec_jax import SpecDec, SpecDecError
-from specdec_jax.runtime import progress
+from specdec_jax.job import progress
 
 TEXTS = tiny.sentences(6)
 TASK = {"prefix": "w3 ", "num_beams": 3, "max_length": 9, "min_length": 6, "length_penalty": 2.0}

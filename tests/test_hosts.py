@@ -2,6 +2,7 @@
 
 import shutil
 import signal
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -113,7 +114,8 @@ def test_a_checkpoint_that_cannot_be_read_is_set_aside_by_both(training, unbroke
 
 JOIN_AND_COMPILE = """
 import sys, jax
-from specdec_jax.runtime import compilation_cache, hosts
+from specdec_jax.engine import compilation_cache
+from specdec_jax.engine import hosts
 hosts.join(sys.argv[-5], 2, int(sys.argv[-1]))
 compilation_cache.keep_compiled_code()
 hosts.wait()
@@ -141,7 +143,7 @@ def test_processes_divide_the_gpus_and_none_gets_a_cache_that_the_other_lacks(
 SAVE_AND_RESUME = """
 import sys, jax, numpy as np
 from specdec_jax.files.paths import Path
-from specdec_jax.runtime import hosts
+from specdec_jax.engine import hosts
 from specdec_jax.training.checkpoints import Checkpoints, RunState
 hosts.join(sys.argv[-5], 2, int(sys.argv[-1]))
 sharding = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), "data"), jax.P("data"))
@@ -156,3 +158,14 @@ print(state.trained["w"].addressable_data(0))
 def test_two_processes_save_a_checkpoint_and_read_it(tmp_path):
     results = on_two_hosts(tmp_path, runner=("-c", SAVE_AND_RESUME), devices=1)
     assert [out.splitlines()[-1] for _, out, _ in results] == ["[7.]", "[7.]"]
+
+
+@pytest.mark.parametrize("mesh", ["data=4", "data=2,model=2"])
+def test_a_users_own_model_and_its_further_requests_run_on_a_mesh(tmp_path, mesh, monkeypatch):
+    """The rows that lose a sentence all fall to one host."""
+    rows = "It rains. We stay.\nOne.\n" * 150
+    (tmp_path / "in").write_text(rows)
+    monkeypatch.chdir(Path(__file__).parent)
+    model = "--model", "own_model:translator", "--prefix", "translate: ", "--mesh", mesh
+    on_two_hosts("decode", *model, "--input", tmp_path / "in", "--output", tmp_path / "out")
+    assert (tmp_path / "out").read_text() == rows

@@ -18,7 +18,7 @@ def model(t5_folder, trained):
 
 
 def plainly(model, function, text, *args, **named):
-    loaded = model._pretrained
+    loaded = model._model
     return function(loaded.verifier, loaded.tokenizer.encode_source(text, 99).ids, *args, **named)
 
 
@@ -94,7 +94,7 @@ def test_samples_differ_and_the_first_is_the_one_that_a_single_draw_gives(model)
 def test_a_target_prefix_takes_one_pass_and_the_output_goes_on_from_it(model, k):
     prefixes = ["w7 w8 w9 w10 w11 w12", "", "w3", None, "w4 w4", "w20"]
     results = model.generate(TEXTS, target_prefix=prefixes, block_size=k, batch_size=2)
-    rules = model._pretrained.policy(DecodeOptions()).rules
+    rules = model._model.policy(DecodeOptions()).rules
     for text, prefix, result in zip(TEXTS, prefixes, results, strict=True):
         start = [int(word[1:]) for word in (prefix or "").split()]
         assert result.ids == plainly(model, oracle.greedy, text, rules, start)

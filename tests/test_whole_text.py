@@ -8,7 +8,6 @@ import tiny
 from processes import started
 
 from specdec_jax import Result, SpecDec, SpecDecError
-from specdec_jax.runtime import pretrained
 from specdec_jax.text.unknown import GAP, fill_gaps
 from specdec_jax.training.data.shards import Shard
 
@@ -16,7 +15,7 @@ from specdec_jax.training.data.shards import Shard
 @pytest.fixture
 def long_file(tmp_path, monkeypatch):
     """Its third line is over a limit of 20 tokens."""
-    monkeypatch.setattr(pretrained, "DEFAULT_MAX_SOURCE_TOKENS", 20)
+    monkeypatch.setattr("specdec_jax.checkpoints.spec.DEFAULT_MAX_SOURCE_TOKENS", 20)
     (tmp_path / "source").write_text("w3 w4\n\n" + "w5 " * 20 + "\nw6\n")
     return tmp_path / "source"
 

@@ -178,7 +178,7 @@ def write_marian(folder):
 
 
 def tokenizer_in(folder, kind=""):
-    return OurTokenizer("tiny", kind, {path.name: path for path in folder.iterdir()}.get)
+    return OurTokenizer.read("tiny", kind, {path.name: path for path in folder.iterdir()}.get)
 
 
 def write_pieces(path, lines, **settings):
@@ -211,4 +211,4 @@ def byte_tokenizer(folder):
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.save(str(folder / "tokenizer.json"))
-    return OurTokenizer("tiny", "", {"tokenizer.json": folder / "tokenizer.json"}.get)
+    return OurTokenizer.read("tiny", "", {"tokenizer.json": folder / "tokenizer.json"}.get)

@@ -10,6 +10,7 @@ import tyro
 from specdec_jax.errors import SpecDecError, flag, flag_names, require
 from specdec_jax.files.paths import Path, matching, path_of
 from specdec_jax.files.rows import Rows
+from specdec_jax.job.user_code import names_code, require_no_load_options
 from specdec_jax.options.checks import OUR_NAMES, Range, option_types
 from specdec_jax.options.decoding import MAX_COUNT, DecodeOptions, HostOptions, LoadOptions
 from specdec_jax.options.training import JobConfig
@@ -63,8 +64,12 @@ def parse(
     )
     values |= {name: getattr(parsed, name) for name in known.intersection(given)}
     if values.get("task") is not None:
-        from specdec_jax.models.importers.implied_options import with_task_options
+        from specdec_jax.checkpoints.implied_options import with_task_options
 
+        require(
+            not names_code(values.get("model")),
+            "--task is read from a checkpoint, and --model names a function; give --prefix",
+        )
         values = with_task_options(kind, values)
     return kind(**values)
 
@@ -80,8 +85,8 @@ def announce(config: JobConfig) -> None:
 
 def join_hosts(options: HostOptions) -> bool:
     """Joins the other hosts, if any. Returns whether this is the one that writes and reports."""
+    from specdec_jax.engine import hosts
     from specdec_jax.kernels.cpu import limit_threads
-    from specdec_jax.runtime import hosts
 
     limit_threads(getattr(options, "threads", None))  # This must come before JAX first runs.
     if options.distributed:
@@ -92,7 +97,7 @@ def join_hosts(options: HostOptions) -> bool:
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ModelAndInput(LoadOptions):
     model: str
-    """A Hugging Face hub id, a checkpoint folder, or a verifier from `specdec train`."""
+    """A hub id, a checkpoint folder, or pkg.module:name, a function that returns a SpecDec."""
     input: Path | None = None
     """Text, JSON Lines, CSV, TSV, Parquet or tfds:NAME:SPLIT. By default standard input."""
     field: str | None = None
@@ -103,10 +108,16 @@ class ModelAndInput(LoadOptions):
         return Rows(self.input, self.field)
 
     def load_with(self, drafter: str) -> "SpecDec":
-        from specdec_jax.api import SpecDec
+        from specdec_jax.api import SpecDec, model_from_code
+        from specdec_jax.kernels.cpu import limit_threads
 
-        loading = {name: getattr(self, name) for name in option_types(LoadOptions)}
-        return SpecDec.from_pretrained(self.model, drafter, **loading)
+        if not names_code(self.model):
+            loading = {name: getattr(self, name) for name in option_types(LoadOptions)}
+            return SpecDec.from_pretrained(self.model, drafter, **loading)
+        require_no_load_options(self.model, self)
+        limit_threads(self.threads)
+        model = model_from_code(self.model, self.mesh)
+        return model if drafter == "auto" else model.replace(drafter=drafter)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -135,7 +146,7 @@ class RowJob(HostOptions, ModelAndInput):
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ModelDrafterAndInput(ModelAndInput):
     drafter: str = "auto"
-    """auto, none, copy, a bundled drafter, or the folder or hub id of a drafter or small model."""
+    """auto, none, copy, pkg.module:name, or the name, folder or hub id of a drafter or model."""
 
     def model_files(self) -> list[Path]:
         """Returns the files of the model and of the drafter, if they are given as folders."""

@@ -37,7 +37,7 @@ class Arguments(ReportOptions, Decoding):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        is_plain = not (self.split or self.target_prefix or self.bad_words)
+        is_plain = not (self.splits or self.target_prefix or self.bad_words)
         require(
             (is_plain and self.num_return_sequences == 1) or not self.peers,
             "the peers are timed with no --split, --target-prefix, --bad-words or alternatives",

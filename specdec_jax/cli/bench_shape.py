@@ -52,14 +52,14 @@ def main(argv: list[str]) -> None:
     if args.peers:
         require_extra("--peers", "peers", "torch", "transformers")
 
+    from specdec_jax.checkpoints.shapes import ConfigOnly
+    from specdec_jax.engine.compilation_cache import keep_compiled_code
     from specdec_jax.evaluation.bench.peers import random_step_seconds
     from specdec_jax.evaluation.bench.step_cost import STEPS, step_costs
     from specdec_jax.evaluation.bench.timing import machine
     from specdec_jax.kernels import choose_kernels
     from specdec_jax.kernels.cpu import limit_threads
-    from specdec_jax.models.importers.shapes import ConfigOnly
     from specdec_jax.options.decoding import mesh_sizes
-    from specdec_jax.runtime.compilation_cache import keep_compiled_code
     from specdec_jax.sharding import Layout, make_mesh
 
     limit_threads(args.threads)

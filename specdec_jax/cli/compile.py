@@ -5,15 +5,17 @@ import os
 import sys
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
+from specdec_jax.checkpoints.locate import locate
 from specdec_jax.cli import train
 from specdec_jax.cli.arguments import parse
 from specdec_jax.cli.recipe_file import is_recipe, read_recipe
-from specdec_jax.drafters.card import Card, locate
+from specdec_jax.drafters.card import Card
 from specdec_jax.errors import require, require_extra
 from specdec_jax.evaluation.compile.topology import Topology
 from specdec_jax.files.destinations import REPORT_VERSION, check_report
 from specdec_jax.files.paths import Path
 from specdec_jax.files.stored import write_record
+from specdec_jax.job.user_code import names_code
 from specdec_jax.options.checks import Range
 from specdec_jax.options.decoding import MAX_NEW_TOKENS, DecodeOptions, LoadOptions
 from specdec_jax.options.reports import ReportOptions
@@ -53,6 +55,10 @@ class Arguments(ReportOptions, DecodeOptions, LoadOptions):
     def __post_init__(self) -> None:
         super().__post_init__()
         require(self.model or self.config, "give --model, or a --config")
+        require(
+            not (names_code(self.model) or names_code(self.drafter)),
+            "compile works from a checkpoint's config, so it cannot take a function's model",
+        )
 
 
 def main(argv: list[str]) -> None:

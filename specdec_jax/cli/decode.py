@@ -5,7 +5,6 @@ import dataclasses
 import itertools
 import os
 import sys
-import time
 import warnings
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, Literal
@@ -25,12 +24,13 @@ from specdec_jax.files.job_record import JobRecord
 from specdec_jax.files.lock import lock_file
 from specdec_jax.files.paths import Path, has_content, same_file
 from specdec_jax.files.rows import ParallelRows, Rows
+from specdec_jax.job.user_code import names_code
 from specdec_jax.options.decoding import NO_TARGET_LANGUAGE
 from specdec_jax.result import Result, as_record, trace_of
 from specdec_jax.text.trace import open_page
 
 if TYPE_CHECKING:
-    from specdec_jax.runtime.job import Job
+    from specdec_jax.job.job import Job
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -67,7 +67,8 @@ def run(args: Arguments, targets: Rows | None = None) -> None:
     source = JobInput(ParallelRows(args.rows, targets) if targets else args.rows, args.limit)
     writes = join_hosts(args)
 
-    from specdec_jax.runtime import hosts
+    from specdec_jax.engine import hosts
+    from specdec_jax.engine.timer import Timer
 
     with contextlib.ExitStack() as stack:
         # Every host runs the same job, and all but the first discard their rows.
@@ -87,15 +88,17 @@ def run(args: Arguments, targets: Rows | None = None) -> None:
             len({*hosts.all_gather([source.checksum])}) == 1, f"{source} differs between the hosts"
         )
 
-        progress = output.start(_settings(args, job, row_format), source)
+        settings = _settings(args, job, row_format, earlier)
+        # A record cannot say whether a user's function has changed, so some rows are decoded again.
+        progress = output.start(settings, source, any(map(names_code, (args.model, args.drafter))))
         progress = next(hosts.all_gather([progress]))  # Only the first host has seen the output.
         _check_trace_is_free(args, progress)
         examples = source.examples()
         for example, result in _kept_rows(job, examples, progress):
             if writes:
-                output.keep(example, _as_ever_written(result, job) if result else [])
+                output.keep(example, _possible_fields(result, job) if result else [])
 
-        began, summary = time.perf_counter(), Summary(args, job)
+        timer, summary = stack.enter_context(Timer()), Summary(args, job)
         add_to_trace = _tracer(args, stack)
         bar = stack.enter_context(_progress_bar(args, writes, progress.rows, source.count))
         job.on_finish = bar.update
@@ -105,10 +108,10 @@ def run(args: Arguments, targets: Rows | None = None) -> None:
                 output.record_drafts(job.choice.as_record())
                 output.write(example, as_record(result))
                 add_to_trace(number, result)
-            summary.add(example, result)
+            summary.add(result)
         output.finish()
     if writes and not targets:
-        print(summary.text(time.perf_counter() - began), file=sys.stderr)
+        print(summary.text(timer), file=sys.stderr)
 
 
 def _claim_outputs(args: Arguments, targets: Rows | None, locks: contextlib.ExitStack) -> JobOutput:
@@ -142,21 +145,25 @@ def _as_it_began(args: Arguments, earlier: JobRecord) -> Arguments:
     if earlier.began_as <= 2:
         kept["prefix"] = str(args.prefix)  # A checkpoint's own prefix was not added then.
         kept["ignore_settings"] = (*args.ignore_settings, NO_TARGET_LANGUAGE)
+        kept["split"] = args.split or "none"
     return dataclasses.replace(args, **kept)
 
 
-def _settings(args: Arguments, job: "Job", row_format: str) -> dict[str, Any]:
+def _settings(args: Arguments, job: "Job", row_format: str, earlier: JobRecord) -> dict[str, Any]:
     """Returns all that decides the output's rows."""
-    from specdec_jax.runtime.description import describe
+    from specdec_jax.job.description import describe
 
-    return describe(job) | {"field": args.field, "format": row_format}
+    settings = describe(job) | {"field": args.field, "format": row_format}
+    if earlier.began_as <= 2 and args.split == "none":
+        settings["split"] = None  # That was how such a job recorded whole rows.
+    return settings
 
 
 def _kept_rows(
     job: "Job", examples: Iterator[Example], progress: ResumePoint
 ) -> Iterator[tuple[Example, Result | None]]:
     """Yields the examples that have rows already, with a result for those decoded again."""
-    from specdec_jax.runtime.chooser import Choice
+    from specdec_jax.job.chooser import Choice
 
     def decode_again(some: list[Example], first: int) -> list[Result]:
         with warnings.catch_warnings(action="ignore"):  # The earlier run gave these warnings.
@@ -177,7 +184,7 @@ def _kept_rows(
             yield example, None
 
 
-def _as_ever_written(result: Result, job: "Job") -> list[dict[str, Any]]:
+def _possible_fields(result: Result, job: "Job") -> list[dict[str, Any]]:
     """Returns a result's fields in each form that a release may have written.
 
     The releases that kept no job record left unknown tokens out of the text.

@@ -25,10 +25,10 @@ def main(argv: list[str], **given: Any) -> None:
     for unused in config.unused({*values, *given, *flag_names(flags)}):
         warn(unused, stacklevel=1)
 
-    from specdec_jax.runtime.pretrained import Pretrained
+    from specdec_jax.checkpoints.model import LoadedModel
     from specdec_jax.training.data.distill import distill
 
-    model = Pretrained.load(config.model, config.loading, bulk=True)
+    model = LoadedModel.load(config.model, config.loading, bulk=True)
     manifest = distill(config, model, rows, config.output)
     if is_first_host:
         next_step = f"train with --distilled {config.output}"

@@ -13,6 +13,7 @@ from specdec_jax.files.destinations import check_plots, check_report
 from specdec_jax.files.examples import Example
 from specdec_jax.files.paths import Path
 from specdec_jax.files.rows import Rows, pairs
+from specdec_jax.job.user_code import names_code
 from specdec_jax.options.decoding import HostOptions
 
 
@@ -60,7 +61,6 @@ def main(argv: list[str], **given: Any) -> None:
     join_hosts(args)
 
     from specdec_jax.evaluation.study.markdown import as_markdown
-    from specdec_jax.evaluation.study.methods import Contender
     from specdec_jax.evaluation.study.outcomes import Study
     from specdec_jax.evaluation.study.table import run_study
 
@@ -72,6 +72,7 @@ def main(argv: list[str], **given: Any) -> None:
 
     first, *others = dict.fromkeys(args.drafter)
     model = args.load_with(first)
-    contenders = [Contender(first, model.job)]
-    contenders += [Contender(name, model.replace(drafter=name).job) for name in others]
-    run_study(contenders, sources, references, args, vars(args), show=show)
+    models = [model, *(model.replace(drafter=name) for name in others)]
+    contenders = [each.contender() for each in models]
+    resumable = not names_code(args.model)  # The function may have changed since.
+    run_study(contenders, sources, references, args, vars(args), resumable, show)

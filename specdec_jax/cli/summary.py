@@ -3,13 +3,12 @@
 import collections
 from typing import TYPE_CHECKING, Any
 
-from specdec_jax.files.examples import Example
 from specdec_jax.result import Result
 
 if TYPE_CHECKING:
-    from specdec_jax.runtime.job import Job
+    from specdec_jax.engine.timer import Timer
+    from specdec_jax.job.job import Job
 
-_ROWS_TO_INSPECT = 1000  # This many first rows are checked for holding several sentences.
 _LITTLE_GAIN = 1.15  # Fewer tokens per step than this hardly repay drafting.
 
 
@@ -17,22 +16,16 @@ class Summary:
     def __init__(self, args: Any, job: "Job"):
         self._args, self._job = args, job
         self._counts: collections.Counter[str] = collections.Counter()
-        self._splitter = job.model.tokenizer.splitter(args.source_lang)
-        self._earlier_compile_seconds = job.engine.programs.compile_seconds
 
-    def add(self, example: Example, result: Result) -> None:
-        counts, source = self._counts, str(example.source)
-        counts.update([result.finish_reason, "rows"], tokens=len(result.ids))
-        is_inspected = counts["rows"] <= _ROWS_TO_INSPECT and not self._args.split
-        if is_inspected and self._translates(source):
-            sentences, _ = self._splitter.split(source)
-            if len(sentences) > 1:
-                counts["documents"] += 1
+    def add(self, result: Result) -> None:
+        self._counts.update([result.finish_reason, "rows"], tokens=len(result.ids))
+        if result.retranslated:
+            self._counts["retranslated"] += 1
 
-    def text(self, seconds: float) -> str:
+    def text(self, timer: "Timer") -> str:
         args, counts, job, layout = self._args, self._counts, self._job, self._job.model.layout
-        compiling = job.engine.programs.compile_seconds - self._earlier_compile_seconds
-        tokens, seconds = counts["tokens"], seconds - compiling
+        tokens, seconds, compiling = counts["tokens"], timer.seconds, timer.compile_seconds
+        loaded_as = job.model.loaded_as
         gain = job.acceptance.tokens_per_step
         used = [drafts for drafts, steps in job.scheduler.steps.most_common() if steps]
         drafted = any(drafts.size for drafts in used)
@@ -42,7 +35,7 @@ class Summary:
             f"{counts['rows']} rows, {tokens} tokens in {seconds:.2f} s ({tokens / seconds:.0f} "
             f"tokens/s) and {compiling:.1f} s of compiling; "
             f"{gain:.2f} tokens per step{sizes}; {self._mode(drafted)}, "
-            f"{args.quantize or args.dtype}, {job.model.kernels_name}{mesh}"
+            f"{loaded_as.quantize or loaded_as.dtype}, {job.model.kernels_name}{mesh}"
         ]
         if job.engine.drafter is not None and args.num_beams == 1:
             lines.append(str(job.choice))
@@ -56,10 +49,10 @@ class Summary:
                 "the drafter gained little here; `specdec train --minutes 10` makes one from text "
                 "like this, and --drafter also takes a smaller model with the same vocabulary"
             )
-        if counts["documents"] * 5 >= min(counts["rows"], _ROWS_TO_INSPECT) > 0:
+        if counts["retranslated"]:
             lines.append(
-                "rows hold several sentences, of which a translation model may drop some; "
-                "--split sentences translates each by itself"
+                f"{counts['retranslated']} of {counts['rows']} translations had lost a sentence, "
+                "and were decoded again sentence by sentence; --split sentences does that at once"
             )
         return "\n".join(lines)
 
@@ -70,11 +63,3 @@ class Summary:
         if args.samples:
             return f"{drafter}, sampling"
         return f"{drafter}, {'relaxed' if args.beta > 1 and drafted else 'exact'} mode"
-
-    def _translates(self, source: str) -> bool:
-        """Returns whether the task is plainly translation."""
-        is_asked = (
-            self._job.encoder.text_of(Example(source, "")).lstrip().lower().startswith("translate ")
-        )
-        is_translator = self._job.model.tokenizer.kind.translates
-        return is_asked or is_translator or bool(self._args.target_lang)

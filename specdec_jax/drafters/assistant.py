@@ -1,4 +1,4 @@
-"""A smaller model with the same vocabulary, which drafts by decoding a few tokens ahead."""
+"""A smaller verifier with the same vocabulary, which drafts by decoding a few tokens ahead."""
 
 from typing import Any, NamedTuple
 
@@ -7,11 +7,17 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from specdec_jax.drafters.parts import relative_cost
-from specdec_jax.drafters.protocol import NO_GUESS, Progress
+from specdec_jax.drafters.parts import cost_of_weights
+from specdec_jax.drafters.protocol import NO_GUESS, Drafter, Progress
 from specdec_jax.kernels.protocol import Span
-from specdec_jax.models.protocol import Source
-from specdec_jax.models.transformer import Cache, EncoderDecoder
+from specdec_jax.models.protocol import Source, Verifier
+from specdec_jax.models.verifiers import (
+    is_verifier,
+    kernels_of,
+    logits_at,
+    run_decoder,
+    weights_in_a_step,
+)
 
 # After a step in which all drafts passed, two tokens are missing from the small model's cache: the
 # last draft, and the verifier's own token. So each of its passes can read two tokens.
@@ -20,7 +26,7 @@ _READ_AT_ONCE = 2
 
 @flax.struct.dataclass
 class AssistantState:
-    cache: Cache
+    cache: Any
     read: Array  # [B]: the tokens that are in the cache, the start token included
 
 
@@ -38,14 +44,14 @@ class _Chain(NamedTuple):
 class Assistant:
     """A `Drafter` that decodes greedily with its own encoder and KV cache."""
 
-    model: EncoderDecoder
+    model: Verifier
     block_size = 7
     max_block_size = None
 
-    def costs(self, verifier: EncoderDecoder) -> tuple[float, float]:
+    def costs(self, verifier: Verifier) -> tuple[float, float]:
         """Returns its arithmetic for a block and for each draft, over a verifier position's."""
-        cost = relative_cost([self.model.decoder.layers, self.model.output_matrix], verifier)
-        is_int8 = self.model.embedding.scale is not None
+        cost = cost_of_weights(weights_in_a_step(self.model), verifier)
+        is_int8 = any(jnp.result_type(leaf) == jnp.int8 for leaf in jax.tree.leaves(self.model))
         return 0, (cost / 2 if is_int8 else cost)
 
     def start(self, verifier: Any, source: Source, memory: Array, slots: int) -> AssistantState:
@@ -82,13 +88,11 @@ class Assistant:
             tokens = jnp.where(positions <= cursor, accepted, drafted).clip(0)
             unread = progress.cursor + 1 + chain.length - read
             live = jnp.where(chain.probability > 0, unread.clip(max=_READ_AT_ONCE), 0)
-            output, cache = self.model.decode(chain.state.cache, tokens, Span(read, live))
+            output, cache = run_decoder(self.model, chain.state.cache, tokens, Span(read, live))
 
-            assert output.head_input is not None
-            last = (live - 1).clip(0)[:, None, None]
-            head_input = jnp.take_along_axis(output.head_input, last, axis=1, mode="clip")
             drafting = (live > 0) & (live == unread)
-            logits = self.model.logits(head_input, drafting.astype(jnp.int32))
+            last = (live - 1).clip(0)[:, None]
+            logits = logits_at(self.model, output, last, drafting.astype(jnp.int32))
             probability = chain.probability
             if min_probability:
                 of_this_draft = jax.nn.softmax(logits).max(axis=(1, 2))
@@ -98,7 +102,7 @@ class Assistant:
             return _Chain(
                 turn=chain.turn + 1,
                 state=AssistantState(cache, read + live),
-                drafts=jnp.where(is_next, self.model.kernels.argmax(logits), chain.drafts),
+                drafts=jnp.where(is_next, kernels_of(self.model).argmax(logits), chain.drafts),
                 length=chain.length + drafting.astype(jnp.int32),
                 probability=probability,
             )
@@ -124,3 +128,8 @@ class Assistant:
     ) -> AssistantState:
         """Drops the rejected drafts from the cache. Those before the new cursor were accepted."""
         return AssistantState(state.cache, jnp.minimum(state.read, after.cursor))
+
+
+def as_drafter(given: Any) -> Drafter | None:
+    """Returns a drafter or None as it is, and makes a drafter of a verifier."""
+    return Assistant(given) if is_verifier(given) and not hasattr(given, "draft") else given

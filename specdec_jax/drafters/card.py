@@ -1,21 +1,18 @@
 """The file `drafter.json`, which describes a trained drafter. This module imports no JAX."""
 
 import dataclasses
-import os
-import re
 from typing import Any
 
 from specdec_jax.drafters.kinds import KINDS
 from specdec_jax.errors import require
-from specdec_jax.files.paths import Path, matching, path_of
+from specdec_jax.files.paths import Path, matching
 from specdec_jax.files.stored import as_dataclass, check_types, read_record, write_record
 from specdec_jax.options.checks import option_types
-from specdec_jax.options.decoding import HubOptions
 
 FORMAT_VERSION = 3
 _OLDEST_VERSION = 2
 BUNDLED = Path(__file__).parent.parent / "bundled"
-_FILE, WEIGHTS = "drafter.json", "weights.safetensors"
+CARD, WEIGHTS = "drafter.json", "weights.safetensors"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,10 +33,10 @@ class Card:
 
     @classmethod
     def read(cls, folder: Path) -> "Card":
-        path = folder / _FILE
+        path = folder / CARD
         require(
             holds_drafter(folder),
-            f"{folder} has no {_FILE}, as the output folder of `specdec train` does",
+            f"{folder} has no {CARD}, as the output folder of `specdec train` does",
         )
         record, version = read_record(path, FORMAT_VERSION, _OLDEST_VERSION)
         card = as_dataclass(cls, record, path)
@@ -52,7 +49,7 @@ class Card:
         return card
 
     def write(self, folder: Path) -> None:
-        write_record(folder / _FILE, FORMAT_VERSION, dataclasses.asdict(self))
+        write_record(folder / CARD, FORMAT_VERSION, dataclasses.asdict(self))
 
 
 def check_network(network: dict[str, Any], kind: str, path: Path) -> None:
@@ -61,33 +58,9 @@ def check_network(network: dict[str, Any], kind: str, path: Path) -> None:
     check_types(network, option_types(config) | config.DERIVED_SIZES, path)
 
 
-def locate(name: str | os.PathLike[str], hub: HubOptions | None = None) -> Path:
-    """Returns a drafter's folder. It tries a path, then a bundled name, then a hub id."""
-    folder = path_of(name)
-    if folder.exists():
-        return folder
-    if holds_drafter(BUNDLED / folder):
-        return BUNDLED / folder
-    if is_hub_id(name):
-        from specdec_jax.models.importers.repository import Repository
-
-        if (repository := Repository(os.fspath(name), hub)).find(_FILE):
-            return repository.file(WEIGHTS).parent
-    return folder
-
-
-def is_hub_id(name: str | os.PathLike[str]) -> bool:
-    """Returns whether a name is a hub id, like `owner/name`.
-
-    If there is a local folder called `owner`, the name is taken for a mistyped path.
-    """
-    found = re.fullmatch(r"(\w[\w.-]*)/[\w.-]+(@.+)?", os.fspath(name))
-    return bool(found and not Path(found[1]).is_dir())
-
-
 def bundled_cards() -> list[tuple[Path, Card]]:
     return [(folder, Card.read(folder)) for folder in filter(holds_drafter, matching(BUNDLED, "*"))]
 
 
 def holds_drafter(folder: Path) -> bool:
-    return (folder / _FILE).exists()
+    return (folder / CARD).exists()

@@ -25,7 +25,12 @@ _COPYING_DISCOUNT = 0.8  # Those fall by up to this fraction, as more of the out
 
 
 def source_as_drafts(verifier: Verifier, source: Source) -> Array:
-    """Returns the source's tokens `[B, S]` in the decoder's vocabulary, padded with NO_GUESS."""
+    """Returns the source's tokens `[B, S]` in the decoder's vocabulary, padded with NO_GUESS.
+
+    A source of features or embeddings has no tokens, so it gives NO_GUESS alone.
+    """
+    if not source.has_tokens:
+        return jnp.full(source.ids.shape[:2], NO_GUESS, jnp.int32)
     real = jnp.arange(source.ids.shape[1]) < source.lengths[:, None]
     as_output = getattr(verifier, "as_output", None)  # Only a model with two vocabularies needs it.
     return jnp.where(real, as_output(source.ids) if as_output else source.ids, NO_GUESS)

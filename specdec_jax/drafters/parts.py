@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from specdec_jax.models.transformer import EncoderDecoder
+from specdec_jax.models.protocol import Verifier
+from specdec_jax.models.verifiers import weights_in_a_step
 
 # However small the model is, a step takes as long as reading this many weights.
 _MIN_WEIGHTS_IN_A_STEP = 4e6
@@ -45,15 +46,13 @@ def shortlist_indices(shortlist: Array, tokens: Array, vocab_size: int) -> Array
     return jnp.where(tokens >= 0, places[tokens], -1)
 
 
-def relative_cost(modules: Any, verifier: EncoderDecoder) -> float:
+def relative_cost(modules: Any, verifier: Verifier) -> float:
     """Returns the modules' number of weights, over the number that a verifier step reads."""
+    return cost_of_weights(sum(leaf.size for leaf in jax.tree.leaves(modules)), verifier)
 
-    def count(tree: Any) -> int:
-        return sum(leaf.size for leaf in jax.tree.leaves(tree))
 
-    return count(modules) / max(
-        count([verifier.decoder.layers, verifier.output_matrix]), _MIN_WEIGHTS_IN_A_STEP
-    )
+def cost_of_weights(count: int, verifier: Verifier) -> float:
+    return count / max(weights_in_a_step(verifier), _MIN_WEIGHTS_IN_A_STEP)
 
 
 def position_embeddings(positions: Array, width: int) -> Array:

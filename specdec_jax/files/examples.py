@@ -2,7 +2,10 @@
 
 import dataclasses
 import unicodedata
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    import numpy as np
 
 TokenIds = tuple[int, ...]
 
@@ -12,7 +15,8 @@ _FILLERS = "\u034f\u115f\u1160\u2800\u3164\ufe0e\ufe0f\uffa0"
 
 @dataclasses.dataclass(frozen=True)
 class Example:
-    source: str | TokenIds
+    source: "str | TokenIds | np.ndarray"
+    """Text, token ids, or an array of features with time first."""
     place: str
     """Where it came from, for messages: "news.en, line 3" or "texts[2]"."""
     target: str | TokenIds | None = None
@@ -27,7 +31,7 @@ class Example:
     @property
     def is_blank(self) -> bool:
         """Whether the source is empty or shows nothing. A model would invent a sentence for it."""
-        return is_blank(self.source) if isinstance(self.source, str) else not self.source
+        return is_blank(self.source) if isinstance(self.source, str) else not len(self.source)
 
 
 def is_blank(text: str) -> bool:

@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 import zlib
 from collections.abc import Iterator
+from typing import Any
 
 from specdec_jax.errors import SpecDecError
 from specdec_jax.files.examples import Example
@@ -25,8 +26,11 @@ def exact_checksum(example: Example, start: int = 0) -> int:
     record = example.record
     if isinstance(record, TableRow):
         record = [record.header, record.cells, record.delimiter]
+    source: Any = example.source
+    if hasattr(source, "tobytes"):
+        source = [source.shape, zlib.crc32(source.tobytes())]
     try:
-        text = to_json([example.source, example.target, record], allow_nan=True)
+        text = to_json([source, example.target, record], allow_nan=True)
     except RecursionError as error:
         raise SpecDecError(f"{example.place} is nested too deeply") from error
     return zlib.crc32(text.encode(errors="surrogatepass"), start)

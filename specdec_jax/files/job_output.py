@@ -66,12 +66,17 @@ class JobOutput(contextlib.ExitStack):
         """The record of the job that is resumed, or an empty one."""
         return self._earlier or JobRecord({})
 
-    def start(self, settings: dict[str, Any], source: JobInput) -> ResumePoint:
-        """Refuses to resume another job's rows. A file's check must have run to its end."""
+    def start(
+        self, settings: dict[str, Any], source: JobInput, may_differ: bool = False
+    ) -> ResumePoint:
+        """Refuses to resume another job's rows. A file's check must have run to its end.
+
+        If the rows `may_differ` under the same settings, some of them must be decoded again.
+        """
         earlier = self.earlier
         self._source = source
         self._formatter = Formatter(settings["format"], earlier.always_quote)
-        self._kept = self._kept_rows(settings, source)
+        self._kept = self._kept_rows(settings, source, may_differ)
         self._record = JobRecord(
             resume.with_input(settings, source.count, source.checksum),
             unverified=earlier.unverified or self._kept.unverified,
@@ -83,14 +88,17 @@ class JobOutput(contextlib.ExitStack):
         self._append_to_record(self._record.opening_lines())
         return ResumePoint(self._kept.count, self._kept.decode_again, earlier.drafts)
 
-    def _kept_rows(self, settings: dict[str, Any], source: JobInput) -> resume.KeptRows:
+    def _kept_rows(
+        self, settings: dict[str, Any], source: JobInput, may_differ: bool
+    ) -> resume.KeptRows:
         output, record = self._resumed, self._earlier
         if output is None:
             return resume.KeptRows(self._path or Path(os.devnull))
         if record:
             resume.require_same_job(output, record, settings, source)
         if record and record.version > 1:
-            kept: resume.KeptRows = resume.RecordedRows(output, record.version)
+            # A record of version 2 leaves out some of what decides a row.
+            kept: resume.KeptRows = resume.RecordedRows(output, may_differ or record.version == 2)
         else:
             kept = resume.UnrecordedRows(output, record, source, self._formatter)
         if source.count is not None:

@@ -1,4 +1,4 @@
-"""Examples from what a Python caller passes: texts, token ids, or a tokenizer's output."""
+"""Examples from what a Python caller passes: texts, token ids, arrays, or a tokenizer's output."""
 
 import dataclasses
 import io
@@ -34,6 +34,9 @@ def lazy_examples(
         place = f"{name}[{index}]"
         if isinstance(item, str):
             yield Example(trimmed(item) if isinstance(given, io.TextIOBase) else str(item), place)
+        elif role == "source" and _holds_features(item, dimensions=1):
+            features = np.asarray(item)
+            yield Example(features if mask is None else features[np.asarray(mask, bool)], place)
         else:
             yield Example(read_ids(item, place, role, special, mask), place)
 
@@ -56,11 +59,11 @@ def with_targets(
     return list(_with_field(examples, "target", values, name))
 
 
-def with_references(examples: list[Example], references: Any) -> list[Example]:
+def with_references(examples: list[Example], references: Any, takes_ids: bool) -> list[Example]:
     """Returns the examples with one reference each as their targets."""
     given = list(references) if is_lazy(references) else references
     for index, (item, _) in enumerate(_items_and_masks(given, "references", "target")):
-        if isinstance(item, str):
+        if isinstance(item, str) or takes_ids:
             continue
         if isinstance(item, Iterable) and any(isinstance(each, str) for each in item):
             raise SpecDecError(
@@ -152,8 +155,16 @@ def _items_and_masks(given: Any, name: str, role: Role) -> Iterable[tuple[Any, A
     return ((item, None) for item in (given if is_lazy(given) else _as_batch(given)))
 
 
+def _holds_features(given: Any, dimensions: int) -> bool:
+    """Returns whether it is an array, and not one of token ids, which has these `dimensions`."""
+    found = getattr(given, "ndim", 0)
+    return found > dimensions or (found == dimensions and "float" in str(given.dtype))
+
+
 def _as_batch(given: Any) -> list[Any]:
     """Returns the items as a list, in which a flat list of ints is one sequence."""
+    if _holds_features(given, dimensions=2):
+        return list(np.asarray(given))
     items = given.tolist() if hasattr(given, "tolist") else list(given)
     is_one_sequence = items and all(isinstance(item, numbers.Integral) for item in items)
     return [items] if is_one_sequence else items

@@ -35,7 +35,7 @@ def require_replaceable(output: Path, record: JobRecord | None) -> None:
         unchanged = record.whole_checksum == _checksum_of_file(output)
     else:
         recorded_size = sum(entry.output_size for entry in row_entries(output))
-        unchanged = RecordedRows(output, record.version).size == recorded_size
+        unchanged = RecordedRows(output).size == recorded_size
     require(unchanged, f"{output} has been changed since its job finished; {_START_AGAIN}")
 
 
@@ -91,17 +91,14 @@ class KeptRows:
 
 
 class RecordedRows(KeptRows):
-    """Rows with checksums in the job record.
+    """Rows with checksums in the job record. With `samples`, some are also decoded again."""
 
-    A record of version 2 leaves out some of what decides a row, so some are also decoded again.
-    """
-
-    def __init__(self, output: Path, version: int):
+    def __init__(self, output: Path, samples: bool = False):
         super().__init__(output)
         self._entries = row_entries(output)
         self._offset = 0  # This is where the next row to confirm starts.
         self._read_rows()
-        if version == 2:
+        if samples:
             self.decode_again = _sample_of(self.count)
 
     def _read_rows(self) -> None:

@@ -142,7 +142,7 @@ class Rows:
             yield self._of_record(record, f"{name}, row {number}")
 
     def _of_record(self, record: dict[str, Any], place: str, ends_burst: bool = False) -> Example:
-        source = _text_of(record, self.field or "", place)
+        source = _source_of(record, self.field or "", place)
         target = _text_of(record, self.target_field, place) if self.target_field else None
         return Example(source, place, target, record, ends_burst)
 
@@ -171,8 +171,24 @@ class Rows:
         warn(f"{advice}; without that, the JSON itself is the text", stacklevel=2)
 
 
-def _text_of(record: Mapping[str, Any], field: str, place: str) -> str:
-    """Returns the text under a key. The dots of a name such as translation.en lead inwards."""
+def _source_of(record: Mapping[str, Any], field: str, place: str) -> Any:
+    """Returns the text under a key or, for a list of numbers, their array."""
+    value = _value_of(record, field, place)
+    if not (isinstance(value, list) or hasattr(value, "ndim")):
+        return _text_of(record, field, place)
+    import numpy as np  # A command refuses a wrong flag before it loads NumPy.
+
+    problem = f"{place}: the field {field!r} is not text or an array of numbers, but {shown(value)}"
+    with explained(problem):
+        array = np.asarray(value)
+        if array.dtype == object:  # A number with many digits is read as a decimal.
+            array = array.astype(np.float32)
+    require(array.ndim and array.dtype.kind in "iuf", problem)
+    return array
+
+
+def _value_of(record: Mapping[str, Any], field: str, place: str) -> Any:
+    """Returns the value under a key. The dots of a name such as translation.en lead inwards."""
     value: Any = record
     for key in [field] if field in record else field.split("."):
         if not (isinstance(value, Mapping) and key in value):
@@ -182,6 +198,11 @@ def _text_of(record: Mapping[str, Any], field: str, place: str) -> str:
         # Python's json module writes a missing value of pandas as NaN.
         if value is None or (isinstance(value, float) and math.isnan(value)):
             return ""
+    return value
+
+
+def _text_of(record: Mapping[str, Any], field: str, place: str) -> str:
+    value = _value_of(record, field, place)
     if isinstance(value, bytes):
         value = decode_utf8(value, place)
     if not isinstance(value, str):

@@ -17,7 +17,7 @@ from specdec_jax.functional.policies import Policy, policy
 from specdec_jax.functional.scoring import logits, score
 from specdec_jax.functional.speculation import Verified, accept, draft, verify
 from specdec_jax.functional.state import Output, State
-from specdec_jax.functional.verifiers import from_logits
+from specdec_jax.functional.uncached import from_logits
 from specdec_jax.kernels.protocol import Span
 from specdec_jax.models.protocol import DecoderOutput, Source, Verifier
 

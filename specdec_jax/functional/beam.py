@@ -20,15 +20,15 @@ from specdec_jax.functional.block import gather_along
 from specdec_jax.functional.policies import Beam, Policy
 from specdec_jax.functional.rules import Prefixes, among, top_allowed
 from specdec_jax.functional.state import Output, zero_past
-from specdec_jax.functional.verifiers import (
+from specdec_jax.kernels.limits import Limits
+from specdec_jax.kernels.protocol import Normalization, Span
+from specdec_jax.models.protocol import DecoderOutput, Source, Verifier
+from specdec_jax.models.verifiers import (
     log_probabilities,
     run_decoder,
     top_tokens,
     verifies_trees,
 )
-from specdec_jax.kernels.limits import Limits
-from specdec_jax.kernels.protocol import Normalization, Span
-from specdec_jax.models.protocol import DecoderOutput, Source, Verifier
 
 
 @flax.struct.dataclass

@@ -49,7 +49,7 @@ def out_of_range(verifier: Verifier, source: Source, target: Source | None) -> A
     for batch, vocab_size in sides:
         if positions is not None:
             found |= batch.lengths > positions
-        if vocab_size is not None and batch.ids.ndim == 2:
+        if vocab_size is not None and batch.has_tokens:
             is_real = jnp.arange(batch.ids.shape[1]) < batch.lengths[:, None]
             found |= (is_real & ((batch.ids < 0) | (batch.ids >= vocab_size))).any(axis=1)
     return found

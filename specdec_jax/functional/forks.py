@@ -22,8 +22,8 @@ from specdec_jax.functional.block import Block, gather_along, write_at
 from specdec_jax.functional.policies import FORK_LENGTH, RELAXED_MIN_PROBABILITY, Policy
 from specdec_jax.functional.rules import among
 from specdec_jax.functional.state import RunnerUp, State
-from specdec_jax.functional.verifiers import log_probabilities
 from specdec_jax.models.protocol import DecoderOutput, Verifier
+from specdec_jax.models.verifiers import log_probabilities
 
 
 def with_fork(block: Block, verifier: Verifier, drafter: Any, state: State) -> Block:

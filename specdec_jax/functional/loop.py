@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from specdec_jax.drafters.assistant import as_drafter
 from specdec_jax.drafters.protocol import NO_GUESS, Drafter, Progress
 from specdec_jax.errors import require
 from specdec_jax.functional import beam
@@ -23,7 +24,7 @@ from specdec_jax.functional.scoring import recorded_states, teacher_force
 from specdec_jax.functional.speculation import accept, draft, verify
 from specdec_jax.functional.state import History, Output, RunnerUp, State
 from specdec_jax.functional.transforms import refusing_gradients, sharded_like_the_batch
-from specdec_jax.models.protocol import OptimizedVerifier, Source, Verifier
+from specdec_jax.models.protocol import Source, Verifier
 
 _NO_GRADIENT = (
     "the logprobs of generate have no gradient; pass its ids to functional.score, "
@@ -45,7 +46,7 @@ def generate(
 
     Args:
         verifier: The model whose output is wanted.
-        drafter: What proposes tokens. With None, each step decodes one token.
+        drafter: What proposes tokens, which may be a smaller verifier. With None, nothing does.
         source: `ids[B, S]` and `lengths[B]`.
         policy: How to decode, from `SpecDec.policy` or `functional.policy`.
         key: For sampling: one JAX key, or a key for each sequence.
@@ -127,7 +128,7 @@ def prefill(
     """Does the work of `start`, with a KV cache of `slots` positions.
 
     `source_slots` pads the state for longer sources after the encoder has run, so that sources of
-    several lengths can share a batch. Only an `OptimizedVerifier` can do that.
+    several lengths can share a batch. That needs a verifier that resizes its caches.
     """
     source = check_batch(source, "source")
     batch, output_slots = len(source.lengths), policy.output_slots(source)
@@ -141,9 +142,9 @@ def prefill(
     if source_slots is None:
         cache = verifier.new_cache(memory, source.lengths, slots)
     else:
-        assert isinstance(verifier, OptimizedVerifier)
-        cache = verifier.new_cache(memory, source.lengths, slots, source_slots)
-        source, memory = padded(source, source_slots), _pad_positions(memory, source_slots)
+        cache = verifier.new_cache(memory, source.lengths, slots, source_slots)  # type: ignore[call-arg]
+        source = Source(_pad_positions(source.ids, source_slots), source.lengths)
+        memory = _pad_positions(memory, source_slots)
 
     tokens = jnp.full((batch, 1 + output_slots), policy.rules.start_token, jnp.int32)
     empty = Progress(tokens, jnp.zeros(batch, jnp.int32), done=source.lengths == 0)
@@ -165,6 +166,7 @@ def prefill(
     if policy.beam is not None:
         return beam.start(verifier, source, progress, kept_logprobs, cache, policy.beam)
 
+    drafter = as_drafter(drafter)
     drafts, drafter_state = policy.drafts_for(verifier, drafter), None
     if drafter is not None and drafts.size:
         drafter_state = drafter.start(verifier, source, memory, 1 + output_slots)
@@ -190,11 +192,6 @@ def prefill(
         drafter=drafter_state,
         runner_up=RunnerUp.absent(batch, policy.logprobs) if drafts.forks else None,
     )
-
-
-def padded(source: Source, slots: int) -> Source:
-    """Returns the same sources in arrays of `slots` positions."""
-    return Source(_pad_positions(source.ids, slots), source.lengths)
 
 
 def _pad_positions(array: Any, slots: int) -> Array:

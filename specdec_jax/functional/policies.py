@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from specdec_jax.drafters.assistant import as_drafter
 from specdec_jax.drafters.protocol import (
     Drafter,
     checked_block_size,
@@ -16,14 +17,14 @@ from specdec_jax.drafters.protocol import (
     drafts_trees,
     within_limit,
 )
-from specdec_jax.errors import require, shown
+from specdec_jax.errors import require
 from specdec_jax.functional.acceptance import AcceptanceRule, Relaxation
 from specdec_jax.functional.rules import NoRepeats, Rules
 from specdec_jax.functional.sampling import Sampling
 from specdec_jax.functional.token_lists import BadWords, TokenSet
-from specdec_jax.functional.verifiers import verifies_trees
-from specdec_jax.models.importers.generation_config import GenerationConfig
+from specdec_jax.models.generation_config import GenerationConfig
 from specdec_jax.models.protocol import Source, Verifier
+from specdec_jax.models.verifiers import verifies_trees
 from specdec_jax.options.checks import option_types, require_known
 from specdec_jax.options.decoding import (
     MAX_NEW_TOKENS,
@@ -116,6 +117,7 @@ class Policy:
 
     def drafts_for(self, verifier: Verifier, drafter: Drafter | None) -> Drafts:
         """Returns the drafts that this verifier and drafter will really use."""
+        drafter = as_drafter(drafter)
         if drafter is None or self.beam is not None:
             return Drafts()
         is_relaxed = isinstance(self.acceptance, Relaxation)
@@ -154,12 +156,7 @@ def policy(
             `tree_size`, `beta`, `temperature`, `num_beams` and `logprobs`.
     """
     require_known(options, option_types(DecodeOptions).keys() - _HOST_OPTIONS)
-    tokens = [start_token, *np.ravel(end_tokens).tolist()]
-    require(
-        all(isinstance(token, int | np.integer) and token >= 0 for token in tokens),
-        f"start_token and end_tokens must be token ids, not {shown(tokens)}",
-    )
-    config = GenerationConfig(int(start_token), tuple(tokens[1:]))
+    config = GenerationConfig.of(start_token, end_tokens, None)
     return for_caller(
         lambda given: policy_of(config, DecodeOptions(**given), None, acceptance),
         options | {"max_new_tokens": max_new_tokens},
@@ -209,7 +206,7 @@ def policy_of(
     rules = _rules_of(config, options, max_positions or MAX_NEW_TOKENS)
     policy = Policy(
         rules,
-        drafts=_requested_drafts(options),
+        drafts=requested_drafts(options),
         logprobs=options.logprobs,
         slots=rules.max_new_tokens,
         max_slots=rules.longest_output,
@@ -240,7 +237,7 @@ def policy_of(
     return dataclasses.replace(policy, acceptance=acceptance)
 
 
-def _requested_drafts(options: DecodeOptions) -> Drafts | None:
+def requested_drafts(options: DecodeOptions) -> Drafts | None:
     """Returns the drafts that the options ask for, or None if they leave the choice open."""
     if options.num_beams > 1 or 0 in (options.block_size, options.tree_size):
         return Drafts()

@@ -16,10 +16,9 @@ from jax.extend.random import threefry2x32_p
 
 from specdec_jax.errors import require
 from specdec_jax.functional.rules import Prefixes, Rules, apply_rules, top_allowed
-from specdec_jax.functional.verifiers import kernels_of, top_tokens
-from specdec_jax.kernels.cpu import CpuKernels
 from specdec_jax.kernels.limits import Limits
-from specdec_jax.models.protocol import DecoderOutput, OptimizedVerifier, Verifier
+from specdec_jax.models.protocol import DecoderOutput, Verifier
+from specdec_jax.models.verifiers import kernels_of, logits_at, ranks_in_kernel, top_tokens
 
 _THREEFRY = "threefry2x32"
 _MOST_CANDIDATES = 256  # For a larger top-k, the output head's screen saves nothing.
@@ -47,9 +46,11 @@ class Sampling:
         return cls(seed, temperature, top_k, top_p, candidates)
 
 
-def row_seed(number: int, source: Sequence[int]) -> int:
-    """Returns a seed that differs between a job's input rows, and between different sources."""
-    return zlib.crc32(np.array([number, *source], "<i8").tobytes()) >> 1
+def row_seed(number: int, source: Sequence[int] | np.ndarray, sample: int = 0) -> int:
+    """Returns a seed that differs between a job's rows, their sources, and a row's samples."""
+    values = source if isinstance(source, np.ndarray) else np.array(source, "<i8")
+    before, after = np.array([number], "<i8"), np.array([-sample] if sample else [], "<i8")
+    return zlib.crc32(before.tobytes() + values.tobytes() + after.tobytes()) >> 1
 
 
 def seeded_keys(sampling: Sampling, row_seeds: Array) -> Array:
@@ -90,7 +91,7 @@ def sample_tokens(
         return kernels.argmax(scores + gumbel_noise(keys, positions, jnp.arange(logits.shape[2])))
 
     count = sampling.candidates
-    if not (isinstance(kernels, CpuKernels) and 0 < count < verifier.vocab_size):
+    if not (ranks_in_kernel(verifier) and 0 < count < verifier.vocab_size):
         return from_all_tokens(output.logits)
 
     def top_under(limits: Limits) -> tuple[Array, Array]:
@@ -108,10 +109,11 @@ def sample_tokens(
     # beyond them may tie too, and only then are all the logits computed.
     is_live = jnp.arange(tokens.shape[1]) < live[:, None]
     too_few = (jnp.isfinite(scores).all(axis=2) & is_live).any()
-    head_input = output.head_input
-    assert isinstance(verifier, OptimizedVerifier) and head_input is not None
+    everywhere = jnp.broadcast_to(jnp.arange(tokens.shape[1]), is_live.shape)
     return jax.lax.cond(
-        too_few, lambda: from_all_tokens(verifier.logits(head_input, live)), lambda: sampled
+        too_few,
+        lambda: from_all_tokens(logits_at(verifier, output, everywhere, live)),
+        lambda: sampled,
     )
 
 

@@ -16,12 +16,11 @@ from specdec_jax.functional.checks import check_batch, out_of_range, refusing_wh
 from specdec_jax.functional.policies import Policy
 from specdec_jax.functional.state import HiddenStates, Output, zero_past
 from specdec_jax.functional.transforms import refusing_gradients, sharded_like_the_batch
-from specdec_jax.functional.verifiers import log_probabilities, product_kernels, run_decoder
-from specdec_jax.kernels.cpu import CpuKernels
 from specdec_jax.kernels.protocol import Span
 from specdec_jax.kernels.xla import unit_rms
-from specdec_jax.models.protocol import DecoderOutput, OptimizedVerifier, Source, Verifier
+from specdec_jax.models.protocol import DecoderOutput, Source, Verifier
 from specdec_jax.models.sublayers import zero_padding
+from specdec_jax.models.verifiers import kernels_of, log_probabilities, resizes_caches, run_decoder
 
 _NO_GRADIENT = (
     "the CPU kernels cannot be differentiated; "
@@ -119,7 +118,7 @@ def _force(
     target = check_batch(target, "target", len(source.lengths))
     # A source of length 0 pads the batch, and leaves its target nothing to attend to.
     target = Source(target.ids, jnp.where(source.lengths > 0, target.lengths, 0))
-    slots = 0 if isinstance(verifier, OptimizedVerifier) else target.ids.shape[1]
+    slots = 0 if resizes_caches(verifier) else target.ids.shape[1]
 
     def encode() -> Any:
         return verifier.encode(source)
@@ -149,7 +148,7 @@ def _differentiable_in_xla(
     function: Callable[[Verifier, Source], Array], verifier: Verifier, source: Source
 ) -> Array:
     """Calls the function. On the CPU kernels, a gradient of its result is refused by name."""
-    if not isinstance(product_kernels(verifier), CpuKernels):
+    if not kernels_of(verifier).is_native:
         return function(verifier, source)
     inputs = verifier, source  # A source of embeddings can have a gradient too.
     return refusing_gradients(function(*jax.lax.stop_gradient(inputs)), inputs, _NO_GRADIENT)

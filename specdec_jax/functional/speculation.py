@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from specdec_jax.drafters.assistant import as_drafter
 from specdec_jax.drafters.protocol import NO_GUESS, Drafter, Progress
 from specdec_jax.errors import require
 from specdec_jax.functional.acceptance import Judgement, Relaxation, accepted_tokens, choose_path
@@ -24,10 +25,15 @@ from specdec_jax.functional.rules import Prefixes, apply_rules, best_allowed, to
 from specdec_jax.functional.sampling import sample_tokens
 from specdec_jax.functional.state import HiddenStates, History, State
 from specdec_jax.functional.transforms import sharded_like_the_batch
-from specdec_jax.functional.verifiers import kernels_of, log_probabilities, run_decoder, top_tokens
-from specdec_jax.kernels.cpu import CpuKernels
 from specdec_jax.kernels.limits import Limits
 from specdec_jax.models.protocol import DecoderOutput, Verifier
+from specdec_jax.models.verifiers import (
+    kernels_of,
+    log_probabilities,
+    ranks_in_kernel,
+    run_decoder,
+    top_tokens,
+)
 
 
 @flax.struct.dataclass
@@ -52,6 +58,7 @@ def draft(
         state, in which only the drafter's part may have changed.
     """
     require(isinstance(state, State), "beam search has no drafts; advance it with step")
+    drafter = as_drafter(drafter)
     progress, requested = state.progress, policy.drafts_for(verifier, drafter)
     last = gather_along(progress.tokens, progress.cursor[:, None])
     if not requested.size:
@@ -118,10 +125,12 @@ def _judged(
     """Returns the verifier's best token after each node, and the acceptance rule's judgement."""
     rule, kernels = policy.acceptance, kernels_of(verifier)
     assert rule is not None
-    is_on_cpu = isinstance(kernels, CpuKernels)
-    if not (isinstance(rule, Relaxation) and is_on_cpu and 0 < rule.candidates < scores.shape[2]):
+    needs_few = isinstance(rule, Relaxation) and 0 < rule.candidates < scores.shape[2]
+    if not (needs_few and ranks_in_kernel(verifier)):
         best = kernels.argmax(scores)
         return best, Judgement.of_scores(block, scores, best, rule)
+
+    assert isinstance(rule, Relaxation)
 
     def top_under(limits: Limits) -> tuple[Array, Array]:
         return top_tokens(verifier, output, limits, live, rule.candidates, normalize="after")
@@ -144,6 +153,7 @@ def accept(
 
     Rejected drafts need no undoing, because the next step overwrites them in the KV cache.
     """
+    drafter = as_drafter(drafter)
     cache, end_tokens, left = state.cache, policy.rules.end_tokens, _tokens_left(state, policy)
     drafts, own_tokens, output = block.tokens[:, 1:], verified.tokens, verified.output
     judgement, runner_up = verified.judgement, state.runner_up

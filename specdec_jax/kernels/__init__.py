@@ -10,7 +10,7 @@ from specdec_jax.errors import option, require, warn
 from specdec_jax.kernels.cpu import BF16_INSTRUCTIONS, CpuKernels, instruction_sets
 from specdec_jax.kernels.protocol import Kernels
 from specdec_jax.kernels.xla import XlaKernels
-from specdec_jax.kernels.xla_attention import FEW_PRODUCTS, VERY_FEW_PRODUCTS
+from specdec_jax.kernels.xla_attention import ELEMENTWISE_LIMIT, LOW_ELEMENTWISE_LIMIT
 
 
 def choose_kernels(
@@ -49,5 +49,5 @@ def xla_kernels(dtype: str, device: Any) -> XlaKernels:
             stacklevel=2,
         )
     # From the H100 on, a card has enough multiprocessors to keep the tiles of large sums small.
-    few_products = FEW_PRODUCTS if capability >= 9 else VERY_FEW_PRODUCTS
-    return XlaKernels(dtype, has_bfloat16, few_products)
+    elementwise_limit = ELEMENTWISE_LIMIT if capability >= 9 else LOW_ELEMENTWISE_LIMIT
+    return XlaKernels(dtype, has_bfloat16, elementwise_limit)

@@ -4,13 +4,13 @@ Shapes: B sequences in the batch, S source positions, T positions in a block, V 
 the number of positions to compute at the start of each sequence; the others are padding.
 """
 
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, Protocol
 
 import flax.struct
+import jax.numpy as jnp
 from jax import Array
 
-from specdec_jax.kernels.limits import Limits
-from specdec_jax.kernels.protocol import Kernels, Normalization, Span
+from specdec_jax.kernels.protocol import Span
 
 
 @flax.struct.dataclass
@@ -18,11 +18,15 @@ class Source:
     """A batch of token ids, padded on the right. The same type is used for given outputs.
 
     The loop itself reads only `lengths`, so a verifier may put other inputs, such as audio features
-    `[B, S, F]`, in `ids`. The `copy` drafter needs tokens.
+    `[B, S, F]`, in `ids`, with time first. The `copy` drafter then has nothing to draft.
     """
 
     ids: Array  # [B, S]
     lengths: Array  # [B]. A source of length 0 only pads the batch, and is not decoded.
+
+    @property
+    def has_tokens(self) -> bool:
+        return self.ids.ndim == 2 and jnp.issubdtype(self.ids.dtype, jnp.integer)
 
 
 @flax.struct.dataclass
@@ -37,8 +41,8 @@ class DecoderOutput:
 class Verifier(Protocol):
     """An encoder-decoder, as a pytree with three pure methods.
 
-    The first axis of every array in its memory and its KV cache must be the batch. These members
-    are optional:
+    The first axis of every array in its memory and its KV cache must be the batch. All other
+    members are optional, and `verifiers.py` has their defaults. These give features:
 
     `keep_path(cache, start, path)` turns on trees. `decode` must then place each node at its
     `span.depths`, and let it attend only to the ancestors that `span.sees` marks. After a pass over
@@ -48,10 +52,23 @@ class Verifier(Protocol):
     `as_output(ids)` maps source tokens to the output's vocabulary, for a model that has two.
 
     `max_positions` and `source_vocab_size` let the loop notice a sequence that is too long for the
-    model, or a source token that it lacks.
+    model, or a source token that it lacks. A job then pads no source past `max_positions`.
+
+    `for_training(dropout_key, remat)` returns the verifier with its dropout on.
+
+    These only make it faster, and `EncoderDecoder` shows them all:
 
     `drops_overflow = True` promises that `decode` ignores the positions of a block that lie past
     the end of the cache. Without it, the cache is made long enough for every block.
+
+    `copy_sequences`, `empty_cache` and a `source_slots` argument of `new_cache` go together. They
+    let sources of several lengths share a batch, and wait for it with a short cache.
+
+    `top_tokens`, `log_probabilities` and `logits` go together. They apply the output head to a
+    `DecoderOutput.head_input`, so that the logits which nothing reads are never computed.
+
+    `kernels`, `ranks_in_kernel`, `batch_invariant`, `with_screen`, `without_screen`, `with_kernels`
+    and `decoding_weights` tell the engine what a step costs, and how to make it cheaper.
     """
 
     @property
@@ -73,44 +90,3 @@ class Verifier(Protocol):
             The logits `[B, T, V]` of the token after each one, or a `DecoderOutput` that holds
             them, and the cache with this block written in.
         """
-
-
-@runtime_checkable
-class OptimizedVerifier(Verifier, Protocol):
-    """A verifier with faster forms of what the loop would otherwise do in a general way."""
-
-    kernels: Kernels
-
-    @property
-    def slot_bytes(self) -> int:
-        """The bytes that one position of one sequence takes in the KV cache."""
-
-    def new_cache(
-        self, memory: Array, source_lengths: Array, slots: int, source_slots: int = 0
-    ) -> Any:
-        """Returns an empty KV cache that also has room for `source_slots` source positions.
-
-        If `slots` is 0, nothing is kept, and a block attends only to itself and the source.
-        """
-
-    def empty_cache(self, batch: int, slots: int, source_slots: int) -> Any:
-        """Returns a cache of this size that holds no source either."""
-
-    def copy_sequences(
-        self, cache: Any, other: Any, rows: Array, places: Array, filled: Array
-    ) -> Any:
-        """Copies the sequences at the batch indices `rows` of `other` to the indices `places`.
-
-        `other` may have fewer slots. Only the first `filled` slots of each sequence are needed.
-        """
-
-    def logits(self, head_input: Array, live: Array) -> Array:
-        """Applies the output head."""
-
-    def top_tokens(
-        self, head_input: Array, limits: Limits, live: Array, count: int, normalize: Normalization
-    ) -> tuple[Array, Array]:
-        """Does what `Kernels.top_tokens` does, with this model's output head."""
-
-    def log_probabilities(self, head_input: Array, tokens: Array, live: Array) -> Array:
-        """Does what `Kernels.log_probabilities` does, with this model's output head."""

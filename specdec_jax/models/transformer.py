@@ -16,7 +16,7 @@ from jax import Array
 from specdec_jax.errors import require
 from specdec_jax.kernels import ranking
 from specdec_jax.kernels.limits import Limits
-from specdec_jax.kernels.protocol import Dense, Kernels, Normalization, Span
+from specdec_jax.kernels.protocol import KV_AXES, Dense, Kernels, Normalization, Span
 from specdec_jax.kernels.xla_attention import soft_capped
 from specdec_jax.models.builder import Builder
 from specdec_jax.models.config import ModelConfig
@@ -34,10 +34,11 @@ class Cache:
 
     self_kv: tuple[Any, ...]  # It has each layer's keys and values for the output so far.
     source: Context
+    kv_axes = KV_AXES  # On a mesh, the engine splits its keys and values along these.
 
 
 class EncoderDecoder(nnx.Module):
-    """An `OptimizedVerifier`, whose methods models/protocol.py describes.
+    """A `Verifier` with every optional member that models/protocol.py lists.
 
     Trained drafters also read its embedding tables.
     """
@@ -108,9 +109,9 @@ class EncoderDecoder(nnx.Module):
         return self.kernels.is_native and self.config.logit_cap is None
 
     @property
-    def slot_bytes(self) -> int:
-        stack, dtype = self.config.decoder, jnp.dtype(self._attention.kv_dtype)
-        return stack.depth * stack.layer.kv_heads * 2 * stack.layer.head_dim * dtype.itemsize
+    def decoding_weights(self) -> Any:
+        """The modules that each decoder pass reads."""
+        return [self.decoder.layers, self.output_matrix]
 
     def embed(self, ids: Array, live: Array | None = None) -> Array:
         """Returns the input embeddings `[B, S, width]` of source tokens `ids[B, S]`.
@@ -129,6 +130,10 @@ class EncoderDecoder(nnx.Module):
     def new_cache(
         self, memory: Array, source_lengths: Array, slots: int, source_slots: int = 0
     ) -> Cache:
+        """Returns an empty KV cache that also has room for `source_slots` source positions.
+
+        If `slots` is 0, nothing is kept, and a block attends only to itself and the source.
+        """
         in_memory = self.front_end.memory_length
         source = Context.of(
             self.decoder.layers, memory, in_memory(source_lengths), in_memory(source_slots)
@@ -136,6 +141,7 @@ class EncoderDecoder(nnx.Module):
         return Cache(self._empty_kvs(len(source_lengths), slots), source)
 
     def empty_cache(self, batch: int, slots: int, source_slots: int) -> Cache:
+        """Returns a cache of this size that holds no source either."""
         source_kvs = self._empty_kvs(batch, self.front_end.memory_length(source_slots))
         source = Context(source_kvs, jnp.zeros(batch, jnp.int32))
         return Cache(self._empty_kvs(batch, slots), source)
@@ -143,6 +149,10 @@ class EncoderDecoder(nnx.Module):
     def copy_sequences(
         self, cache: Cache, other: Cache, rows: Array, places: Array, filled: Array
     ) -> Cache:
+        """Copies the sequences at the batch indices `rows` of `other` to the indices `places`.
+
+        `other` may have fewer slots. Only the first `filled` slots of each sequence are needed.
+        """
         kernels = self._attention.kv_kernels
 
         def taken(self_kv: Any, new: Any, filled: Array) -> tuple[Any, ...]:
@@ -212,6 +222,11 @@ class EncoderDecoder(nnx.Module):
         screened = copy.copy(self)
         screened.screen = self.kernels.screen(self._head) if self.ranks_in_kernel else None
         return screened
+
+    def without_screen(self) -> "EncoderDecoder":
+        plain = copy.copy(self)
+        plain.screen = None
+        return plain
 
     def with_kernels(self, kernels: Kernels) -> "EncoderDecoder":
         """Returns this model on other kernels, which must lay out weights as its own do."""

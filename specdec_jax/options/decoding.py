@@ -28,7 +28,7 @@ NO_TARGET_LANGUAGE = "target_lang"
 BATCH_SIZES = Range(1, MAX_BATCH_SIZE)
 DRAFT_SIZES = Range(0, MAX_BLOCK_SIZE)
 BEAM_SIZES = Range(1, MAX_BEAMS)
-LENGTH_PENALTIES = Range(-10, 10)
+LENGTH_PENALTIES = Range(-100, 100)
 BETAS = Range(1, 1_000_000)
 TAUS = Range(0, math.inf)
 
@@ -141,8 +141,8 @@ class TaskOptions(Options):
     """Decode without these generation settings of the checkpoint, which cannot be applied."""
 
     @property
-    def splits(self) -> bool:
-        """Whether sources are split into sentences."""
+    def may_split(self) -> bool:
+        """Whether the options alone show that sources may be split into sentences."""
         return False
 
     @property
@@ -236,8 +236,8 @@ class DecodeOptions(RuleOptions, ScoreOptions):
     """Give the model's log-probability of each token, and their sum as `score`."""
     target_prefix: str | None = None
     """Text that each output starts with."""
-    split: Literal["sentences"] | None = None
-    """Decode each sentence of a row by itself, and join them again. Translation models need it."""
+    split: Literal["sentences", "none"] | None = None
+    """Decode each sentence by itself, or never. By default only where a translation lost one."""
     keep_special_tokens: bool = False
     """Leave tokens such as <extra_id_0> in the text. The end token is still left out."""
 
@@ -258,7 +258,13 @@ class DecodeOptions(RuleOptions, ScoreOptions):
 
     @property
     def splits(self) -> bool:
-        return self.split is not None
+        """Whether every source is split into sentences before it is decoded."""
+        return self.split == "sentences"
+
+    @property
+    def may_split(self) -> bool:
+        translates = self.prefix.lstrip().lower().startswith("translate")
+        return self.splits or (self.split is None and translates)
 
     @property
     def samples(self) -> bool:

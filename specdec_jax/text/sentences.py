@@ -6,6 +6,7 @@ import re
 import unicodedata
 from collections.abc import Sequence
 
+import regex
 import sentencex
 
 from specdec_jax.files.examples import is_blank
@@ -18,6 +19,16 @@ from specdec_jax.text.languages import iso_code
 _LONGEST_INLINE = 80
 _LONGEST_ATTACHED = 20
 _NEXT_LETTER = re.compile(r"\W{0,8}(\w)")
+_LAST_LETTER = regex.compile(r"(?r)\w")  # This searches from the end.
+_SENTENCE_END = regex.compile(
+    r"[\p{Sentence_Terminal}\N{HORIZONTAL ELLIPSIS}\n-\r\x85\u2028\u2029]"
+)
+
+
+def may_hold_several(text: str) -> bool:
+    """Returns quickly whether a sentence could end before the text's last word."""
+    last = _LAST_LETTER.search(text)
+    return bool(last and _SENTENCE_END.search(text, endpos=last.start()))
 
 
 def sentences_of(text: str, language: str | None = None) -> tuple[list[str], list[str]]:
@@ -42,16 +53,16 @@ def sentences_of(text: str, language: str | None = None) -> tuple[list[str], lis
 
 
 def joined(sentences: Sequence[str], gaps: Sequence[str]) -> str:
-    """Joins sentences with the gaps that `sentences_of` found.
-
-    Chinese has no space between sentences, so one is added where the output's script needs it.
-    """
+    """Joins sentences with the gaps that `sentences_of` found."""
     parts = [gaps[0]]
     for number, (sentence, gap) in enumerate(zip(sentences, gaps[1:], strict=True), 1):
-        if not gap and number < len(sentences) and _needs_space_after(sentence):
-            gap = " "
-        parts += [sentence, gap]
+        parts += [sentence, gap_after(sentence, gap, is_last=number == len(sentences))]
     return "".join(parts)
+
+
+def gap_after(sentence: str, gap: str, is_last: bool) -> str:
+    """Chinese has no space between sentences, so one is added where the output's script has."""
+    return " " if not gap and not is_last and _needs_space_after(sentence) else gap
 
 
 def _needs_space_after(sentence: str) -> bool:

@@ -29,7 +29,7 @@ class SentenceSplitter:
         "translate English to French: Go.". A sentence with a task of its own changes the task.
         """
         body = text.lstrip()
-        task = self._task_of(body)
+        task = self.task_of(body)
         sentences, gaps = sentences_of(body.removeprefix(task), self._language)
         if not sentences:  # The text is blank, or is nothing but a task.
             return sentences_of(text, self._language)
@@ -37,11 +37,12 @@ class SentenceSplitter:
         gaps[0] = leading_space + gaps[0]
         sources = []
         for sentence in sentences:
-            new_task = self._task_of(sentence)
+            new_task = self.task_of(sentence)
             task = new_task or task
             sources.append(task + sentence.removeprefix(new_task))
         return sources, gaps
 
-    def _task_of(self, text: str) -> str:
+    def task_of(self, text: str) -> str:
+        """Returns the task that the text begins with, or else nothing."""
         found = self._task.match(text)
         return found[0] if found else ""

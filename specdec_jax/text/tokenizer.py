@@ -8,6 +8,7 @@ import operator
 import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 from specdec_jax.errors import explained, flag, nearest, option, require, shown
 from specdec_jax.files.encoding import check_text
@@ -31,42 +32,58 @@ _MAX_TOKEN_ID = 2**32 - 1  # The `tokenizers` library takes no larger one.
 
 @dataclasses.dataclass(frozen=True)
 class Encoded:
-    ids: list[int]
+    ids: Any  # A list of token ids, or for a source of features their array.
     truncated: bool
 
 
 class Tokenizer:
     """A checkpoint's tokenizer. Its source and output vocabularies may differ."""
 
+    fills_gaps = True  # Whether `decode` takes an output's unknown characters from its source.
+    is_lossless = False  # Whether any output's ids say all that its text does.
+
     def __init__(
         self,
-        model: str,
-        kind: str,
-        find: Find,
-        more_kinds: Mapping[str, TokenizerKind] | None = None,
+        source: Vocabulary,
+        target: Vocabulary,
+        kind: TokenizerKind,
+        files: TokenizerFiles | None = None,
     ):
+        self._source, self._target, self.kind = source, target, kind
+        config = files.config if files else {}
+        self.files = files.used if files else {}
+        self._cleans_spaces = bool(files and files.cleans_spaces)
+        self._pad_name = files.named("pad_token", "<pad>") if files else None
+        self._keeps_end = config.get("truncation_side") == "left"
+        self.languages = self.kind.languages
+        if self.languages and self.languages.default:
+            self.languages = dataclasses.replace(
+                self.languages,
+                default=config.get("src_lang") or self.languages.default,
+                last=config.get("legacy_behaviour") or self.languages.last,
+            )
+        # Marian's config names the one language that it reads.
+        named = config.get("src_lang") or config.get("source_lang")
+        self._source_language = named if isinstance(named, str) else None
+        # Where the target's token leads the source, no generation setting can hold its default.
+        leads_source = self.languages and self.languages.target == "source"
+        self._target_language = config.get("tgt_lang") if leads_source else None
+
+    @staticmethod
+    def read(
+        model: str, kind: str, find: Find, more_kinds: Mapping[str, TokenizerKind] | None = None
+    ) -> "Tokenizer":
         """Reads the tokenizer of `model`, whose files `find` locates.
 
         `kind` is transformers' name for its class, which its own config may overrule.
         """
         files = TokenizerFiles(model, kind, find, {**KINDS, **(more_kinds or {})})
-        self._source, self._target = files.vocabularies()
-        self.kind, self.files, self._cleans_spaces = files.kind, files.used, files.cleans_spaces
-        self._pad_name = files.named("pad_token", "<pad>")
-        self._keeps_end = files.config.get("truncation_side") == "left"
-        self.languages = self.kind.languages
-        if self.languages and self.languages.default:
-            self.languages = dataclasses.replace(
-                self.languages,
-                default=files.config.get("src_lang") or self.languages.default,
-                last=files.config.get("legacy_behaviour") or self.languages.last,
-            )
-        # Marian's config names the one language that it reads.
-        named = files.config.get("src_lang") or files.config.get("source_lang")
-        self._source_language = named if isinstance(named, str) else None
-        # Where the target's token leads the source, no generation setting can hold its default.
-        leads_source = self.languages and self.languages.target == "source"
-        self._target_language = files.config.get("tgt_lang") if leads_source else None
+        return Tokenizer(*files.vocabularies(), files.kind, files)
+
+    @property
+    def public(self) -> Any:
+        """The object that `SpecDec.tokenizer` gives."""
+        return self
 
     @property
     def size(self) -> int:
@@ -74,7 +91,7 @@ class Tokenizer:
 
     @functools.cached_property
     def pad_token(self) -> int | None:
-        return self._target.ids.get(self._pad_name)
+        return self._target.ids.get(self._pad_name) if self._pad_name else None
 
     @functools.cached_property
     def digest(self) -> str:
@@ -116,7 +133,7 @@ class Tokenizer:
             return ([], [self._end_token, token]) if style.last else ([token], [self._end_token])
         if task.source_lang:
             require(
-                task.splits,
+                task.may_split,
                 "this model has no language tokens for --source-lang, so that option only "
                 f"goes with {option('split', 'sentences')}",
             )
@@ -143,13 +160,13 @@ class Tokenizer:
         if self._target_language and self._begins_with_language(text):
             default = self.language(self._target_language, "target_lang")
             before = [token for token in before if token != default]
-        return self._framed(self._source, text, limit, (before, after))
+        return self._framed(_ids_of(text, self._source), limit, (before, after))
 
     def _begins_with_language(self, text: str) -> bool:
         return text.startswith(tuple(map(self._source.piece, self._language_tokens.values())))
 
     def encode_target(self, text: str, limit: int, frame: Frame) -> Encoded:
-        return self._framed(self._target, text, limit, frame)
+        return self._framed(_ids_of(text, self._target), limit, frame)
 
     def lost_in_target(self, text: str) -> str:
         """Returns the characters of a target that become the unknown token."""
@@ -172,9 +189,8 @@ class Tokenizer:
     def _speller(self) -> Speller:
         return Speller(self._target)
 
-    def _framed(self, vocabulary: Vocabulary, text: str, limit: int, frame: Frame) -> Encoded:
-        check_text(text, "a text")
-        ids, (before, after) = vocabulary.encode(text), frame
+    def _framed(self, ids: list[int], limit: int, frame: Frame) -> Encoded:
+        before, after = frame
         extra = max(len(before) + len(ids) + len(after) - limit, 0)
         kept = ids[extra:] if self._keeps_end else ids[: len(ids) - extra]
         return Encoded([*before, *kept, *after], extra > 0)
@@ -274,6 +290,11 @@ class Tokenizer:
 
     def piece(self, token: int) -> str:
         return "".join(map(self._target.piece, _checked([token])))
+
+
+def _ids_of(text: str, vocabulary: Vocabulary) -> list[int]:
+    check_text(text, "a text")
+    return vocabulary.encode(text)
 
 
 def _unknown_texts(vocabulary: Vocabulary, tokens: list[tuple[int, str]]) -> list[str]:

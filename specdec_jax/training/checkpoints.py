@@ -15,10 +15,10 @@ import optax
 import orbax.checkpoint as ocp
 from flax import nnx
 
+from specdec_jax.engine import hosts
 from specdec_jax.errors import SpecDecError, explained, first_line, warn
 from specdec_jax.files.paths import Path, absolute, is_remote
-from specdec_jax.runtime import hosts
-from specdec_jax.runtime.progress import say
+from specdec_jax.job.progress import say
 from specdec_jax.training.migrations import checkpoint_sources
 from specdec_jax.training.orbax_logging import silence_orbax
 

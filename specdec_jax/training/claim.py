@@ -3,9 +3,9 @@
 import contextlib
 from collections.abc import Iterator
 
+from specdec_jax.engine import hosts
 from specdec_jax.files.lock import lock_folder
 from specdec_jax.files.paths import Path
-from specdec_jax.runtime import hosts
 from specdec_jax.training.records import Record, require_ours
 
 

@@ -8,9 +8,9 @@ from typing import Protocol
 from tensorboardX import SummaryWriter
 from tqdm.auto import tqdm
 
+from specdec_jax.engine import hosts
 from specdec_jax.files.paths import Path, absolute, is_remote, write_whole
-from specdec_jax.runtime import hosts
-from specdec_jax.runtime.progress import progress_bar, say
+from specdec_jax.job.progress import progress_bar, say
 
 _BAR = "{l_bar}{bar}| [{elapsed}{postfix}]"  # tqdm's own estimate would count the compiling.
 

@@ -4,23 +4,23 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
+from specdec_jax.checkpoints.spec import ModelSpec
+from specdec_jax.inputs.sources import SourceEncoder
 from specdec_jax.options.decoding import DecodeOptions
 from specdec_jax.options.not_given import NotGiven
 from specdec_jax.options.training import JobConfig
-from specdec_jax.runtime.pretrained import Conventions
-from specdec_jax.runtime.sources import SourceEncoder
 
 Config = TypeVar("Config", bound=JobConfig)
 
 
-def with_prefix(config: Config, model: Conventions, record: Mapping[str, Any]) -> Config:
+def with_prefix(config: Config, model: ModelSpec, record: Mapping[str, Any]) -> Config:
     """Returns the settings with the prefix to record. A job that has a `record` keeps its own."""
     if not isinstance(config.prefix, NotGiven):
         return config
     return dataclasses.replace(config, prefix=record.get("prefix", model.generation.default_prefix))
 
 
-def source_encoder(model: Conventions, options: DecodeOptions) -> SourceEncoder:
+def source_encoder(model: ModelSpec, options: DecodeOptions) -> SourceEncoder:
     """Returns an encoder that treats a recorded default prefix as decoding treats the default."""
     if options.prefix == model.generation.default_prefix:
         options = dataclasses.replace(options, prefix=NotGiven())

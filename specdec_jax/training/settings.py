@@ -4,7 +4,8 @@ import argparse
 import dataclasses
 from typing import Any
 
-from specdec_jax.drafters.card import Card, locate
+from specdec_jax.checkpoints.locate import locate
+from specdec_jax.drafters.card import Card
 from specdec_jax.errors import flag_names, option, require
 from specdec_jax.files.paths import path_of
 from specdec_jax.options.text_list import TextList
@@ -77,7 +78,7 @@ def from_keywords(keywords: dict[str, Any]) -> tuple[TrainConfig, set[str]]:
     require("output" in values, "give `output`, the folder for the run")
     require(values.keys() & {"input", "distilled"}, "give `input`: a file, or a list of texts")
     if "task" in values:
-        from specdec_jax.models.importers.implied_options import with_task_options
+        from specdec_jax.checkpoints.implied_options import with_task_options
 
         values = with_task_options(CONFIGS[kind], values)
     lists: dict[str, Any] = {

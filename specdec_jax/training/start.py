@@ -3,8 +3,8 @@
 from collections.abc import Collection
 
 from specdec_jax.errors import warn
+from specdec_jax.job.progress import say
 from specdec_jax.options.training import DrafterConfig, TrainConfig
-from specdec_jax.runtime.progress import say
 from specdec_jax.training.claim import claimed
 from specdec_jax.training.drafter.run import train_drafter
 from specdec_jax.training.records import RUN

@@ -16,10 +16,10 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from specdec_jax.engine import hosts
 from specdec_jax.errors import SpecDecError, if_out_of_memory
+from specdec_jax.job.progress import say
 from specdec_jax.options.training import TrainConfig
-from specdec_jax.runtime import hosts
-from specdec_jax.runtime.progress import say
 from specdec_jax.training.checkpoints import Checkpoints, RunState
 from specdec_jax.training.data.stream import Stream
 from specdec_jax.training.monitor import Measurement, Monitor

@@ -11,9 +11,9 @@ import pytest
 import tiny
 from processes import ended, started, wait_for
 
+from specdec_jax.engine.costs import GuessedCosts
+from specdec_jax.engine.scheduler import Scheduler
 from specdec_jax.functional.policies import Drafts
-from specdec_jax.runtime.costs import GuessedCosts
-from specdec_jax.runtime.scheduler import Scheduler
 
 TEXTS = ["", *tiny.sentences(1000)]
 

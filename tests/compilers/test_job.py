@@ -9,7 +9,7 @@ import jax
 import pytest
 import tiny
 
-from specdec_jax.runtime.scheduler import Scheduler
+from specdec_jax.engine.scheduler import Scheduler
 
 TASKS = {"short": {"prefix": "w3 ", "max_length": 9, "no_repeat_ngram_size": 2, "num_beams": 2}}
 COMPILE = ["compile", "--topology", "t4:1"]

@@ -4,7 +4,7 @@ import pytest
 
 from specdec_jax.drafters.copy import CopyDrafter
 from specdec_jax.drafters.protocol import NO_GUESS, Progress
-from specdec_jax.runtime.batching import pad_sources
+from specdec_jax.engine.batching import pad_sources
 
 
 def draft_after(source, output, k=3, method="draft", *more):

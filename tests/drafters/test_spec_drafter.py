@@ -14,11 +14,11 @@ from specdec_jax.drafters.spec_drafter import training
 from specdec_jax.drafters.spec_drafter.config import SpecDrafterConfig
 from specdec_jax.drafters.spec_drafter.drafter import as_drafter
 from specdec_jax.drafters.spec_drafter.network import MASK
+from specdec_jax.engine.batching import pad_sources
 from specdec_jax.kernels.protocol import Span
 from specdec_jax.models.batch import BatchShape
 from specdec_jax.models.builder import Builder, random_weights
 from specdec_jax.models.transformer import EncoderDecoder
-from specdec_jax.runtime.batching import pad_sources
 from specdec_jax.training.data.batches import batch_of
 from specdec_jax.training.data.shards import Sentence
 

@@ -6,10 +6,10 @@ import pytest
 import tiny
 
 from specdec_jax import SpecDec
+from specdec_jax.engine.engine import Engine
 from specdec_jax.evaluation.bench import step_cost
 from specdec_jax.evaluation.bench.report import Spread, figures, ratio
 from specdec_jax.evaluation.bench.system import Run
-from specdec_jax.runtime.engine import Engine
 
 
 @pytest.fixture
@@ -74,17 +74,19 @@ def test_a_shape_is_costed_with_no_weights(cli, t5_folder, tmp_path, monkeypatch
     """By this clock, each position of a step takes 1 ms, and a trained drafter 2 ms more."""
     real, clock = Engine.run, types.SimpleNamespace(now=0)
 
-    def run(engine, batch, turnover, waiting, policy, steps, *rest):
+    def run(engine, batch, queue, waiting, policy, steps, *rest):
         milliseconds = policy.drafts.size + 1 + 2 * hasattr(engine.drafter, "network")
         clock.now += steps * milliseconds / 1000
-        return real(engine, batch, turnover, waiting, policy, steps, *rest)
+        return real(engine, batch, queue, waiting, policy, steps, *rest)
 
     def perf_counter():
         clock.now += 1e-12
         return clock.now
 
     monkeypatch.setattr(Engine, "run", run)
-    monkeypatch.setattr(step_cost, "time", types.SimpleNamespace(perf_counter=perf_counter))
+    monkeypatch.setattr(
+        "specdec_jax.engine.timer.time", types.SimpleNamespace(perf_counter=perf_counter)
+    )
     monkeypatch.setattr(step_cost, "_PROBE_SHAPE", (64, 64))
     (tmp_path / "config.json").write_bytes((t5_folder / "config.json").read_bytes())
     flags = ["--block-size", 3, "--batch-size", 2, "--repeats", 1, "--json", tmp_path / "report"]

@@ -12,7 +12,7 @@ from specdec_jax import SpecDec, __version__, evaluate
 from specdec_jax.evaluation.bench.timing import Ours
 from specdec_jax.evaluation.study.quality import Rouge
 from specdec_jax.functional.policies import Drafts
-from specdec_jax.runtime.job import Job
+from specdec_jax.job.job import Job
 
 TEXTS = tiny.sentences(12)
 

@@ -7,11 +7,11 @@ import pytest
 import tiny
 from scripted import decode
 
+from specdec_jax.engine.batching import pad_sources
 from specdec_jax.functional.policies import Beam, Policy
 from specdec_jax.functional.rules import Rules
 from specdec_jax.functional.token_lists import TokenSet
 from specdec_jax.kernels.protocol import Span
-from specdec_jax.runtime.batching import pad_sources
 
 SOURCES = [[5, 9, 4, 8, 1], [7, 3, 1], [12, 1]]
 

@@ -12,11 +12,11 @@ from scripted import ScriptedDrafter, decode, outputs, rules_of, sized
 
 from specdec_jax import functional as F
 from specdec_jax.drafters.copy import CopyDrafter
+from specdec_jax.engine.batching import pad_sources
 from specdec_jax.functional.acceptance import Relaxation
 from specdec_jax.functional.policies import Drafts, Policy
 from specdec_jax.functional.rules import Rules
 from specdec_jax.kernels import XlaKernels, choose_kernels
-from specdec_jax.runtime.batching import pad_sources
 
 PLAIN = Rules(tiny.POSITIONS, end_tokens=(tiny.END,))
 STRICT = rules_of(

@@ -11,12 +11,12 @@ from flax import nnx
 
 from specdec_jax import SpecDecError
 from specdec_jax import functional as F
+from specdec_jax.checkpoints.importers import own
+from specdec_jax.checkpoints.importers.families import import_model
+from specdec_jax.checkpoints.shapes import ConfigOnly
 from specdec_jax.kernels.xla import XlaKernels
 from specdec_jax.models.builder import Builder, no_weights
 from specdec_jax.models.config import stored_form
-from specdec_jax.models.importers import own
-from specdec_jax.models.importers.families import import_model
-from specdec_jax.models.importers.shapes import ConfigOnly
 from specdec_jax.models.transformer import EncoderDecoder
 
 SOURCE = F.Source(jnp.array([[5, 9, 7, 1], [8, 1, 0, 0]]), jnp.array([4, 2]))

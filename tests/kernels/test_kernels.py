@@ -11,6 +11,7 @@ import pytest
 import tiny
 
 from specdec_jax.drafters.protocol import Tree
+from specdec_jax.engine.batching import pad_sources
 from specdec_jax.functional.block import Block
 from specdec_jax.kernels import (
     BF16_INSTRUCTIONS,
@@ -22,7 +23,6 @@ from specdec_jax.kernels import (
 )
 from specdec_jax.kernels.limits import Limits
 from specdec_jax.kernels.protocol import Dense, Span
-from specdec_jax.runtime.batching import pad_sources
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="not running on a CPU")
 XLA = XlaKernels()

@@ -47,11 +47,13 @@ def test_each_form_gives_the_same_attention_and_gradients(form):
 
 
 @pytest.mark.parametrize(
-    ("platform", "filled", "few_products"),
+    ("platform", "filled", "elementwise_limit"),
     [("cuda", None, 2**30), ("cuda", None, 0), ("cuda", 140, 0), ("tpu", None, 0), ("tpu", 140, 0)],
     ids=["sums", "products", "chunks", "products on a TPU", "chunks on a TPU"],
 )
-def test_each_form_rounds_the_same_values_in_bfloat16(monkeypatch, platform, filled, few_products):
+def test_each_form_rounds_the_same_values_in_bfloat16(
+    monkeypatch, platform, filled, elementwise_limit
+):
     def as_if_there(*arrays, default, **branches):
         return branches.get(platform, default)(*arrays)
 
@@ -66,7 +68,7 @@ def test_each_form_rounds_the_same_values_in_bfloat16(monkeypatch, platform, fil
     expected = np.einsum("bhts,bhsd->bthd", weights, rounded(values))
     cache = keys.astype(jnp.bfloat16), values.astype(jnp.bfloat16)
     filled = filled and jnp.int32(filled)
-    attended = jax.jit(lambda *arrays: attention(*arrays, filled, few_products))(
+    attended = jax.jit(lambda *arrays: attention(*arrays, filled, elementwise_limit))(
         queries, *cache, offsets
     )
     # Rounding other values than these would be off by about 2e-3.

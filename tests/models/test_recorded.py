@@ -10,10 +10,10 @@ import pytest
 import safetensors.numpy
 
 from specdec_jax import functional as F
+from specdec_jax.checkpoints.checkpoint import Checkpoint
+from specdec_jax.checkpoints.importers import families, own
 from specdec_jax.kernels import choose_kernels
 from specdec_jax.models.builder import Builder
-from specdec_jax.models.importers import families, own
-from specdec_jax.models.importers.checkpoint import Checkpoint
 
 RECORDED = Path(__file__).parents[1] / "recorded"
 # Saved drafters and runs hold a model's fingerprint and digest, so neither may ever change.

@@ -11,9 +11,10 @@ from specdec_jax import SpecDec, train
 from specdec_jax import functional as F
 from specdec_jax.drafters.parts import TextStatistics
 from specdec_jax.drafters.spec_drafter.training import new_network
+from specdec_jax.engine.batching import pad_sources
 from specdec_jax.evaluation.untrained import default_config
 from specdec_jax.models.builder import named_weights
-from specdec_jax.models.protocol import OptimizedVerifier
+from specdec_jax.models.verifiers import cache_bytes, resizes_caches
 
 TEXTS = tiny.sentences(9)
 
@@ -38,7 +39,7 @@ def ids(results):
 
 
 def test_steps_with_a_cache_give_the_scores_of_one_pass(model, greedy):
-    assert isinstance(model.verifier, OptimizedVerifier)
+    assert resizes_caches(model.verifier)
     assert len({tuple(each) for each in ids(greedy)}) > 1 and max(map(len, ids(greedy))) > 8
     for stepped, scored in zip(greedy, model.score(TEXTS, ids(greedy)), strict=True):
         np.testing.assert_allclose(stepped.logprobs, scored.logprobs, atol=1e-4)
@@ -106,10 +107,10 @@ def test_a_verifier_says_what_runs_on_the_cpu_kernels(model):
     assert said == [(native, native), (False, False), (False, False), (False, native)]
 
 
-def test_slot_bytes_count_only_the_heads_of_keys_and_values(model):
-    cache = jax.eval_shape(lambda: model.verifier.empty_cache(1, 5, 0))
-    held = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(cache.self_kv))
-    assert held == 5 * model.verifier.slot_bytes
+def test_a_cache_holds_only_the_heads_of_keys_and_values(model):
+    stack, source = model.verifier.config.decoder, pad_sources([], 1, 32)
+    more = cache_bytes(model.verifier, source, 64) - cache_bytes(model.verifier, source, 32)
+    assert more == 32 * stack.depth * stack.layer.kv_heads * 2 * stack.layer.head_dim * 4
 
 
 def test_its_weights_have_the_names_that_a_runs_checkpoints_hold(model):

@@ -13,7 +13,7 @@ import tiny
 
 from specdec_jax import SpecDec, SpecDecError, train
 from specdec_jax.drafters.copy import source_as_drafts
-from specdec_jax.runtime.batching import pad_sources
+from specdec_jax.engine.batching import pad_sources
 
 pytestmark = [pytest.mark.reference, pytest.mark.filterwarnings("ignore:.*sacremoses")]
 

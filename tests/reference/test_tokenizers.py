@@ -44,7 +44,7 @@ def assert_same(folder):
     import transformers
 
     theirs = transformers.AutoTokenizer.from_pretrained(folder)
-    ours = Tokenizer("saved", "", {path.name: path for path in folder.iterdir()}.get)
+    ours = Tokenizer.read("saved", "", {path.name: path for path in folder.iterdir()}.get)
     for text in TEXTS:
         ids = theirs(text).input_ids
         assert ours.encode_source(text, 999, ours.frame(TaskOptions())).ids == ids, text

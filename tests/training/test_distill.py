@@ -9,12 +9,12 @@ import tiny
 from runs import scalars
 
 from specdec_jax import SpecDec
+from specdec_jax.checkpoints.model import LoadedModel
 from specdec_jax.cli.main import main
 from specdec_jax.drafters.card import Card
+from specdec_jax.engine.batching import pad_sources
 from specdec_jax.files.paths import Path
 from specdec_jax.kernels.protocol import Span
-from specdec_jax.runtime.batching import pad_sources
-from specdec_jax.runtime.pretrained import Pretrained
 from specdec_jax.training.data import distill
 from specdec_jax.training.data.shards import Shard
 from specdec_jax.training.records import Manifest
@@ -54,7 +54,7 @@ def test_the_states_are_the_verifiers(cli, distilling, t5_folder, data, tmp_path
     assert cli(*distilling, "--output", tmp_path, "--num-beams", beams)[0] == 0
     assert (outputs(tmp_path)[:100] == outputs(data)[:100]) == (beams == 1)
     verifier, shard = (
-        Pretrained.load(str(t5_folder)).verifier,
+        LoadedModel.load(str(t5_folder)).verifier,
         Shard(tmp_path / "00000.safetensors"),
     )
     for sentence in (shard[0], shard[len(shard.lengths) - 1]):

@@ -10,7 +10,7 @@ import specdec_jax
 from specdec_jax import functional as F
 from specdec_jax.drafters.card import Card
 from specdec_jax.files.paths import Path
-from specdec_jax.runtime import pairing
+from specdec_jax.job import pairing
 from specdec_jax.training import start
 from specdec_jax.training.drafter import adapt, best, run
 from specdec_jax.training.drafter.replay import ReplayedAcceptance

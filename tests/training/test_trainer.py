@@ -12,12 +12,12 @@ import tiny
 from runs import scalars
 
 from specdec_jax import SpecDec
+from specdec_jax.checkpoints.model import LoadedModel
 from specdec_jax.drafters.attached import training
 from specdec_jax.drafters.card import Card
 from specdec_jax.drafters.storage import read_weights
 from specdec_jax.evaluation.untrained import default_config
 from specdec_jax.files.paths import Path
-from specdec_jax.runtime.pretrained import Pretrained
 from specdec_jax.training.data import distill
 from specdec_jax.training.drafter import best
 from specdec_jax.training.drafter.adapt import adapted_network
@@ -173,7 +173,7 @@ def test_a_token_that_joins_the_shortlist_does_not_get_the_evicted_ones_bias(t5_
         shortlist=lambda *_, **__: np.append(kept[:-1], newcomer),
         frequencies=np.full(tiny.VOCAB, 0.25),
     )
-    verifier = Pretrained.load(str(t5_folder)).verifier
+    verifier = LoadedModel.load(str(t5_folder)).verifier
     network = adapted_network(Path(copy), default_config("attached"), verifier, corpus)
     assert network.shortlist[-1] == newcomer
     expected = np.append(weights["output_bias"][:-1], np.log(0.25))

@@ -20,7 +20,6 @@ from specdec_jax.drafters.attached.scorer import Scorer
 from specdec_jax.drafters.attached.tree import draft_tree
 from specdec_jax.drafters.parts import relative_cost
 from specdec_jax.drafters.protocol import NO_GUESS, Progress, Tree
-from specdec_jax.kernels.cpu import CpuKernels
 from specdec_jax.kernels.protocol import Dense, Span
 from specdec_jax.models.protocol import Source
 from specdec_jax.models.transformer import EncoderDecoder
@@ -171,6 +170,5 @@ def _whole_output_layer(network: AttachedNetwork, verifier: EncoderDecoder) -> D
 
     It is most of the weights that a draft reads, so with the CPU kernels it is kept in int8.
     """
-    is_on_cpu = isinstance(network.kernels, CpuKernels)
-    dtype = jnp.int8 if is_on_cpu else network.output.linear.weight.dtype
+    dtype = jnp.int8 if network.kernels.is_native else network.output.linear.weight.dtype
     return network.output_layer(verifier, jnp.arange(network.config.shortlist), dtype)

@@ -19,6 +19,7 @@ from specdec_jax.evaluation.bench.timing import (
     take_turns,
 )
 from specdec_jax.files.examples import Example
+from specdec_jax.inputs.sources import SourceEncoder
 from specdec_jax.options.decoding import DecodeOptions
 
 # The peers' OpenMP threads spin for up to 0.2 s after a turn, and would slow the next system.
@@ -36,9 +37,11 @@ def benchmark(
 
     `peers` is the type in which CTranslate2 is to compute, if the peers are to run.
     """
+    options = dataclasses.replace(options, split=options.split or "none")
     scoring = examples[0].target is not None
     job = make_job(options, examples, scoring=scoring)  # This gives each warning, once.
-    examples = [examples[index] for index in longest_first(job.encoder.encode_all(examples))]
+    encoded = SourceEncoder(job.model, options).encode_all(examples)
+    examples = [examples[index] for index in longest_first(encoded)]
     if scoring:
         ours = {"scoring": Ours(make_job, options, scoring=True)}
     elif options.num_beams > 1:

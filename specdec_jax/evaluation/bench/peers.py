@@ -28,7 +28,7 @@ from specdec_jax.text.tokenizer import Tokenizer
 from specdec_jax.text.vocabulary import Frame
 
 if TYPE_CHECKING:
-    from specdec_jax.runtime.pretrained import Pretrained
+    from specdec_jax.checkpoints.model import LoadedModel
 
 Batch = list[list[int]]
 # It takes batches of source ids and, to score them, of target ids. It returns all the output ids.
@@ -56,11 +56,12 @@ class PeerJob:
         return self.caps[max(map(len, sources))]
 
     @classmethod
-    def of(cls, model: "Pretrained", options: DecodeOptions) -> "PeerJob":
-        from specdec_jax.models.importers.checkpoint import Checkpoint
-        from specdec_jax.models.importers.repository import Repository
-        from specdec_jax.runtime.pretrained import source_limit
+    def of(cls, model: "LoadedModel", options: DecodeOptions) -> "PeerJob":
+        from specdec_jax.checkpoints.checkpoint import Checkpoint
+        from specdec_jax.checkpoints.repository import Repository
+        from specdec_jax.checkpoints.spec import source_limit
 
+        require(model.checkpoint and model.stored_identity, "--peers needs a checkpoint to load")
         require(
             Checkpoint(model.name).adapter is None,
             "--peers needs a whole checkpoint, and not an adapter; merge it with peft first",

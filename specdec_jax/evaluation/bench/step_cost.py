@@ -7,7 +7,6 @@ import dataclasses
 import functools
 import itertools
 import statistics
-import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -18,19 +17,20 @@ import numpy as np
 from jax import Array
 from tqdm.auto import tqdm
 
+from specdec_jax.checkpoints.importers.families import build_model, import_model
+from specdec_jax.checkpoints.shapes import ConfigOnly
 from specdec_jax.drafters.protocol import Progress, Tree
+from specdec_jax.engine.batching import Request, shard_batch_size
+from specdec_jax.engine.engine import Engine
+from specdec_jax.engine.scheduler import Plan, Scheduler
+from specdec_jax.engine.timer import Timer
 from specdec_jax.evaluation.untrained import default_config, untrained_drafter
 from specdec_jax.functional.policies import Drafts, Policy
 from specdec_jax.functional.rules import Rules
 from specdec_jax.kernels.protocol import Dense, Kernels
 from specdec_jax.models.builder import Builder, random_weights
-from specdec_jax.models.importers.families import build_model, import_model
-from specdec_jax.models.importers.shapes import ConfigOnly
 from specdec_jax.models.transformer import EncoderDecoder
 from specdec_jax.options.decoding import LoadOptions
-from specdec_jax.runtime.batching import Request, shard_batch_size
-from specdec_jax.runtime.engine import Engine
-from specdec_jax.runtime.scheduler import Plan, Scheduler
 from specdec_jax.sharding import Layout, make_mesh
 
 STEPS = 32  # This many steps are timed together.
@@ -114,9 +114,10 @@ def step_costs(
         requests = [Request(number, source) for number in range(plan.batch_size * layout.data)]
         scheduler = Scheduler(engine, Policy(Rules(_CAP)))
         snapshots = filter(None, scheduler.decode(requests, plan, every=STEPS))
-        first, began = next(snapshots), time.perf_counter()
-        second, seconds = next(snapshots), time.perf_counter() - began
-        return seconds / (second[0][1].steps - first[0][1].steps)
+        first = next(snapshots)
+        with Timer() as timer:
+            second = next(snapshots)
+        return timer.seconds / (second[0][1].steps - first[0][1].steps)
 
     read, bandwidth, costs = _bytes_of_a_step(verifier), _bandwidth(kernels), []
     cases = list(itertools.product(sizes[0], sorted({0, *sizes[1]})))
@@ -150,7 +151,7 @@ def _bandwidth(kernels: Kernels) -> float:
     times = []
     for reader in map(jax.jit, readers):
         for _ in range(8):
-            began = time.perf_counter()
-            jax.block_until_ready([reader(weights) for _ in range(4)])
-            times.append((time.perf_counter() - began) / 4)
+            with Timer() as timer:
+                jax.block_until_ready([reader(weights) for _ in range(4)])
+            times.append(timer.seconds / 4)
     return weights.nbytes / min(times)

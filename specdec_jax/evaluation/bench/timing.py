@@ -11,14 +11,15 @@ from typing import Protocol, TypeVar
 import jax
 import numpy as np
 
+from specdec_jax.engine.device import device_name
+from specdec_jax.engine.timer import Timer
 from specdec_jax.evaluation.bench.system import Run, System, peak_resident_bytes
 from specdec_jax.files.examples import Example
 from specdec_jax.functional.policies import Drafts
+from specdec_jax.job.job import Job
+from specdec_jax.job.progress import progress_bar
 from specdec_jax.options.decoding import DecodeOptions
 from specdec_jax.result import trace_of
-from specdec_jax.runtime.device import device_name
-from specdec_jax.runtime.job import Job
-from specdec_jax.runtime.progress import progress_bar
 from specdec_jax.sharding import Layout
 from specdec_jax.text.tokenizer import Encoded
 
@@ -58,13 +59,10 @@ class Ours:
         self.steps: collections.Counter[Drafts] = collections.Counter()
 
     def run(self, examples: list[Example]) -> Run:
-        began = time.perf_counter()
-        job = self._make_job(self.options, examples, scoring=self._scoring)
-        compiled_before = job.engine.programs.compile_seconds
-        results = [result for _, result in job.run(examples)]
-        compiling = job.engine.programs.compile_seconds - compiled_before
-        seconds = time.perf_counter() - began - compiling
-        self._compile_seconds += compiling
+        with Timer() as timer:
+            job = self._make_job(self.options, examples, scoring=self._scoring)
+            results = [result for _, result in job.run(examples)]
+        self._compile_seconds += timer.compile_seconds
         self.steps += job.scheduler.steps
         traces = filter(None, map(trace_of, results))
         tokens, steps = job.acceptance.tokens, job.acceptance.steps
@@ -74,8 +72,8 @@ class Ours:
             ids=[result.ids for result in results],
             tokens=tokens,
             steps=steps,
-            seconds=seconds,
-            decoder_seconds=job.scheduler.run_seconds or None,
+            seconds=timer.seconds,
+            decoder_seconds=job.scheduler.loop_timer.seconds or None,
             accepted=[len(step.accepted) for trace in traces for step in trace.steps()],
         )
 

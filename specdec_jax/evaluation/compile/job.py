@@ -7,24 +7,24 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from specdec_jax.checkpoints.spec import source_limit
 from specdec_jax.drafters.card import Card, bundled_cards
 from specdec_jax.drafters.copy import CopyDrafter
 from specdec_jax.drafters.kinds import module_of, recorded_width
+from specdec_jax.engine.batching import Buckets, Request
+from specdec_jax.engine.engine import Engine
 from specdec_jax.evaluation.compile import programs
 from specdec_jax.evaluation.compile.topology import Topology
 from specdec_jax.evaluation.compile.weightless import WeightlessModel
 from specdec_jax.evaluation.untrained import untrained_drafter
 from specdec_jax.functional.policies import Policy
+from specdec_jax.inputs.sources import target_prefix
+from specdec_jax.job.pairing import within_drafters_limit
+from specdec_jax.job.planner import Planner
 from specdec_jax.kernels import xla_kernels
 from specdec_jax.models.builder import Builder, no_weights
 from specdec_jax.options.decoding import DecodeOptions, LoadOptions
 from specdec_jax.options.training import DistillConfig, DrafterConfig, TrainConfig
-from specdec_jax.runtime.batching import Buckets, Request
-from specdec_jax.runtime.engine import Engine
-from specdec_jax.runtime.pairing import within_drafters_limit
-from specdec_jax.runtime.planner import Planner
-from specdec_jax.runtime.pretrained import source_limit
-from specdec_jax.runtime.sources import target_prefix
 from specdec_jax.sharding import Layout, abstract_like, check_divides, make_mesh
 from specdec_jax.training.data.teacher import distilling_planner
 
@@ -67,10 +67,10 @@ class PodJob:
         options = within_drafters_limit(options, engine.drafter, lenient)
         if not (self._model.max_positions or options.max_source_tokens):
             options = dataclasses.replace(options, max_source_tokens=_USUAL_SOURCE_TOKENS)
-        conventions = self._weightless.conventions_for(options)
-        policy, tokens = conventions.policy(options), source_limit(self._model, options)
+        spec = self._weightless.spec_for(options)
+        policy, tokens = spec.policy(options), source_limit(self._model, options)
         text = options.target_prefix or ""
-        target = target_prefix(conventions, policy.rules, text, "each row", tokens)
+        target = target_prefix(spec, policy.rules, text, "each row", tokens)
         planner = Planner(engine, policy, options.batch_size)
         return self._decoding(
             engine, planner, policy, Request(None, [0] * tokens, target=target), loading
@@ -79,7 +79,7 @@ class PodJob:
     def distilling(self, run: DistillConfig, tokens: int) -> Part:
         engine = self._engine(run.loading, None)
         options = dataclasses.replace(run.decoding, max_source_tokens=max(tokens, 3))
-        policy = self._weightless.conventions_for(options).policy(options)
+        policy = self._weightless.spec_for(options).policy(options)
         keeps_states = run.states == "stored" and recorded_width(run.kind, self._model.width) > 0
         planner = distilling_planner(engine, policy, keeps_states, run.distill_batch_size, None)
         longest = Request(None, [0] * source_limit(self._model, options))
@@ -125,7 +125,7 @@ class PodJob:
         """Plans decoding for requests that are up to as long as this one."""
         scheduler, plan = planner.scheduler(), planner.plan_for(0)
         tokens, buckets = len(longest.source), Buckets.of(longest)
-        batch_size = scheduler.shape_for(buckets.source, plan).size * self.layout.data
+        batch_size = scheduler.shape_for(buckets, plan).size * self.layout.data
         how = f"beam {policy.beam.size}" if policy.beam else plan.drafts
         return self._part(
             f"batch {batch_size}, {how}, {loading.quantize or loading.dtype}, "

@@ -12,6 +12,9 @@ import numpy as np
 from flax import nnx
 
 from specdec_jax.drafters.kinds import recorded_width
+from specdec_jax.engine.batching import Buckets
+from specdec_jax.engine.engine import SENTENCE_SLOTS, Engine
+from specdec_jax.engine.scheduler import Plan, Scheduler
 from specdec_jax.errors import first_line
 from specdec_jax.evaluation.compile import hlo
 from specdec_jax.evaluation.untrained import untrained_network
@@ -20,9 +23,6 @@ from specdec_jax.models.batch import BatchShape
 from specdec_jax.models.builder import Builder, no_weights
 from specdec_jax.models.config import ModelConfig
 from specdec_jax.models.transformer import EncoderDecoder
-from specdec_jax.runtime.batching import Buckets
-from specdec_jax.runtime.engine import Engine
-from specdec_jax.runtime.scheduler import SENTENCE_SLOTS, Plan, Scheduler
 from specdec_jax.sharding import Layout, abstract_like, bytes_on_a_chip
 from specdec_jax.training.data.batches import batch_of
 from specdec_jax.training.drafter.run import loss_of
@@ -93,7 +93,7 @@ def decoding(
     usual, layer = min(longest.source, SENTENCE_SLOTS), model.decoder.layer
     scheduler.compile([longest._replace(source=usual)], plan)
     *_, loop = engine.programs.compiled.values()
-    shape, heads = scheduler.shape_for(usual, plan), layer.kv_heads // engine.layout.model
+    shape, heads = scheduler.shape_for(Buckets(usual), plan), layer.kv_heads // engine.layout.model
     lengths = shape.source_slots, scheduler.cache_slots(shape)
     caches = [(shape.size, heads, slots, layer.head_dim) for slots in lengths]
     kept = engine.programs.weights, scheduler.compile([longest], plan)

@@ -2,12 +2,13 @@
 
 from typing import Any, cast
 
+from specdec_jax.checkpoints.generation_settings import read_generation_config
+from specdec_jax.checkpoints.importers.families import import_model, load_tokenizer
+from specdec_jax.checkpoints.shapes import ConfigOnly
+from specdec_jax.checkpoints.spec import ModelSpec
 from specdec_jax.errors import SpecDecError, flag
-from specdec_jax.models.importers.families import import_model, load_tokenizer
-from specdec_jax.models.importers.generation_config import GenerationConfig, read_generation_config
-from specdec_jax.models.importers.shapes import ConfigOnly
+from specdec_jax.models.generation_config import GenerationConfig
 from specdec_jax.options.decoding import DecodeOptions
-from specdec_jax.runtime.pretrained import Conventions
 from specdec_jax.text.tokenizer import Tokenizer
 from specdec_jax.training.verifier.model import new_model
 
@@ -28,8 +29,8 @@ class WeightlessModel:
             self._name, self.config = "a new model", new_model(run, run.vocab_size)[0]
             self.generation = GenerationConfig(0, max_new_tokens=run.positions)
 
-    def conventions_for(self, options: DecodeOptions) -> Conventions:
-        return Conventions(self._name, self.config, self._tokenizer_for(options), self.generation)
+    def spec_for(self, options: DecodeOptions) -> ModelSpec:
+        return ModelSpec(self._name, self.config, self._tokenizer_for(options), self.generation)
 
     def _tokenizer_for(self, options: DecodeOptions) -> Tokenizer:
         flags = [flag(name) for name in _TOKENIZED_OPTIONS if getattr(options, name)]

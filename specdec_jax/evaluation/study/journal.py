@@ -5,11 +5,11 @@ import hashlib
 import json
 from typing import Any
 
+from specdec_jax.engine import hosts
 from specdec_jax.errors import explained
 from specdec_jax.evaluation.bench.system import Run
 from specdec_jax.files.paths import Path, matching
 from specdec_jax.files.stored import read_record, write_record
-from specdec_jax.runtime import hosts
 
 FORMAT_VERSION = 1
 

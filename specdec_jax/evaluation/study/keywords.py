@@ -6,19 +6,19 @@ from typing import Any
 
 import jax
 
+from specdec_jax.checkpoints.implied_options import with_implied_options
+from specdec_jax.checkpoints.model import LoadedModel
 from specdec_jax.evaluation.study.methods import Contender
 from specdec_jax.evaluation.study.options import StudyOptions
 from specdec_jax.evaluation.study.table import checksum_of, run_study
 from specdec_jax.files.destinations import check_plots, check_report
 from specdec_jax.files.examples import Example
 from specdec_jax.files.python_inputs import with_references
-from specdec_jax.models.importers.implied_options import with_implied_options
-from specdec_jax.runtime.pretrained import Pretrained
 from specdec_jax.training.config_file import typed
 
 
 def study_from_keywords(
-    model: Pretrained,
+    model: LoadedModel,
     has_own_weights: bool,
     rule: object,
     contenders: Sequence[Contender],
@@ -31,7 +31,7 @@ def study_from_keywords(
     given = with_implied_options(StudyOptions, given, model.generation)
     sweep = StudyOptions(**typed(StudyOptions, given))
     sweep.require_libraries(scored=bool(references))
-    paired = [with_references(examples, texts) for texts in references]
+    paired = [with_references(examples, texts, model.tokenizer.is_lossless) for texts in references]
     # These say what was measured, as a command's flags do.
     checksums = " and ".join(map(checksum_of, paired or [examples]))
     settings = vars(sweep) | {
@@ -43,7 +43,11 @@ def study_from_keywords(
     }
     check_report(settings)
     check_plots(settings)
-    targets = [[str(example.target) for example in each] for each in paired]
+
+    def as_text(target: Any) -> str:
+        return target if isinstance(target, str) else model.tokenizer.decode(target)
+
+    targets = [[as_text(example.target) for example in each] for each in paired]
     resumable = not (has_own_weights or rule)
     study = run_study(contenders, examples, targets, sweep, settings, resumable)
     return [dataclasses.asdict(row) for row in study.rows]

@@ -13,8 +13,8 @@ from specdec_jax.evaluation.study.options import StudyOptions
 from specdec_jax.evaluation.study.outcomes import Method
 from specdec_jax.files.examples import Example
 from specdec_jax.functional.policies import Drafts
-from specdec_jax.runtime.job import Job
-from specdec_jax.runtime.progress import say
+from specdec_jax.job.job import Job
+from specdec_jax.job.progress import say
 
 _PAPERS_BEAMS = 5
 

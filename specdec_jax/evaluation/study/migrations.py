@@ -5,9 +5,9 @@ from typing import Any
 
 import jax
 
+from specdec_jax.checkpoints.model import LoadedModel
 from specdec_jax.evaluation.study.outcomes import Provenance
 from specdec_jax.options.decoding import DecodeOptions
-from specdec_jax.runtime.pretrained import Pretrained
 
 # That commit hashed the printed form of these two classes, which then had these fields.
 _OPTIONS = (
@@ -25,11 +25,12 @@ _GENERATION = (
 
 
 def earlier_identity(
-    model: Pretrained, options: DecodeOptions, provenance: Provenance, input_checksum: str
+    model: LoadedModel, options: DecodeOptions, provenance: Provenance, input_checksum: str
 ) -> dict[str, Any]:
     def printed(name: str, values: Any, fields: str) -> str:
         return f"{name}({', '.join(f'{key}={getattr(values, key)!r}' for key in fields.split())})"
 
+    options = dataclasses.replace(options, split=None)  # That was its word for whole rows.
     generation = printed("GenerationConfig", model.generation, _GENERATION)
     return {
         "provenance": dataclasses.asdict(provenance) | {"references": 0, "version": "0.1.0"},

@@ -71,7 +71,8 @@ class StudyOptions(ReportOptions, RuleOptions):
 
     @property
     def decoding(self) -> DecodeOptions:
-        return DecodeOptions(**{name: getattr(self, name) for name in vars(RuleOptions())})
+        rules = {name: getattr(self, name) for name in vars(RuleOptions())}
+        return DecodeOptions(**rules, split="none")
 
 
 def _require_bleu_tokenizer(name: str) -> None:

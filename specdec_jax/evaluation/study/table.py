@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from specdec_jax import __version__
+from specdec_jax.engine import hosts
 from specdec_jax.errors import require
 from specdec_jax.evaluation.bench.system import Run
 from specdec_jax.evaluation.bench.timing import longest_first, machine, take_turns
@@ -24,9 +25,9 @@ from specdec_jax.files.examples import Example
 from specdec_jax.files.job_input import exact_checksum
 from specdec_jax.files.paths import Path, absolute, cache_folder, is_stream
 from specdec_jax.files.stored import write_record
-from specdec_jax.runtime import hosts
-from specdec_jax.runtime.description import describe
-from specdec_jax.runtime.progress import say
+from specdec_jax.inputs.sources import SourceEncoder
+from specdec_jax.job.description import describe
+from specdec_jax.job.progress import say
 
 Passes = list[list[Run]]  # For each timed pass over the sources, it has the run of each turn.
 
@@ -56,7 +57,7 @@ def run_study(
     sources = [examples[number] for number in numbers]
     kept_references = [tuple(texts[number] for number in numbers) for texts in references]
     lineup = Lineup(contenders, sources, sweep)
-    encoded = list(lineup.job.encoder.encode_all(sources))
+    encoded = list(SourceEncoder(lineup.job.model, lineup.job.options).encode_all(sources))
     provenance = _provenance(lineup, [source.truncated for source in encoded], len(references))
     journal = _journal(lineup, provenance, sources, sweep) if resumable else None
     if journal:
@@ -146,7 +147,7 @@ def _ids_in_order(runs: list[Run], order: list[int]) -> list[list[int]]:
 def _texts(lineup: Lineup, sources: list[Example], outputs: list[list[int]]) -> Texts:
     job = lineup.job
     decode = functools.partial(job.model.tokenizer.decode, bad_words=job.options.bad_words)
-    return tuple(map(decode, outputs, map(job.encoder.text_of, sources)))
+    return tuple(map(decode, outputs, map(job.processor.text_of, sources)))
 
 
 def _outcome(

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from specdec_jax.engine.batching import pad_sources
 from specdec_jax.models.batch import NO_TOKEN, Batch, BatchShape
-from specdec_jax.runtime.batching import pad_sources
 from specdec_jax.training.data.shards import Sentence
 
 

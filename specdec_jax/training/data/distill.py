@@ -11,17 +11,18 @@ import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import IO, Any, NamedTuple
 
+from specdec_jax.checkpoints.model import LoadedModel
+from specdec_jax.checkpoints.spec import source_limit
 from specdec_jax.drafters.kinds import recorded_width
+from specdec_jax.engine import hosts
 from specdec_jax.errors import option, require
 from specdec_jax.files.examples import Example
 from specdec_jax.files.paths import Path, is_remote
 from specdec_jax.functional.rules import Rules
+from specdec_jax.inputs.sources import SourceEncoder
+from specdec_jax.job.progress import progress_bar, say
 from specdec_jax.options.decoding import DecodeOptions
 from specdec_jax.options.training import DistillConfig
-from specdec_jax.runtime import hosts
-from specdec_jax.runtime.pretrained import Pretrained, source_limit
-from specdec_jax.runtime.progress import progress_bar, say
-from specdec_jax.runtime.sources import SourceEncoder
 from specdec_jax.sharding import HostPart
 from specdec_jax.training import records
 from specdec_jax.training.claim import claimed
@@ -72,7 +73,7 @@ class _Survey:
 
 def distill(
     config: DistillConfig,
-    model: Pretrained,
+    model: LoadedModel,
     examples: Iterable[Example],
     folder: Path,
     deadline: float | None = None,
@@ -136,7 +137,7 @@ def distill(
     return manifest
 
 
-def _stored_width(config: DistillConfig, model: Pretrained, folder: Path) -> int:
+def _stored_width(config: DistillConfig, model: LoadedModel, folder: Path) -> int:
     """Returns the width of the states to store, or 0 if the data holds token ids alone."""
     width = recorded_width(config.kind, model.config.width)
     if not width or width != model.config.encoder.layer.width:  # No drafter could read those.
@@ -167,7 +168,7 @@ def _began_stripped(record: dict[str, Any], spool: Spool, encoder: SourceEncoder
     return str(digest) == record.get("input")
 
 
-def _options(config: DistillConfig, model: Pretrained, folder: Path) -> DecodeOptions:
+def _options(config: DistillConfig, model: LoadedModel, folder: Path) -> DecodeOptions:
     """Returns the options to decode with. Resumed data keeps the source limit that it had."""
     limit = config.max_source_tokens
     if not limit and (earlier := records.recorded(folder, DATA)):
@@ -178,7 +179,7 @@ def _options(config: DistillConfig, model: Pretrained, folder: Path) -> DecodeOp
 def _manifest(
     config: DistillConfig,
     options: DecodeOptions,
-    model: Pretrained,
+    model: LoadedModel,
     survey: _Survey,
     states: bool,
     sample: int | None,
@@ -190,7 +191,7 @@ def _manifest(
         **{name: getattr(config, name) for name in Manifest.SETTINGS},
         model=config.model,
         kind=config.kind,
-        **vars(model.identity),
+        **model.identity.recorded,
         max_source_tokens=source_limit(model.config, options) if options.cuts_sources else None,
         input=survey.digest,
         lines=lines,

@@ -6,9 +6,9 @@ import time
 from collections.abc import Callable, Container, Iterable, Iterator
 from typing import IO
 
+from specdec_jax.engine import hosts
 from specdec_jax.files.examples import Example
-from specdec_jax.runtime import hosts
-from specdec_jax.runtime.progress import say
+from specdec_jax.job.progress import say
 from specdec_jax.training.data.teacher import Teacher
 from specdec_jax.training.migrations import stripped
 

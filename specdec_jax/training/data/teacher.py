@@ -5,15 +5,15 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from specdec_jax.checkpoints.model import LoadedModel
+from specdec_jax.engine.batching import Request, Sources
+from specdec_jax.engine.engine import Engine
+from specdec_jax.engine.scheduler import Decoded, Finished, Scheduler
+from specdec_jax.engine.worker import Worker
 from specdec_jax.errors import if_out_of_memory, option
 from specdec_jax.functional.policies import Policy
+from specdec_jax.job.planner import Planner
 from specdec_jax.options.decoding import DecodeOptions
-from specdec_jax.runtime.batching import Request, Sources
-from specdec_jax.runtime.engine import Engine
-from specdec_jax.runtime.planner import Planner
-from specdec_jax.runtime.pretrained import Pretrained
-from specdec_jax.runtime.scheduler import Decoded, Finished, Scheduler
-from specdec_jax.runtime.worker import Worker
 from specdec_jax.training.data.shards import Sentence
 
 _SMALLEST_DEFAULT_BATCH = 32  # Distilling needs throughput alone, so a CPU takes more than usual.
@@ -33,7 +33,7 @@ class Teacher:
 
     def __init__(
         self,
-        model: Pretrained,
+        model: LoadedModel,
         options: DecodeOptions,
         width: int,
         batch_size: int | None,

@@ -6,22 +6,23 @@ from collections.abc import Collection
 import numpy as np
 from flax import nnx
 
-from specdec_jax.drafters.card import Card, bundled_cards, locate
+from specdec_jax.checkpoints.locate import locate
+from specdec_jax.checkpoints.model import LoadedModel
+from specdec_jax.drafters.card import Card, bundled_cards
 from specdec_jax.drafters.kinds import module_of
 from specdec_jax.drafters.parts import TextStatistics
 from specdec_jax.drafters.storage import read_weights
 from specdec_jax.errors import explained, flag, require
 from specdec_jax.files.paths import Path
+from specdec_jax.job.pairing import check_model, design_of
 from specdec_jax.kernels.xla import XlaKernels
 from specdec_jax.models.builder import Builder, given_weights
 from specdec_jax.models.transformer import EncoderDecoder
 from specdec_jax.options.training import FROM_SCRATCH, DrafterConfig
-from specdec_jax.runtime.pairing import check_model, design_of
-from specdec_jax.runtime.pretrained import Pretrained
 
 
 def choose_start(
-    config: DrafterConfig, given: Collection[str], model: Pretrained
+    config: DrafterConfig, given: Collection[str], model: LoadedModel
 ) -> tuple[DrafterConfig, Path | None]:
     """Returns the settings with `start_from` decided, and the folder of the drafter to start from.
 
@@ -44,7 +45,7 @@ def choose_start(
     return dataclasses.replace(config, start_from=FROM_SCRATCH), None
 
 
-def _check_start(folder: Path, config: DrafterConfig, model: Pretrained) -> None:
+def _check_start(folder: Path, config: DrafterConfig, model: LoadedModel) -> None:
     """Refuses a drafter that has another shape, or that is for another model."""
     card = Card.read(folder)
     check_model(folder, card, model)

@@ -5,13 +5,13 @@ from collections.abc import Callable
 
 from flax import nnx
 
+from specdec_jax.checkpoints.model import LoadedModel
 from specdec_jax.drafters.card import Card, holds_drafter
 from specdec_jax.drafters.protocol import Drafter
 from specdec_jax.drafters.storage import build_drafter, export_weights, load_drafter, save_drafter
+from specdec_jax.engine import hosts
 from specdec_jax.models.batch import Batch
 from specdec_jax.options.training import DrafterConfig
-from specdec_jax.runtime import hosts
-from specdec_jax.runtime.pretrained import Pretrained
 from specdec_jax.training.data.corpus import Corpus
 from specdec_jax.training.data.teacher import Teacher
 from specdec_jax.training.drafter.replay import ReplayedAcceptance, replay
@@ -26,7 +26,7 @@ class BestDrafter:
         self,
         config: DrafterConfig,
         card: Card,
-        model: Pretrained,
+        model: LoadedModel,
         corpus: Corpus,
         width: int,
         with_states: Callable[[Batch], Batch],

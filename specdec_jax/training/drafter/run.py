@@ -8,20 +8,20 @@ from typing import Any
 
 import numpy as np
 
+from specdec_jax.checkpoints.model import LoadedModel
 from specdec_jax.drafters.card import Card, holds_drafter
 from specdec_jax.drafters.copy import CopyDrafter
 from specdec_jax.drafters.kinds import module_of, recorded_width
 from specdec_jax.drafters.storage import load_drafter
+from specdec_jax.engine import hosts
 from specdec_jax.errors import explained, flag, option, require
 from specdec_jax.files.paths import Path
+from specdec_jax.job.pairing import design_of
+from specdec_jax.job.progress import say
 from specdec_jax.kernels.xla import XlaKernels
 from specdec_jax.models.batch import Batch
 from specdec_jax.models.builder import Builder, random_weights
 from specdec_jax.options.training import FROM_SCRATCH, DrafterConfig
-from specdec_jax.runtime import hosts
-from specdec_jax.runtime.pairing import design_of
-from specdec_jax.runtime.pretrained import Pretrained
-from specdec_jax.runtime.progress import say
 from specdec_jax.sharding import Layout
 from specdec_jax.training import records
 from specdec_jax.training.checkpoints import RunState, has_checkpoint
@@ -55,13 +55,13 @@ def train_drafter(config: DrafterConfig, given: Collection[str], started: float)
         f"{folder} holds a finished drafter with no checkpoints from which to resume; "
         "give --output a new folder, and name this one in --start-from",
     )
-    model = Pretrained.load(config.model, config.loading, bulk=True)
+    model = LoadedModel.load(config.model, config.loading, bulk=True)
     module_of(config.kind, "training").check_model(model.config)
     config = with_prefix(config, model, earlier or records.recorded(folder / OWN_DATA, DATA))
     verifier, start_folder = model.verifier, None
     if not resuming:
         config, start_folder = choose_start(config, {*given, *earlier}, model)
-    settings = config.settings | vars(model.identity)
+    settings = config.settings | model.identity.recorded
     # Old records do not say which drafter a run started from, and that cannot be found out later.
     if not resuming or "start_from" in earlier:
         settings["start_from"] = config.start_from
@@ -113,7 +113,7 @@ def train_drafter(config: DrafterConfig, given: Collection[str], started: float)
     return _summary(config, corpus, state, keeper, _speed(config, model, corpus))
 
 
-def _speed(config: DrafterConfig, model: Pretrained, corpus: Corpus) -> Speed | None:
+def _speed(config: DrafterConfig, model: LoadedModel, corpus: Corpus) -> Speed | None:
     if not config.timing_seconds:
         return None
     say("timing the best drafter against `copy`")
@@ -172,7 +172,7 @@ def _with_needed_states(config: DrafterConfig, verifier: Any, batch: Batch) -> B
     return with_states(verifier, batch) if config.READS_STATES and not batch.shape.width else batch
 
 
-def _data(config: DrafterConfig, model: Pretrained, started: float) -> tuple[Path, Manifest]:
+def _data(config: DrafterConfig, model: LoadedModel, started: float) -> tuple[Path, Manifest]:
     """Returns the folder and the manifest of the run's data, which it distils if none is given."""
     if config.distilled is None:
         folder = config.output / OWN_DATA

@@ -3,18 +3,18 @@
 import collections
 import dataclasses
 import statistics
-import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from specdec_jax.checkpoints.model import LoadedModel
 from specdec_jax.drafters.copy import CopyDrafter
 from specdec_jax.drafters.protocol import Drafter
+from specdec_jax.engine import hosts
+from specdec_jax.engine.batching import Request, bucket
+from specdec_jax.engine.engine import Engine
+from specdec_jax.engine.timer import Timer
+from specdec_jax.job.planner import Planner
 from specdec_jax.options.decoding import DecodeOptions
-from specdec_jax.runtime import hosts
-from specdec_jax.runtime.batching import Request, bucket
-from specdec_jax.runtime.engine import Engine
-from specdec_jax.runtime.planner import Planner
-from specdec_jax.runtime.pretrained import Pretrained
 
 _FEWEST_SOURCES = 3
 
@@ -27,21 +27,20 @@ class Speed(NamedTuple):
 class _Decoder:
     """Decodes one source at a time, with the drafts that a short job would use."""
 
-    def __init__(self, model: Pretrained, drafter: Drafter, options: DecodeOptions):
+    def __init__(self, model: LoadedModel, drafter: Drafter, options: DecodeOptions):
         self._engine = Engine(model.verifier, drafter, model.layout)
         planner = Planner(self._engine, model.policy(options), batch_size=1)
         self._scheduler, self._plan = planner.scheduler(), planner.plan_for(0)
 
     def seconds_for(self, source: list[int]) -> float:
         """Returns the time from the encoder to the last token, without any compiling."""
-        programs = self._engine.programs
-        began, compiled = time.perf_counter(), programs.compile_seconds
-        collections.deque(self._scheduler.decode([Request(0, source)], self._plan), maxlen=0)
-        return time.perf_counter() - began - (programs.compile_seconds - compiled)
+        with Timer() as timer:
+            collections.deque(self._scheduler.decode([Request(0, source)], self._plan), maxlen=0)
+        return timer.seconds
 
 
 def speed_over_copy(
-    model: Pretrained,
+    model: LoadedModel,
     drafter: Drafter,
     options: DecodeOptions,
     sources: Sequence[list[int]],

@@ -8,6 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from specdec_jax.checkpoints import export
+from specdec_jax.checkpoints.checkpoint import Checkpoint
+from specdec_jax.checkpoints.importers import own
+from specdec_jax.checkpoints.importers.families import family_of
+from specdec_jax.checkpoints.spec import ModelSpec
+from specdec_jax.engine import hosts
 from specdec_jax.files.encoding import read_json
 from specdec_jax.kernels.protocol import Span
 from specdec_jax.models.batch import NO_TOKEN, Batch
@@ -19,13 +25,8 @@ from specdec_jax.models.config import (
     StackConfig,
     standard_positions,
 )
-from specdec_jax.models.importers import export, own
-from specdec_jax.models.importers.checkpoint import Checkpoint
-from specdec_jax.models.importers.families import family_of
 from specdec_jax.models.regularization import smoothed_cross_entropy
 from specdec_jax.models.transformer import EncoderDecoder
-from specdec_jax.runtime import hosts
-from specdec_jax.runtime.pretrained import Conventions
 from specdec_jax.training.data.batches import in_order
 from specdec_jax.training.data.corpus import Corpus
 from specdec_jax.training.verifier.config import VerifierConfig
@@ -110,24 +111,24 @@ class BestVerifier:
     def __init__(
         self,
         config: VerifierConfig,
-        conventions: Conventions,
+        spec: ModelSpec,
         corpus: Corpus,
         original: Checkpoint | None,
     ):
         """A model that is fine-tuned from an `original` checkpoint is saved in its format."""
         self._original = original if original and family_of(original) != own.FAMILY else None
-        self._folder, self._conventions, self._corpus = config.output, conventions, corpus
-        generation = conventions.generation_for(config.decoding).overridden(
+        self._folder, self._spec, self._corpus = config.output, spec, corpus
+        generation = spec.generation_for(config.decoding).overridden(
             {"max_new_tokens": config.max_new_tokens}
         )
         if original:
-            changes = generation.changes_from(conventions.generation)
+            changes = generation.changes_from(spec.generation)
             self._generation = export.generation_config_of(original, changes)
         else:
             self._generation = generation.changes_from(None)
         self._prefix, self._languages = (
             config.prefix,
-            conventions.tokenizer.language_settings(config),
+            spec.tokenizer.language_settings(config),
         )
         saved = self._folder / "config.json"
         self.best: float = read_json(saved)["held_out_loss"] if saved.exists() else math.inf
@@ -137,7 +138,7 @@ class BestVerifier:
         total, tokens = np.sum([jax.device_get(_measure(model, batch)) for batch in batches], 0)
         fit = Fit(float(total / tokens))
         if hosts.maximum(fit.loss <= self.best):
-            self.best, tokenizer = fit.loss, self._conventions.tokenizer
+            self.best, tokenizer = fit.loss, self._spec.tokenizer
             weights, config = own.export_weights(model), own.description(model.config, tokenizer)
 
             def save() -> None:

@@ -11,14 +11,14 @@ import numpy as np
 import tokenizers
 from tokenizers import decoders, normalizers, pre_tokenizers, processors
 
+from specdec_jax.checkpoints.checkpoint import Checkpoint
+from specdec_jax.checkpoints.importers.families import load_tokenizer
+from specdec_jax.checkpoints.spec import ModelSpec
 from specdec_jax.errors import option, require, warn
 from specdec_jax.files import rows
 from specdec_jax.files.examples import Example
 from specdec_jax.files.paths import Path, local_copy, write_whole
-from specdec_jax.models.importers.checkpoint import Checkpoint
-from specdec_jax.models.importers.families import load_tokenizer
 from specdec_jax.options.text_list import rows_of
-from specdec_jax.runtime.pretrained import Conventions
 from specdec_jax.text import unknown
 from specdec_jax.text.tokenizer import Tokenizer
 from specdec_jax.training.data.shards import Sentence, Shard, write_shard
@@ -113,7 +113,7 @@ def learn_vocabulary(config: VerifierConfig, pairs: Iterable[Example], path: Pat
 
 
 def write_shards(
-    config: VerifierConfig, pairs: Iterable[Example], model: Conventions, folder: Path
+    config: VerifierConfig, pairs: Iterable[Example], model: ModelSpec, folder: Path
 ) -> None:
     options, tokenizer = config.decoding, model.tokenizer
     rules, encode = model.rules(options), source_encoder(model, options).encode

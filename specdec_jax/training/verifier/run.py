@@ -3,17 +3,17 @@
 import functools
 import math
 
+from specdec_jax.checkpoints.checkpoint import Checkpoint
+from specdec_jax.checkpoints.importers.families import build_model
+from specdec_jax.checkpoints.spec import ModelSpec
+from specdec_jax.engine import hosts
+from specdec_jax.engine.compilation_cache import keep_compiled_code
+from specdec_jax.engine.device import warn_of_idle_accelerator
 from specdec_jax.errors import option, require
 from specdec_jax.kernels.cpu import limit_threads
 from specdec_jax.kernels.xla import XlaKernels
 from specdec_jax.models.builder import Builder, Fetch
-from specdec_jax.models.importers.checkpoint import Checkpoint
-from specdec_jax.models.importers.families import build_model
-from specdec_jax.models.importers.generation_config import GenerationConfig
-from specdec_jax.runtime import hosts
-from specdec_jax.runtime.compilation_cache import keep_compiled_code
-from specdec_jax.runtime.device import warn_of_idle_accelerator
-from specdec_jax.runtime.pretrained import Conventions
+from specdec_jax.models.generation_config import GenerationConfig
 from specdec_jax.sharding import Layout, make_mesh
 from specdec_jax.text.tokenizer import Tokenizer
 from specdec_jax.training import records
@@ -54,28 +54,28 @@ def train_verifier(config: VerifierConfig, started: float) -> str:
     keep_compiled_code()
     warn_of_idle_accelerator()
     checkpoint = Checkpoint(config.model) if config.model else None
-    conventions, fetch = Conventions.read(checkpoint) if checkpoint else _new(config, text, digest)
-    config = with_prefix(config, conventions, earlier)
+    spec, fetch = ModelSpec.read(checkpoint) if checkpoint else _new(config, text, digest)
+    config = with_prefix(config, spec, earlier)
     if checkpoint and not earlier:
-        check_targets(config, text, conventions.tokenizer)
-        source_encoder(conventions, config.decoding).require_target_language()
-    start_token = conventions.rules(config.decoding).start_token
+        check_targets(config, text, spec.tokenizer)
+        source_encoder(spec, config.decoding).require_target_language()
+    start_token = spec.rules(config.decoding).start_token
     build = Builder(fetch, XlaKernels(), "float32", layout, VOCAB_MULTIPLE)
-    model, identity = build_model(build, conventions.config)
-    records.check(folder, RUN, vars(identity))
-    settings = config.settings | {"input": digest} | vars(identity)
+    model, identity = build_model(build, spec.config)
+    records.check(folder, RUN, identity.recorded)
+    settings = config.settings | {"input": digest} | identity.recorded
 
     def prepare() -> None:
         records.write(folder, RUN, settings)
         data.mkdir(exist_ok=True)
         if not all(path.exists() for path in paths):
-            pairs.write_shards(config, text, conventions, data)
+            pairs.write_shards(config, text, spec, data)
 
     paths = [shard_path(data, number) for number in range(shards)]
     hosts.once(prepare)
     corpus = Corpus(paths, model.vocab_size, start_token, config.seed)
     updater = Updater(config, layout, model, functools.partial(loss, config), None)
-    keeper = BestVerifier(config, conventions, corpus, checkpoint)
+    keeper = BestVerifier(config, spec, corpus, checkpoint)
     stream, baseline_metric = Stream(corpus, config, layout), "loss" if config.model else None
     state = fit(config, updater, stream, keeper.consider, baseline_metric, started)
     lines = [
@@ -104,7 +104,7 @@ def _text(config: VerifierConfig, recorded_digest: str | None) -> tuple[pairs.Pa
     return text, digest, shards
 
 
-def _new(config: VerifierConfig, text: pairs.Pairs, digest: str) -> tuple[Conventions, Fetch]:
+def _new(config: VerifierConfig, text: pairs.Pairs, digest: str) -> tuple[ModelSpec, Fetch]:
     """Learns a vocabulary unless the run has one, and returns a new model's config and weights."""
     folder = config.output
 
@@ -114,7 +114,7 @@ def _new(config: VerifierConfig, text: pairs.Pairs, digest: str) -> tuple[Conven
             pairs.learn_vocabulary(config, text, folder / "tokenizer.json")
 
     hosts.once(learn)
-    tokenizer = Tokenizer(str(folder), "", {"tokenizer.json": folder / "tokenizer.json"}.get)
+    tokenizer = Tokenizer.read(str(folder), "", {"tokenizer.json": folder / "tokenizer.json"}.get)
     shape, fetch = new_model(config, tokenizer.size)
     generation = GenerationConfig(pairs.START, (pairs.END,), max_new_tokens=config.positions)
-    return Conventions(str(folder), shape, tokenizer, generation), fetch
+    return ModelSpec(str(folder), shape, tokenizer, generation), fetch

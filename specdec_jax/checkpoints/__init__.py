@@ -1,0 +1,1 @@
+"""Loads and saves models: the hub, the files of a checkpoint, LoRA, and each family."""

@@ -1,0 +1,1 @@
+"""An importer for each model family, which maps its config and its weights to ours."""

@@ -1,0 +1,1 @@
+"""Runs a verifier on arrays and returns token ids: the scheduler, the programs, and tuning."""

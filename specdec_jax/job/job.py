@@ -1,0 +1,210 @@
+"""One job: examples go in, and their results come out in the same order.
+
+The processor turns each example into requests, and the scheduler decodes those. The job reads a
+window of examples while the device decodes the window before it. The further requests with which
+the processor answers an output go with the next window.
+"""
+
+import time
+from collections.abc import Callable, Generator, Iterable, Iterator
+from typing import Any
+
+import jax
+
+from specdec_jax.checkpoints.model import LoadedModel, smaller_model_advice
+from specdec_jax.engine import hosts
+from specdec_jax.engine.batching import Buckets, Request
+from specdec_jax.engine.costs import Acceptance, MeasuredCosts
+from specdec_jax.engine.engine import Engine
+from specdec_jax.engine.scheduler import Decoded, Plan
+from specdec_jax.engine.worker import Worker
+from specdec_jax.errors import if_out_of_memory
+from specdec_jax.files.examples import Example
+from specdec_jax.functional.policies import Policy
+from specdec_jax.inputs.processor import Outcome, Processor
+from specdec_jax.job.chooser import Choice
+from specdec_jax.job.pending import Pending
+from specdec_jax.job.planner import Planner
+from specdec_jax.job.survey import Survey
+from specdec_jax.job.windows import Window, windows
+from specdec_jax.options.decoding import DecodeOptions
+from specdec_jax.result import Result
+
+Results = Iterator[tuple[Example, Result]]
+
+
+def _less_memory() -> str:
+    sizes = "--batch-size, --max-new-tokens or --max-source-tokens"
+    return f"lower {sizes}, or {smaller_model_advice()}"
+
+
+class Job:
+    """Every host passes the same examples, decodes its part of them, and gets all the results."""
+
+    def __init__(
+        self,
+        model: LoadedModel,
+        engine: Engine,
+        options: DecodeOptions,
+        policy: Policy,
+        processor: Processor,
+        survey: Survey,
+        scoring: bool = False,
+        resumable: bool = False,
+    ):
+        """Plans the job. With `scoring`, it scores each example's target and decodes nothing.
+
+        If it is `resumable`, its batch never grows, so that a later run can use the same.
+        """
+        self.model, self.engine, self.options, self.processor = model, engine, options, processor
+        self._policy, self._survey, self._scoring = policy, survey, scoring
+        self._count = None if survey.parts is None else survey.parts * processor.requests_for_a_part
+        sample = self._first_requests(survey.sample)
+        self._buckets = set(map(Buckets.of, self._first_requests(survey.largest)))
+        self.planner = Planner(
+            engine, policy, options.batch_size, self._count, sample, not resumable
+        )
+        self.scheduler = self.planner.scheduler()
+        self.acceptance = Acceptance()  # These three are totals over the results so far.
+        self._decoded = self._cut = 0
+        # This is called as each example finishes, which may be long before its turn to be yielded.
+        self.on_finish: Callable[[], object] = lambda: None
+
+    @property
+    def choice(self) -> Choice:
+        return self.planner.chooser.choice
+
+    @property
+    def depends_on_drafts(self) -> bool:
+        """Whether other drafts would give other tokens, as they do outside exact mode."""
+        return self._policy.acceptance is not None
+
+    def run(
+        self, examples: Iterable[Example], first: int = 0
+    ) -> Generator[tuple[Example, Result], None, None]:
+        """Yields each example with its result. The examples are numbered from `first`."""
+        pending, planner = Pending(self.processor), self.planner
+        self.acceptance, self._decoded, self._cut = Acceptance(), 0, 0
+        with if_out_of_memory(_less_memory()), Worker[tuple[Any, Decoded]]() as device:
+            began, plan = time.monotonic(), planner.plan_for(first)
+            if not self._scoring:
+                self.scheduler.compile(self._buckets, plan)
+            compiled, previous_first = time.monotonic(), first
+
+            for window in self._windows(examples, first):
+                requests = self._begin(window, pending)
+                yield from self._collect(device, pending)
+
+                must_decide = window.examples and planner.chooser.must_decide(window.first)
+                if must_decide or planner.plan_for(window.first) != plan:
+                    # All of a row's requests get the drafts of that row, whenever they are made.
+                    yield from self._finish_begun(device, pending, plan)
+                    self.scheduler.release()  # Tuning, or other drafts, need another batch.
+                if must_decide:
+                    self._decide(window.first, time.monotonic() - compiled, compiled - began)
+                plan = planner.plan_for(window.first)
+
+                # A finished output leaves the batch when a new source takes its slot. If none
+                # comes, as among blank rows, the batch must be drained.
+                is_overdue = pending.oldest(default=window.first) < previous_first
+                drain = window.last or is_overdue or planner.full_batch == 1
+                self._start(device, [*pending.take_further_requests(), *requests], plan, drain)
+                yield from pending.ready()
+                if window.last:
+                    yield from self._collect(device, pending)
+                    yield from self._finish_further_requests(device, pending, plan)
+                    yield from pending.ready()
+                previous_first = window.first
+        self.processor.warn_of_cuts(self._cut, self._decoded)
+
+    def stream(self, example: Example) -> Iterator[str]:
+        """Returns one example's text in pieces, as its blocks are accepted."""
+
+        def decode(request: Request) -> Iterator[list[int]]:
+            plan, ids = self.planner.plan_for(0), []
+            with if_out_of_memory(_less_memory()):
+                for finished in self.scheduler.decode([request], plan, every=1):
+                    for _, output in finished:
+                        ids = output.ids
+                        # With forks, the next step may still replace the last token.
+                        yield ids[:-1] if plan.drafts.forks else ids
+            yield ids
+
+        return self.processor.stream(example, decode)
+
+    def tune(self) -> MeasuredCosts:
+        with if_out_of_memory(_less_memory()):
+            return self.planner.tune()
+
+    def _first_requests(self, parts: list[Example]) -> list[Request]:
+        return [next(self.processor.process(0, part))[0] for part in parts]
+
+    def _windows(self, examples: Iterable[Example], first: int) -> Iterator[Window]:
+        planner, survey = self.planner, self._survey
+        shard_batch = planner.full_batch // self.model.layout.data
+        batches = self.engine.device.batches_in_a_window(shard_batch)
+        breaks = planner.chooser.window_breaks
+        if survey.rows is None:  # A pipe's examples have not been checked yet, as a file's have.
+            examples = map(self._checked, examples)
+        elif survey.rows <= planner.chooser.switch_row:
+            breaks = ()  # The job ends before it could switch, and one window sorts better.
+        one_request_each = not self.options.splits and self.processor.requests_for_a_part == 1
+        for window in windows(examples, planner.full_batch, batches, first, breaks):
+            planner.grow(len(window.examples) if one_request_each else None, window.first)
+            yield window
+
+    def _checked(self, example: Example) -> Example:
+        self.processor.parts(example)
+        return example
+
+    def _begin(self, window: Window, pending: Pending) -> list[Request]:
+        """Adds the window's examples to `pending`, and returns the requests of this host's."""
+        host_part, requests = self.model.layout.host_part, []
+        for number, example in enumerate(window.examples, window.first):
+            is_ours = number % host_part.count == host_part.index
+            requests += pending.add(number, example, is_ours)
+        return requests
+
+    def _start(self, device: Worker, requests: list[Request], plan: Plan, drain: bool) -> None:
+        if self._scoring:
+            device.start(self.scheduler.score(requests, plan))
+        else:
+            device.start(self.scheduler.decode(requests, plan, drain))
+
+    def _finish_begun(self, device: Worker, pending: Pending, plan: Plan) -> Results:
+        """Decodes until every example that has had a request sent is finished."""
+        self._start(device, [], plan, drain=True)
+        yield from self._collect(device, pending)
+        yield from self._finish_further_requests(device, pending, plan)
+
+    def _finish_further_requests(self, device: Worker, pending: Pending, plan: Plan) -> Results:
+        while hosts.maximum(len(requests := pending.take_further_requests())):
+            self._start(device, requests, plan, drain=True)
+            yield from self._collect(device, pending)
+
+    def _collect(self, device: Worker, pending: Pending) -> Results:
+        """Gives the device's outputs to the processor, and shares the outcomes among the hosts."""
+        for number, outcome in hosts.all_gather(pending.outcomes(device.results())):
+            pending.finish(number, outcome)
+            self._count_in(number, outcome)
+            # Several hosts yield their results later, once the devices have work again.
+            if jax.process_count() == 1:
+                yield from pending.ready()
+
+    def _count_in(self, number: int, outcome: Outcome) -> None:
+        self.planner.chooser.observe(number, outcome.acceptance)
+        self.acceptance = Acceptance.total([self.acceptance, outcome.acceptance])
+        if outcome.result.finish_reason != "empty":
+            self._decoded += 1
+        if outcome.result.truncated:
+            self._cut += 1
+        self.on_finish()
+
+    def _decide(self, row: int, seconds: float, compile_seconds: float) -> None:
+        """Chooses the drafts from this row on. The speed so far shows if there is time to tune."""
+        rows, seconds_for_a_row = self._survey.rows or 0, seconds / max(self._decoded, 1)
+        # Hosts divide a job's requests, but each of them decodes all of a trial's.
+        hosts_count = self.model.layout.host_part.count
+        seconds_for_a_request = seconds_for_a_row * hosts_count * rows / (self._count or 1)
+        seconds_left = max(rows - row, 0) * seconds_for_a_row
+        self.planner.chooser.decide(seconds_left, seconds_for_a_request, compile_seconds)

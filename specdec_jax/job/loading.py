@@ -1,0 +1,82 @@
+"""How a model was made in Python, which is all that is needed to make it again."""
+
+import dataclasses
+import os
+from typing import Any, NamedTuple
+
+from specdec_jax.checkpoints.model import LoadedModel
+from specdec_jax.drafters.protocol import Drafter
+from specdec_jax.errors import require
+from specdec_jax.files.paths import absolute, path_of
+from specdec_jax.job.pairing import Drafters, find_drafter
+from specdec_jax.models.generation_config import GenerationConfig
+from specdec_jax.models.protocol import Verifier
+from specdec_jax.options.decoding import HubOptions, LoadOptions
+
+DrafterChoice = str | os.PathLike[str] | Drafter | Verifier | None
+
+
+class Parts(NamedTuple):
+    """What `SpecDec.from_parts` was given in the place of a checkpoint."""
+
+    tokenizer: Any
+    generation: GenerationConfig
+
+
+@dataclasses.dataclass(frozen=True)
+class Loading:
+    """The arguments of `from_pretrained` or `from_parts`, and any weights that replaced those."""
+
+    name: str
+    subfolder: str
+    options: LoadOptions
+    hub: HubOptions
+    drafter: DrafterChoice
+    verifier: Any = None  # The user's own weights, if they replace the checkpoint's.
+    checksums: tuple[str, str | None] | None = None  # What the model and the drafter must match.
+    parts: Parts | None = None
+
+    def load(self, mesh: Any = None) -> tuple[LoadedModel, Drafters]:
+        # The drafter is found first, so that a wrong name is refused before the model loads.
+        load_drafters = find_drafter(self.drafter, self.hub)
+        model = self._load_model(mesh)
+        drafters = load_drafters(model)
+        require(
+            self.checksums in (None, _checksums(model, drafters)),
+            f"{model.name} or its drafter has changed since this SpecDec was pickled",
+        )
+        return model, drafters
+
+    def _load_model(self, mesh: Any) -> LoadedModel:
+        if self.parts is not None:
+            return LoadedModel.of_parts(self.name, self.verifier, *self.parts, self.options, mesh)
+        model = LoadedModel.load(
+            self.name, self.options, mesh, hub=self.hub, subfolder=self.subfolder
+        )
+        return model if self.verifier is None else model.with_verifier(self.verifier)
+
+    def pinned(self, model: LoadedModel, drafters: Drafters) -> "Loading":
+        """Returns a form for pickling, which loads this very model and holds no hub token.
+
+        It differs for models that could give different results, so a hash of it can key a cache.
+        """
+        mesh = f"data={model.layout.data},model={model.layout.model}"
+        return dataclasses.replace(
+            self,
+            name=_from_anywhere(self.name),
+            options=dataclasses.replace(self.options, revision=model.commit, mesh=mesh),
+            hub=dataclasses.replace(self.hub, token=None),
+            drafter=_from_anywhere(self.drafter),
+            checksums=_checksums(model, drafters),
+        )
+
+
+def _checksums(model: LoadedModel, drafters: Drafters) -> tuple[str, str | None]:
+    return f"{model.identity.digest} {model.tokenizer.digest} {model.generation}", drafters.origin
+
+
+def _from_anywhere(name: Any) -> Any:
+    """Makes a folder's path absolute, and leaves anything else as it is."""
+    if not isinstance(name, str | os.PathLike) or name in ("auto", "copy", "none"):
+        return name
+    return str(absolute(path_of(name))) if path_of(name).is_dir() else name

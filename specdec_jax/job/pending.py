@@ -1,0 +1,84 @@
+"""Keeps the examples that a job has read and not yet answered, in the order of its input."""
+
+import collections
+import dataclasses
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from specdec_jax.engine.batching import Request
+from specdec_jax.engine.scheduler import Decoded
+from specdec_jax.files.examples import Example
+from specdec_jax.inputs.processor import Exchange, Outcome, Processor
+from specdec_jax.result import Result
+
+
+@dataclasses.dataclass
+class _Entry:
+    example: Example
+    exchange: Exchange | None  # This is None if another host works on the example.
+    awaited: int = 0  # The number of requests that the exchange made last.
+    outputs: dict[int, Decoded] = dataclasses.field(default_factory=dict)
+    result: Result | None = None
+
+
+class Pending:
+    """A request's key is its example's number, and its index among that example's requests."""
+
+    def __init__(self, processor: Processor):
+        self._processor = processor
+        self._entries: collections.OrderedDict[int, _Entry] = collections.OrderedDict()
+        self._further_requests: list[Request] = []
+        self._outcomes: collections.deque[tuple[int, Outcome]] = collections.deque()
+
+    def add(self, number: int, example: Example, is_ours: bool) -> list[Request]:
+        """Returns the example's first requests, if it falls to this host."""
+        exchange = self._processor.process(number, example) if is_ours else None
+        self._entries[number] = _Entry(example, exchange)
+        return self._advance(number, None) if is_ours else []
+
+    def outcomes(self, outputs: Iterable[tuple[Any, Decoded]]) -> Iterator[tuple[int, Outcome]]:
+        """Hands each output to its example, and yields the examples that have finished here."""
+        yield from self._take_outcomes()  # These needed no request.
+        for (number, index), output in outputs:
+            entry = self._entries[number]
+            entry.outputs[index] = output
+            if len(entry.outputs) == entry.awaited:
+                in_order = [entry.outputs.pop(index) for index in range(entry.awaited)]
+                self._further_requests += self._advance(number, in_order)
+                yield from self._take_outcomes()
+
+    def take_further_requests(self) -> list[Request]:
+        requests, self._further_requests = self._further_requests, []
+        return requests
+
+    def finish(self, number: int, outcome: Outcome) -> None:
+        entry = self._entries[number]
+        entry.result = self._processor.finish(entry.example, outcome)
+
+    def oldest(self, default: int) -> int:
+        return next(iter(self._entries), default)
+
+    def ready(self) -> Iterator[tuple[Example, Result]]:
+        """Removes and yields the results that wait for no earlier one."""
+        while self._entries:
+            oldest = next(iter(self._entries.values()))
+            if oldest.result is None:
+                return
+            self._entries.popitem(last=False)
+            yield oldest.example, oldest.result
+
+    def _advance(self, number: int, outputs: Any) -> list[Request]:
+        """Resumes an example's exchange, and returns the requests that it makes next."""
+        entry = self._entries[number]
+        assert entry.exchange is not None
+        try:
+            requests = entry.exchange.send(outputs)
+        except StopIteration as finished:
+            self._outcomes.append((number, finished.value))
+            return []
+        entry.awaited = len(requests)
+        return [request._replace(key=(number, index)) for index, request in enumerate(requests)]
+
+    def _take_outcomes(self) -> Iterator[tuple[int, Outcome]]:
+        while self._outcomes:
+            yield self._outcomes.popleft()

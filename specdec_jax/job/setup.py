@@ -1,0 +1,66 @@
+"""Sets up a job: checks its options and its input, and picks its drafter and its policy."""
+
+import dataclasses
+from collections.abc import Iterable
+
+from specdec_jax.checkpoints.model import LoadedModel, require_no_fork
+from specdec_jax.errors import warn
+from specdec_jax.files.examples import Example
+from specdec_jax.functional.acceptance import AcceptanceRule
+from specdec_jax.functional.policies import Drafts, Policy, requested_drafts
+from specdec_jax.inputs.text import TextProcessor
+from specdec_jax.job.advice import warnings_about
+from specdec_jax.job.job import Job
+from specdec_jax.job.pairing import Drafters, within_drafters_limit
+from specdec_jax.job.survey import Survey
+from specdec_jax.options.decoding import DecodeOptions
+
+
+def set_up_job(
+    model: LoadedModel,
+    drafters: Drafters,
+    acceptance: AcceptanceRule | None,
+    options: DecodeOptions,
+    examples: Iterable[Example] | None,
+    first: Example | None,
+    scoring: bool,
+    resumable: bool,
+    drafts: Drafts | None,
+) -> Job:
+    """Returns a job that is ready to run.
+
+    Args:
+        model: The loaded model.
+        drafters: The drafters to pick from.
+        acceptance: The user's own acceptance rule, if any.
+        options: How to decode.
+        examples: The whole input, which is read once here to check it. For input that can be read
+            only once, pass None.
+        first: The first example of such input.
+        scoring: Whether to score each example's target, and decode nothing.
+        resumable: Whether a later run must be able to go on with the same batch size.
+        drafts: These replace the drafts that the options ask for.
+    """
+    require_no_fork()
+    if scoring:
+        policy = Policy(model.rules(options), drafts=Drafts(), logprobs=True)
+    else:
+        policy = model.policy(options, acceptance)
+    processor = TextProcessor(model, options, policy, scoring)
+    if examples is None:
+        survey = Survey.of_a_pipe(first, processor)
+    else:
+        survey = Survey.of(examples, processor)
+    if scoring:
+        engine = drafters.for_sources([]).engine
+        return Job(model, engine, options, policy, processor, survey, scoring, resumable)
+
+    sources = [*map(processor.text_of, survey.sample)] or [model.generation.prefix_for(options)]
+    pairing = drafters.for_sources(sources)
+    if drafts is None:
+        drafter = pairing.engine.drafter
+        drafts = requested_drafts(within_drafters_limit(options, drafter, drafters.automatic))
+    policy = dataclasses.replace(policy, drafts=drafts)
+    for warning in warnings_about(options, model, pairing, not drafters.automatic, sources[0]):
+        warn(warning, stacklevel=5)
+    return Job(model, pairing.engine, options, policy, processor, survey, scoring, resumable)

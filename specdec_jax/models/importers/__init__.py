@@ -1,1 +1,0 @@
-"""Reads checkpoints: their files, their generation config, and each family's weights."""
