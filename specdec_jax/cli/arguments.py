@@ -144,7 +144,9 @@ class RowJob(HostOptions, ModelAndInput):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class ModelDrafterAndInput(ModelAndInput):
+class Decoding(DecodeOptions, ModelAndInput):
+    """The flags of a command that decodes an input."""
+
     drafter: str = "auto"
     """auto, none, copy, pkg.module:name, or the name, folder or hub id of a drafter or model."""
 
@@ -156,8 +158,3 @@ class ModelDrafterAndInput(ModelAndInput):
 
     def load(self) -> "SpecDec":
         return self.load_with(self.drafter)
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Decoding(DecodeOptions, ModelDrafterAndInput):
-    """The flags of a command that decodes an input."""

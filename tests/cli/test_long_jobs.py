@@ -116,10 +116,10 @@ def test_redirection_and_a_bad_pipe_lose_no_file(t5_folder, tmp_path):
 def test_a_full_disk_keeps_whole_rows(job, unbroken, tmp_path, monkeypatch):
     monkeypatch.setenv("JAX_ENABLE_COMPILATION_CACHE", "0")
     with started(*job, "--output", tmp_path / "out") as process:
-        resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (5000, 5000))
+        resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (20_000, 20_000))
         ((status, _, err),) = ended(process)
     assert (status, "--resume goes on" in err, "Traceback" in err) == (2, True, False)
-    assert (tmp_path / "out").read_bytes() == unbroken[: unbroken.rindex(b"\n", 0, 5000) + 1]
+    assert (tmp_path / "out").read_bytes() == unbroken[: unbroken.rindex(b"\n", 0, 20_000) + 1]
 
 
 def test_a_closed_pipe_ends_quietly(job):

@@ -149,7 +149,7 @@ def test_the_choice_of_drafts_outlasts_a_cut_until_another_replaces_it():
         lambda text: json.dumps({"format_version": 1, "settings": None, "checksum": None}),
         lambda text: json.dumps({"format_version": 1, "settings": {"a": 1}, "checksum": "x"}),
         lambda text: text.replace('{"format":', 'null,"x":{"format":'),
-        lambda text: text.replace('"format_version":2', '"format_version":[]'),
+        lambda text: text.replace('"format_version":3', '"format_version":[]'),
         lambda text: text.replace("\n[", '\n["a",', 1),
         lambda text: text + "not JSON\n",
         lambda text: text[:30],
