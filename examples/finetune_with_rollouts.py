@@ -1,7 +1,8 @@
 """Fine-tunes t5-small with Optax, and samples speculatively inside the jitted training step.
 
 The loss is cross-entropy on the references, plus REINFORCE on the model's own samples. A sample's
-reward is the share of its tokens that are in the reference.
+reward is the share of its tokens that are in the reference. The result is saved as a checkpoint,
+which transformers loads too.
 """
 
 import jax
@@ -56,6 +57,7 @@ for key in jax.random.split(jax.random.key(0), 8):
     tokens_per_step = sample.lengths.sum() / sample.steps.sum()
     print(f"reward {reward(sample).mean():.2f}, {tokens_per_step:.2f} tokens per step")
 
-tuned = model.replace(verifier=verifier)
+folder = model.replace(verifier=verifier).save_pretrained("t5-small-tuned")
+tuned = SpecDec.from_pretrained(folder)
 for name, each in {"before": model, "after": tuned}.items():
     print(f"{name}:", [result.text for result in each.generate(list(PAIRS), prefix=PREFIX)])

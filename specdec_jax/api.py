@@ -13,12 +13,14 @@ from jax.sharding import Mesh
 
 from specdec_jax.checkpoints.implied_options import with_implied_options
 from specdec_jax.checkpoints.model import LoadedModel
+from specdec_jax.checkpoints.saving import save_model
 from specdec_jax.drafters.protocol import Drafter
 from specdec_jax.engine.batching import Sources, pad_sources
 from specdec_jax.engine.costs import MeasuredCosts
 from specdec_jax.engine.device import device_name
 from specdec_jax.errors import require
 from specdec_jax.files.examples import Example
+from specdec_jax.files.paths import Path
 from specdec_jax.files.python_inputs import (
     examples_of,
     is_lazy,
@@ -235,6 +237,14 @@ class SpecDec:
             drafters = find_drafter(drafter, loading.hub)(model)
             loading = dataclasses.replace(loading, drafter=drafter)
         return SpecDec(model, drafters, self._acceptance, loading)
+
+    def save_pretrained(self, folder: str | os.PathLike[str]) -> Path:
+        """Writes a checkpoint that `from_pretrained` and transformers load, and returns its folder.
+
+        It holds the verifier's weights in float32, the tokenizer and the generation config, but no
+        drafter. It replaces any checkpoint in the folder. With several hosts, all must call this.
+        """
+        return save_model(self._model, folder)
 
     @takes_options(_DECODE_OPTIONS)
     def generate(

@@ -2,6 +2,7 @@
 
 import functools
 import re
+from collections.abc import Container
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from specdec_jax.files.encoding import read_json
 from specdec_jax.files.paths import Path, absolute
 from specdec_jax.options.decoding import HubOptions
 
-_FILES = ("model.safetensors", "pytorch_model.bin")
+WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 # No model reads these tensors. They are copies of a tied table, or leftovers from conversions.
 _SPARE = re.compile(
     r"(model\.)?shared\.weight|.*\.(version|embed_positions\.(weights|_float_tensor))"
@@ -30,12 +31,20 @@ _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json")
 
 
 class Checkpoint:
-    """Reads the configs at once, and each tensor only when it is asked for."""
+    """Reads the configs at once, and each tensor only when it is asked for.
+
+    It notes how the tensors are laid out, so that a model can be saved in the same form even after
+    these files have been replaced or deleted.
+    """
 
     def __init__(self, name: str, hub: HubOptions | None = None, subfolder: str = ""):
         self._repository = self.base = Repository(name, hub, subfolder)
         self.name = self._repository.name
         self._read: set[str] = set()  # The names of the tensors that have been used.
+        self.shapes: dict[str, tuple[int, ...]] = {}  # The shape of each tensor as it was returned.
+        self.skipped_rows: dict[str, np.ndarray] = {}
+        self.copies: dict[str, str] = {}  # Each of these tensors is tied to the one that it names.
+        self._differences: dict[tuple[str, str], bool] = {}
         own_config, adapter = (
             self._repository.find("config.json"),
             self._repository.find(lora.CONFIG),
@@ -62,7 +71,7 @@ class Checkpoint:
         only if it names that folder. On the hub, like transformers, we take the base that it names.
         """
         repository, named = self._repository, adapter.get("base_model_name_or_path")
-        weights = (f"{file}{index}" for file in _FILES for index in ("", ".index.json"))
+        weights = (f"{file}{index}" for file in WEIGHT_FILES for index in ("", ".index.json"))
         if (
             repository.is_folder
             and repository.find("config.json")
@@ -94,6 +103,11 @@ class Checkpoint:
         return base
 
     @property
+    def folder(self) -> Path | None:
+        """Its absolute path, unless it is from the hub."""
+        return self._repository.absolute_folder
+
+    @property
     def commit(self) -> str | None:
         return self._repository.commit
 
@@ -104,6 +118,7 @@ class Checkpoint:
         )
         return self._repository if has_tokenizer else self.base
 
+    @functools.cached_property
     def generation_config(self) -> dict[str, Any] | None:
         path = self._repository.find("generation_config.json") or self.base.find(
             "generation_config.json"
@@ -112,14 +127,15 @@ class Checkpoint:
 
     @functools.cached_property
     def tensors(self) -> Tensors:
-        base = read_tensors(self.base, _FILES)
+        base = read_tensors(self.base, WEIGHT_FILES)
         if self.adapter is None:
             return base
         return lora.merged(
             self.name, self.adapter, base, read_tensors(self._repository, lora.FILES)
         )
 
-    def tensor(self, name: str) -> np.ndarray:
+    def tensor(self, name: str, skip: int = 0) -> np.ndarray:
+        """Returns a tensor without its first `skip` rows."""
         require(name in self.tensors, f"{self.name} has no weights named {name}")
         self._read.add(name)
         value = self.tensors[name]()
@@ -129,7 +145,30 @@ class Checkpoint:
         # An infinite bias is a way to ban a token.
         sound = ~np.isnan(value) if name.endswith("bias") else np.isfinite(value)
         require(sound.all(), f"{self.name} is damaged: {name} holds NaN or infinity")
+        if skip:
+            self.skipped_rows[name], value = value[:skip].copy(), value[skip:]
+        self.shapes[name] = value.shape
         return value
+
+    def tensor_or(self, name: str, default: np.ndarray) -> np.ndarray:
+        """Returns a tensor that a checkpoint may leave out while it has its default value."""
+        return self.tensor(name) if name in self.tensors else default
+
+    def other_tensors(self, known: Container[str]) -> dict[str, np.ndarray]:
+        """Reads the tensors that are not `known`, such as an image encoder's, unchanged."""
+        names = [name for name in self.tensors if not (name in known or _SPARE.fullmatch(name))]
+        if not names:
+            return {}
+        try:
+            # A folder's files may have changed, as when a model is saved over its own shards.
+            now = Checkpoint(str(self.folder), self._repository.hub) if self.folder else self
+            require(now.tensors.keys() >= set(names), "it holds them no longer")
+            return {name: now.tensors[name]() for name in names}
+        except SpecDecError as error:
+            raise SpecDecError(
+                f"{len(names)} tensors that were not loaded ({_listed(names)}) must be copied from "
+                f"{self.name}, which failed: {error}. Put that checkpoint back, and save again"
+            ) from error
 
     def leave_unread(self, *prefixes: str) -> None:
         """Marks the tensors with these prefixes as not needed, such as an image encoder's."""
@@ -170,12 +209,26 @@ class Checkpoint:
             "head": "lm_head.weight",
         }
         shared = self.first(f"{root}shared.weight", *separate.values())
-        return {table: self.first(name, shared) for table, name in separate.items()}
+        tables = {table: self.first(name, shared) for table, name in separate.items()}
+        if shared not in tables.values():
+            self.tie(shared, tables["embedding"])
+        return tables
+
+    def tie(self, name: str, other: str) -> None:
+        """Notes that the model uses `other` in the place of `name`, if that is stored."""
+        if name != other and name in self.tensors:
+            self._read.add(name)
+            self.copies[name] = other
 
     def differ(self, name: str, other: str) -> bool:
-        """Returns whether two stored tensors have different values."""
-        self._read |= {name, other}
-        return name != other and not np.array_equal(self.tensor(name), self.tensor(other))
+        """Returns whether two stored tensors have different values, and ties them if not."""
+        if (name, other) not in self._differences:
+            self._read |= {name, other}
+            same = name == other or np.array_equal(self.tensor(name), self.tensor(other))
+            self._differences[name, other] = not same
+            if same:
+                self.tie(name, other)
+        return self._differences[name, other]
 
     def by_head(self, names: list[str], heads: int) -> np.ndarray:
         """Fuses projections, or their biases, in the order `[heads, parts, head_dim]`."""

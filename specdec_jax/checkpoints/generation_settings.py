@@ -19,7 +19,7 @@ from specdec_jax.options.unsupported_settings import UNSUPPORTED, unsupported_in
 
 def stored_settings(checkpoint: Checkpoint) -> dict[str, Any]:
     """Returns generation_config.json or, like transformers, the same settings of config.json."""
-    settings = checkpoint.generation_config()
+    settings = checkpoint.generation_config
     stored = settings or checkpoint.config
     if not settings:
         names = {field.name for field in dataclasses.fields(GenerationConfig)}

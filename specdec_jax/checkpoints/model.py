@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 
 from specdec_jax.checkpoints.checkpoint import Checkpoint
+from specdec_jax.checkpoints.folder import files_of
 from specdec_jax.checkpoints.importers.families import Identity, build_model
 from specdec_jax.checkpoints.spec import ModelSpec
 from specdec_jax.checkpoints.weights import identity_of, require_finite
@@ -70,6 +71,8 @@ class LoadedModel(ModelSpec):
     checkpoint: Checkpoint | None = None  # This is None for a model that was made from parts.
     # The checksums of the checkpoint's weights. It is None once other weights have replaced those.
     stored_identity: Identity | None = None
+    # These are read on loading, since the checkpoint may be gone by the time the model is saved.
+    tokenizer_files: dict[str, bytes] = dataclasses.field(default_factory=dict, repr=False)
 
     @classmethod
     def load(
@@ -101,6 +104,7 @@ class LoadedModel(ModelSpec):
             loaded_as=options,
             checkpoint=checkpoint,
             stored_identity=identity,
+            tokenizer_files=files_of(spec.tokenizer),
         )
 
     @classmethod

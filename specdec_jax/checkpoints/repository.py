@@ -8,7 +8,7 @@ import huggingface_hub
 from huggingface_hub import errors
 
 from specdec_jax.errors import SpecDecError, first_line, require
-from specdec_jax.files.paths import Path, is_remote, matching, path_of
+from specdec_jax.files.paths import Path, absolute, is_remote, matching, path_of
 from specdec_jax.options.decoding import HubOptions
 
 _LOG_IN = "to log in, run `hf auth login` or set HF_TOKEN"
@@ -22,6 +22,8 @@ class Repository:
         self.hub, self._subfolder = hub or HubOptions(), PurePosixPath(subfolder)
         self.name = f"{name}/{subfolder}" if subfolder else name
         self._folder = Path(name) / subfolder if path_of(name).is_dir() else None
+        # This stays right if the working directory changes.
+        self.absolute_folder = absolute(self._folder) if self._folder else None
         require(self._folder or not is_remote(Path(name)), f"{name} is not a folder")
         self.id, _, revision = (name, "", "") if self._folder else name.partition("@")
         self.revision = revision or None

@@ -50,8 +50,9 @@ class ConfigOnly(Checkpoint):
     def commit(self) -> str | None:
         return None if self.is_shape else super().commit
 
+    @property
     def generation_config(self) -> dict[str, Any] | None:
-        return None if self.is_shape else super().generation_config()
+        return None if self.is_shape else super().generation_config
 
     def differ(self, name: str, other: str) -> bool:
         tied = self.config.get("tie_word_embeddings", True)

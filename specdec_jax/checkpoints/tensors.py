@@ -14,7 +14,7 @@ from specdec_jax.checkpoints.repository import Repository
 from specdec_jax.checkpoints.torch_file import TorchFile
 from specdec_jax.errors import explained
 from specdec_jax.files.encoding import read_json
-from specdec_jax.files.paths import local_copy
+from specdec_jax.files.paths import Path, local_copy
 
 # Each tensor is read when its function is called, so a host never holds the whole model.
 Tensors = dict[str, Callable[[], np.ndarray]]
@@ -26,11 +26,14 @@ def read_tensors(repository: Repository, filenames: Sequence[str]) -> Tensors:
         if single := repository.find(filename):
             return _in_file(local_copy(single), filename)
         if index := repository.find(f"{filename}.index.json"):
-            with explained(f"{index} is not an index of shards"):
-                shards = sorted(set(read_json(index)["weight_map"].values()))
-            parts = (_in_file(local_copy(repository.file(name)), name) for name in shards)
+            parts = (_in_file(local_copy(repository.file(name)), name) for name in shards_in(index))
             return {name: read for part in parts for name, read in part.items()}
     raise repository.lacks(" or ".join(filenames))
+
+
+def shards_in(index: Path) -> list[str]:
+    with explained(f"{index} is not an index of shards"):
+        return sorted(set(read_json(index)["weight_map"].values()))
 
 
 def _in_file(path: pathlib.Path, filename: str) -> Tensors:

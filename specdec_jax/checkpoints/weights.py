@@ -28,7 +28,7 @@ def plain_weights(model: EncoderDecoder) -> dict[str, np.ndarray]:
         *path, leaf = name.split(".")
         owner: Any = functools.reduce(_member, path, model)
         if not hasattr(owner, "rows") or leaf == "bias":
-            weights[name] = to_host(array).astype(np.float32)
+            weights[name] = np.asarray(to_host(array), np.float32)
         elif leaf == "weight":
             weights[name] = to_host(owner.rows(jnp.arange(owner.columns)))
     return weights

@@ -104,15 +104,14 @@ def convert(style: Style, checkpoint: Checkpoint) -> tuple[ModelConfig, Fetch]:
             case [stack, "norm" | "first_norm", kind]:
                 return checkpoint.tensor(f"{root}{stack}.layernorm_embedding.{kind}")
             case [stack, "positions"] if learned:
-                table = checkpoint.tensor(f"{root}{stack}.embed_positions.weight")
-                return table[_POSITION_OFFSET:]
+                stored = f"{root}{stack}.embed_positions.weight"
+                return checkpoint.tensor(stored, skip=_POSITION_OFFSET)
             case [_, "positions"] if style.positions == "fairseq":
                 places = np.arange(shape[0]) + _POSITION_OFFSET
                 return sinusoids(places, np.geomspace(1, 1e-4, width // 2))
             case [stack, "positions"]:  # transformers reads standard ones if they are stored.
                 stored = f"{root}{stack}.embed_positions.weight"
-                present = stored in checkpoint.tensors
-                return checkpoint.tensor(stored) if present else standard_positions(*shape)
+                return checkpoint.tensor_or(stored, standard_positions(*shape))
             case ["head_bias"]:
                 return checkpoint.tensor("final_logits_bias")[0]
         return checkpoint.tensor(tables[name.removesuffix(".weight")])

@@ -64,14 +64,23 @@ class _StoredWeights:
         return self.fetch(name, shape, fill)
 
 
+def is_supported(config: dict[str, Any]) -> bool:
+    """Returns whether this config.json is that of a model which we can load."""
+    return _named_family(config) in _FAMILIES
+
+
 def family_of(checkpoint: Checkpoint) -> str:
-    family = str(checkpoint.config.get("model_type") or _family_by_class(checkpoint.config))
+    family = _named_family(checkpoint.config)
     require(
         family in _FAMILIES,
         f"{checkpoint.name} is of the model family {family!r}; "
         f"the supported families are {', '.join(_FAMILIES)}",
     )
     return family
+
+
+def _named_family(config: dict[str, Any]) -> str:
+    return str(config.get("model_type") or _family_by_class(config))
 
 
 def _family_by_class(config: dict[str, Any]) -> str:

@@ -71,6 +71,8 @@ def convert(version: int, checkpoint: Checkpoint) -> tuple[ModelConfig, Fetch]:
     table = checkpoint.first(table, _HEAD if version == 1 else source_table)
     tables = {"source_embedding": source_table, "embedding": table}
     tables["head"] = checkpoint.first(_HEAD, table)
+    image_end = f"{roots['encoder']}.embed_tokens.eoi_embedding"
+    checkpoint.tie(f"{roots['decoder']}.embed_tokens.eoi_embedding", image_end)
     config = ModelConfig(
         vocab_size=decoder["vocab_size"],
         encoder=_stack(checkpoint.name, encoder, version),
@@ -103,7 +105,7 @@ def convert(version: int, checkpoint: Checkpoint) -> tuple[ModelConfig, Fetch]:
             case [stack, "norm", _]:
                 return checkpoint.tensor(f"{roots[stack]}.norm.weight")
             case ["image_end"]:
-                return checkpoint.tensor(f"{roots['encoder']}.embed_tokens.eoi_embedding")
+                return checkpoint.tensor(image_end)
         return checkpoint.tensor(tables[name.removesuffix(".weight")])
 
     return config, fetch

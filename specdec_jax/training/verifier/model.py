@@ -10,9 +10,11 @@ from jax import Array
 
 from specdec_jax.checkpoints import export
 from specdec_jax.checkpoints.checkpoint import Checkpoint
+from specdec_jax.checkpoints.folder import files_of, write_checkpoint
 from specdec_jax.checkpoints.importers import own
 from specdec_jax.checkpoints.importers.families import family_of
 from specdec_jax.checkpoints.spec import ModelSpec
+from specdec_jax.checkpoints.weights import plain_weights
 from specdec_jax.engine import hosts
 from specdec_jax.files.encoding import read_json
 from specdec_jax.kernels.protocol import Span
@@ -139,16 +141,15 @@ class BestVerifier:
         fit = Fit(float(total / tokens))
         if hosts.maximum(fit.loss <= self.best):
             self.best, tokenizer = fit.loss, self._spec.tokenizer
-            weights, config = own.export_weights(model), own.description(model.config, tokenizer)
+            weights, config = plain_weights(model), own.description(model.config, tokenizer)
 
             def save() -> None:
                 original = self._original
                 described = export.model_config_of(original) if original else config
                 tensors = export.tensors_of(weights, original) if original else weights
                 described |= {"prefix": self._prefix or None, "held_out_loss": fit.loss}
-                own.save_model(
-                    self._folder, described, tensors, tokenizer, self._languages, self._generation
-                )
+                files = files_of(tokenizer, self._languages)
+                write_checkpoint(self._folder, tensors, described, self._generation, files)
 
             hosts.once(save)
         return fit
