@@ -8,7 +8,7 @@ from test_newer_families import GEMMA, gemma_tokenizer, write_gemma, write_sente
 
 from specdec_jax import SpecDec
 
-pytestmark = [pytest.mark.reference, pytest.mark.filterwarnings("ignore:.*sacremoses")]
+pytestmark = [pytest.mark.reference, pytest.mark.filterwarnings("ignore:.*(sacremoses|at the cap)")]
 
 T5 = {"d_model": 24, "d_kv": 8, "d_ff": 40, "num_heads": 3, "num_layers": 2}
 FAMILIES = ["t5", "mt5", "umt5", "t5gemma", "t5gemma2", "bart", "marian", "mbart", "m2m_100"]
@@ -51,7 +51,7 @@ def trained(model, keep="nothing"):
     return model.replace(verifier=jax.tree.map_with_path(changed, model.verifier))
 
 
-def assert_transformers_agrees(model, folder):
+def assert_transformers_agrees(model, folder, **options):
     import transformers
 
     model.save_pretrained(folder)
@@ -60,9 +60,10 @@ def assert_transformers_agrees(model, folder):
         folder, attn_implementation="eager", output_loading_info=True
     )
     assert not any(report.values()), report
-    for text, result in zip(TEXTS[:3], model.generate(TEXTS[:3], logprobs=True), strict=True):
+    results = model.generate(TEXTS[:3], logprobs=True, **options)
+    for text, result in zip(TEXTS[:3], results, strict=True):
         row = tokenizer(text, return_tensors="pt")
-        ids = theirs.generate(**row)
+        ids = theirs.generate(**row, **options)
         assert result.ids == ids[0, 1:].tolist()
         logits = theirs(**row, decoder_input_ids=ids[:, :-1]).logits.detach().log_softmax(-1)
         expected = logits.gather(2, ids[:, 1:, None]).ravel()
@@ -102,4 +103,5 @@ def test_a_merged_adapter_from_the_cpu_kernels(tmp_path):
 
 
 def test_t5_small_from_the_hub(tmp_path):
-    assert_transformers_agrees(SpecDec.from_pretrained("google-t5/t5-small", "none"), tmp_path)
+    model = SpecDec.from_pretrained("google-t5/t5-small", "none")
+    assert_transformers_agrees(model, tmp_path, max_new_tokens=12)

@@ -18,7 +18,7 @@ from specdec_jax.models.config import (
     standard_positions,
 )
 
-_POSITION_OFFSET = 2  # Learned and fairseq positions skip this many rows of their table.
+_POSITION_OFFSET = 2  # Learned positions skip this many rows of their table.
 _SUBLAYERS = {
     "attention": "self_attn",
     "attention_norm": "self_attn_layer_norm",
@@ -107,7 +107,8 @@ def convert(style: Style, checkpoint: Checkpoint) -> tuple[ModelConfig, Fetch]:
                 stored = f"{root}{stack}.embed_positions.weight"
                 return checkpoint.tensor(stored, skip=_POSITION_OFFSET)
             case [_, "positions"] if style.positions == "fairseq":
-                places = np.arange(shape[0]) + _POSITION_OFFSET
+                # fairseq numbers the positions from the id after that of the padding token.
+                places = np.arange(shape[0]) + hf.get("pad_token_id", 1) + 1
                 return sinusoids(places, np.geomspace(1, 1e-4, width // 2))
             case [stack, "positions"]:  # transformers reads standard ones if they are stored.
                 stored = f"{root}{stack}.embed_positions.weight"
