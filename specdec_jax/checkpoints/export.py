@@ -46,13 +46,21 @@ def tensors_of(weights: dict[str, np.ndarray], original: Checkpoint) -> dict[str
 
     The result also has the original's tensors that are no part of our model.
     """
-    indexed, tensors = _IndexCheckpoint(original), {}
+    indexed = _IndexCheckpoint(original)
+    tensors: dict[str, np.ndarray] = {}
     _, fetch = import_model(indexed)
     for name, value in weights.items():
         indexed.asked, indexed.optional = {}, None
         fetched = fetch(name, value.shape, "normal")
         if indexed.asked:
-            tensors |= _split(value, fetched, indexed.asked)
+            for stored, tensor in _split(value, fetched, indexed.asked).items():
+                require(
+                    stored not in tensors or np.array_equal(tensors[stored], tensor),
+                    f"{original.name} has one tensor, {stored}, for the verifier's {name} and "
+                    "another of its arrays, and those now differ; keep these weights with Orbax "
+                    "(docs/weights.md)",
+                )
+                tensors[stored] = tensor
         # The weight was computed and not stored, as sinusoids are. Training may have changed it.
         elif not np.allclose(value, fetched, rtol=0, atol=_SINE_ROUNDING):
             require(

@@ -127,6 +127,23 @@ def test_each_copy_of_a_table_follows_the_one_that_it_is_tied_to(tmp_path):
     assert np.array_equal(head, table) and not np.array_equal(head, source)
 
 
+def test_marian_with_two_vocabularies_needs_a_table_for_each(tmp_path):
+    folder = recorded("marian", tmp_path)
+    edit(folder / "config.json", share_encoder_decoder_embeddings=False, decoder_vocab_size=16)
+    with pytest.raises(SpecDecError, match=r"one tensor, model\.shared\.weight, .* Orbax"):
+        trained(load(folder)).save_pretrained(folder)
+
+    weights = load_file(folder / "model.safetensors")
+    table = weights.pop("model.shared.weight")
+    weights["model.encoder.embed_tokens.weight"] = table
+    weights["model.decoder.embed_tokens.weight"] = table[:12]
+    weights["final_logits_bias"] = weights["final_logits_bias"][:, :12]
+    save_file(weights, folder / "model.safetensors")
+    edit(folder / "config.json", decoder_vocab_size=12)
+    model = trained(load(folder))
+    assert_holds(model.save_pretrained(folder), model)
+
+
 def test_changed_sinusoids_that_the_family_computes_are_refused(tmp_path):
     with pytest.raises(SpecDecError, match=r"coder\.positions has changed.*m2m_100.*Orbax"):
         trained(load(recorded("m2m_100", tmp_path))).save_pretrained(tmp_path / "out")
