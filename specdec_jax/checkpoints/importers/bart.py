@@ -18,7 +18,7 @@ from specdec_jax.models.config import (
     standard_positions,
 )
 
-_POSITION_OFFSET = 2  # Learned and fairseq positions skip this many rows of their table.
+_POSITION_OFFSET = 2  # Learned positions skip this many rows of their table.
 _SUBLAYERS = {
     "attention": "self_attn",
     "attention_norm": "self_attn_layer_norm",
@@ -104,15 +104,15 @@ def convert(style: Style, checkpoint: Checkpoint) -> tuple[ModelConfig, Fetch]:
             case [stack, "norm" | "first_norm", kind]:
                 return checkpoint.tensor(f"{root}{stack}.layernorm_embedding.{kind}")
             case [stack, "positions"] if learned:
-                table = checkpoint.tensor(f"{root}{stack}.embed_positions.weight")
-                return table[_POSITION_OFFSET:]
+                stored = f"{root}{stack}.embed_positions.weight"
+                return checkpoint.tensor(stored, skip=_POSITION_OFFSET)
             case [_, "positions"] if style.positions == "fairseq":
-                places = np.arange(shape[0]) + _POSITION_OFFSET
+                # fairseq numbers the positions from the id after that of the padding token.
+                places = np.arange(shape[0]) + hf.get("pad_token_id", 1) + 1
                 return sinusoids(places, np.geomspace(1, 1e-4, width // 2))
             case [stack, "positions"]:  # transformers reads standard ones if they are stored.
                 stored = f"{root}{stack}.embed_positions.weight"
-                present = stored in checkpoint.tensors
-                return checkpoint.tensor(stored) if present else standard_positions(*shape)
+                return checkpoint.tensor_or(stored, standard_positions(*shape))
             case ["head_bias"]:
                 return checkpoint.tensor("final_logits_bias")[0]
         return checkpoint.tensor(tables[name.removesuffix(".weight")])
