@@ -1,6 +1,7 @@
-"""Uses a plain Flax encoder-decoder as the verifier, first with no KV cache and then with one.
+"""Uses a plain Flax encoder-decoder, with a KV cache of its own, as the verifier.
 
-The model learns for a few seconds to copy its source, so the `copy` drafter saves many steps.
+The model learns a toy translation in a few seconds: each word becomes another word, and every third
+word gets an ending. No output token is in the source, so the `copy` drafter saves next to nothing.
 """
 
 from typing import Any
@@ -9,94 +10,155 @@ import flax.linen as nn
 import flax.struct
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import Array
 
 from specdec_jax import functional as F
 
-START, END, VOCAB, POSITIONS, WIDTH, HEADS = 0, 1, 40, 32, 32, 2
+START, END, WORDS, ENDINGS = 0, 1, 20, 4
+VOCAB = 2 + 2 * WORDS + ENDINGS  # The source's words, the target's words, and the endings.
+LONGEST_SOURCE, MAX_NEW_TOKENS = 16, 24
+WIDTH, HEADS = 32, 2
+
+
+class Attention(nn.Module):
+    """Keys and values are projected apart from the attention itself, so that they can be cached."""
+
+    def setup(self) -> None:
+        self.query = nn.DenseGeneral((HEADS, WIDTH // HEADS))
+        self.key_value = nn.DenseGeneral((2, HEADS, WIDTH // HEADS))
+        self.out = nn.DenseGeneral(WIDTH, axis=(-2, -1))
+
+    def project(self, x: Array) -> Array:
+        """Returns the keys and values `[B, T, 2, heads, size]` of `x[B, T, width]`."""
+        return self.key_value(x)
+
+    def __call__(self, x: Array, kv: Array, mask: Array) -> Array:
+        """Attends from `x[B, T, width]` to the slots of `kv` that `mask[B, T, slots]` marks."""
+        keys, values = kv[:, :, 0], kv[:, :, 1]
+        return self.out(nn.dot_product_attention(self.query(x), keys, values, mask=mask[:, None]))
+
+
+@flax.struct.dataclass
+class Cache:
+    """It has no index of its own, because the loop says where each block stands."""
+
+    own: Array  # [B, slots, 2, heads, size]: the keys and values of the output so far
+    cross: Array  # [B, S, 2, heads, size]: those of the source, which are computed once
+    source_mask: Array  # [B, 1, S]
+
+
+def padding_mask(lengths: Array, size: int) -> Array:
+    return jnp.arange(size) < lengths[:, None, None]
 
 
 class Model(nn.Module):
     """It has one encoder layer and one decoder layer, each of attention alone."""
 
     def setup(self) -> None:
-        self.embed, self.place = nn.Embed(VOCAB, WIDTH), nn.Embed(POSITIONS, WIDTH)
-        self.encoder, self.own, self.cross = (nn.MultiHeadAttention(HEADS) for _ in range(3))
+        self.embed, self.place = nn.Embed(VOCAB, WIDTH), nn.Embed(MAX_NEW_TOKENS, WIDTH)
+        self.encoder, self.own, self.cross = Attention(), Attention(), Attention()
         self.norm, self.head = nn.LayerNorm(), nn.Dense(VOCAB)
 
     def inputs(self, tokens: Array, positions: Array) -> Array:
         # Drafts may lie past the cap on new tokens, and so past the table of positions.
-        return self.embed(tokens) + self.place(positions.clip(max=POSITIONS - 1))
+        return self.embed(tokens) + self.place(positions.clip(max=MAX_NEW_TOKENS - 1))
 
-    def encode(self, source: F.Source) -> tuple[Array, Array]:
-        positions = jnp.arange(source.ids.shape[1])
-        x, mask = (
-            self.inputs(source.ids, positions),
-            positions < source.lengths[:, None, None, None],
-        )
-        return x + self.encoder(x, mask=mask), mask
+    def encode(self, source: F.Source) -> Array:
+        size = source.ids.shape[1]
+        x = self.inputs(source.ids, jnp.arange(size))
+        return x + self.encoder(x, self.encoder.project(x), padding_mask(source.lengths, size))
 
-    def decode(self, x: Array, positions: Array, seen: Array, memory: tuple[Array, Array]) -> Array:
-        """Returns logits for `x[B, T]` at `positions[B, T]`. `seen` has every position's input."""
-        x += self.own(x, seen, mask=jnp.arange(seen.shape[1]) <= positions[:, None, :, None])
-        x += self.cross(x, memory[0], mask=memory[1])
-        return self.head(self.norm(x))
+    def new_cache(self, memory: Array, source_lengths: Array, slots: int) -> Cache:
+        cross = self.cross.project(memory)
+        own = jnp.zeros((len(memory), slots, *cross.shape[2:]))
+        return Cache(own, cross, padding_mask(source_lengths, memory.shape[1]))
+
+    def decode(self, cache: Cache, tokens: Array, positions: Array) -> tuple[Array, Cache]:
+        """Returns the logits after `tokens[B, T]`, which stand at `positions[B, T]`."""
+        x = self.inputs(tokens, positions)
+        # Writing at the positions replaces any rejected drafts, and the mask hides the later ones.
+        own = cache.own.at[jnp.arange(len(x))[:, None], positions].set(self.own.project(x))
+        x += self.own(x, own, jnp.arange(own.shape[1]) <= positions[:, :, None])
+        x += self.cross(x, cache.cross, cache.source_mask)
+        return self.head(self.norm(x)), cache.replace(own=own)
 
     def __call__(self, source: F.Source, tokens: Array) -> Array:
-        positions = jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape)
-        x = self.inputs(tokens, positions)
-        return self.decode(x, positions, x, self.encode(source))
+        cache = self.new_cache(self.encode(source), source.lengths, tokens.shape[1])
+        return self.decode(cache, tokens, jnp.indices(tokens.shape)[1])[0]
 
 
 @flax.struct.dataclass
-class CachedVerifier:
-    """The three methods of `F.Verifier`. Its cache keeps the inputs of earlier positions."""
+class Verifier:
+    """A pytree with `vocab_size` and three methods is all that the loop needs."""
 
     params: Any
     vocab_size = VOCAB
 
-    def encode(self, source: F.Source) -> Any:
+    def encode(self, source: F.Source) -> Array:
         return Model().apply(self.params, source, method="encode")
 
-    def new_cache(self, memory: Any, source_lengths: Array, slots: int) -> Any:
-        return memory, jnp.zeros((len(source_lengths), slots, WIDTH))
+    def new_cache(self, memory: Array, source_lengths: Array, slots: int) -> Cache:
+        return Model().apply(self.params, memory, source_lengths, slots, method="new_cache")
 
-    def decode(self, cache: Any, tokens: Array, span: F.Span) -> tuple[Any, Any]:
-        (memory, seen), positions = cache, span.positions(tokens.shape[1])
-        x = Model().apply(self.params, tokens, positions, method="inputs")
-        seen = seen.at[jnp.arange(len(seen))[:, None], positions].set(x)
-        return Model().apply(self.params, x, positions, seen, memory, method="decode"), (
-            memory,
-            seen,
-        )
+    def decode(self, cache: Cache, tokens: Array, span: F.Span) -> tuple[Array, Cache]:
+        positions = span.positions(tokens.shape[1])
+        return Model().apply(self.params, cache, tokens, positions, method="decode")
 
 
-def random_source(key: Array, batch: int) -> F.Source:
-    ids = jax.random.randint(key, (batch, 12), 2, VOCAB).at[:, -1].set(END)
-    return F.Source(ids, jnp.full(batch, 12))
+def random_sentences(random: np.random.Generator, count: int) -> list[list[int]]:
+    lengths = random.integers(6, LONGEST_SOURCE, count)
+    return [[*random.integers(2, 2 + WORDS, length).tolist(), END] for length in lengths]
 
 
-policy = F.policy(start_token=START, end_tokens=END, max_new_tokens=16, block_size=5)
+def translation(sentence: list[int]) -> list[int]:
+    output = []
+    for index, word in enumerate(sentence[:-1]):
+        output.append(word + WORDS)
+        if index % 3 == 2:
+            output.append(2 + 2 * WORDS + word % ENDINGS)
+    return [*output, END]
+
+
+def padded(rows: list[list[int]], size: int) -> F.Source:
+    ids = np.array([row + [0] * (size - len(row)) for row in rows])
+    return F.Source(ids, np.array([len(row) for row in rows]))
+
+
+def random_pairs(random: np.random.Generator, count: int) -> tuple[F.Source, F.Source]:
+    sentences = random_sentences(random, count)
+    translations = [translation(sentence) for sentence in sentences]
+    return padded(sentences, LONGEST_SOURCE), padded(translations, MAX_NEW_TOKENS)
+
+
+policy = F.policy(start_token=START, end_tokens=END, max_new_tokens=MAX_NEW_TOKENS, block_size=5)
 optimizer = optax.adam(1e-2)
 
 
 @jax.jit
-def train_step(verifier: F.Verifier, moments: optax.OptState, key: Array) -> tuple[Any, Any]:
-    text = random_source(key, 32)
-    gradients = jax.grad(lambda verifier: -F.score(verifier, text, text, policy).mean())(verifier)
-    updates, moments = optimizer.update(gradients, moments)
+def train_step(
+    verifier: Verifier, moments: optax.OptState, source: F.Source, target: F.Source
+) -> tuple[Verifier, optax.OptState]:
+    def loss(verifier: Verifier) -> Array:
+        return -F.score(verifier, source, target, policy).mean()
+
+    updates, moments = optimizer.update(jax.grad(loss)(verifier), moments)
     return optax.apply_updates(verifier, updates), moments
 
 
-source = random_source(jax.random.key(0), 8)
-uncached = F.from_logits(Model().apply, Model().init(jax.random.key(1), source, source.ids), VOCAB)
-moments = optimizer.init(uncached)
-for key in jax.random.split(jax.random.key(2), 200):
-    uncached, moments = train_step(uncached, moments, key)
+random = np.random.default_rng(0)
+source, target = random_pairs(random, 16)
+verifier = Verifier(jax.jit(Model().init)(jax.random.key(0), source, target.ids))
+moments = optimizer.init(verifier)
+for _ in range(300):
+    verifier, moments = train_step(verifier, moments, *random_pairs(random, 32))
 
-greedy = F.generate(uncached, None, source, policy)
-for name, verifier in {"no cache": uncached, "cached": CachedVerifier(uncached.params)}.items():
-    output = F.generate(verifier, F.CopyDrafter(), source, policy)
-    same, gain = (output.ids == greedy.ids).all(), output.lengths.sum() / output.steps.sum()
-    print(f"{name}: same as greedy: {same}, {gain:.2f} tokens per step")
+# A cache that is wrong gives wrong text and no error, so check a new verifier once.
+F.check_verifier(verifier, source, policy)
+
+greedy = F.generate(verifier, None, source, policy)
+print(f"greedy: {(greedy.ids == target.ids).all(axis=1).sum()} of 16 translations are right")
+output = F.generate(verifier, F.CopyDrafter(), source, policy)
+same, gain = (output.ids == greedy.ids).all(), output.lengths.sum() / output.steps.sum()
+print(f"copy: same as greedy: {same}, {gain:.2f} tokens per step")

@@ -12,6 +12,7 @@ The names in `__all__` are public, and docs/functional.md describes them.
 from specdec_jax.drafters.copy import CopyDrafter
 from specdec_jax.drafters.protocol import Drafter
 from specdec_jax.functional.block import Block
+from specdec_jax.functional.contract import check_verifier
 from specdec_jax.functional.loop import generate, start, step
 from specdec_jax.functional.policies import Policy, policy
 from specdec_jax.functional.scoring import logits, score
@@ -34,6 +35,7 @@ __all__ = [
     "Verified",
     "Verifier",
     "accept",
+    "check_verifier",
     "draft",
     "from_logits",
     "generate",

@@ -163,5 +163,5 @@ def test_mistakes_are_named(model):
 def test_the_example_of_a_flax_verifier(capsys):
     runpy.run_path(str(Path(__file__).parents[2] / "examples/flax_verifier.py"))
     lines = capsys.readouterr().out.splitlines()
-    assert len(lines) == 2 and all("same as greedy: True" in line for line in lines)
-    assert all(float(line.split(", ")[1].split()[0]) > 2 for line in lines)
+    assert lines[0] == "greedy: 16 of 16 translations are right"
+    assert lines[1:] and all("same as greedy: True" in line for line in lines[1:])
