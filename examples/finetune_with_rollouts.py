@@ -33,8 +33,10 @@ def reward(sample: F.Output) -> jax.Array:
 
 
 def loss(verifier: F.Verifier, sample: F.Output) -> jax.Array:
-    advantage = reward(sample) - reward(sample).mean()
-    of_samples = F.score(verifier, source, F.Source(sample.ids, sample.lengths), policy).sum(axis=1)
+    rewards, target = reward(sample), F.Source(sample.ids, sample.lengths)
+    # The baseline is the other samples' mean reward. With a sample's own, it would be biased.
+    advantage = rewards - (rewards.sum() - rewards) / (len(rewards) - 1)
+    of_samples = F.score(verifier, source, target, policy, as_sampled=True).sum(axis=1)
     of_references = F.score(verifier, source, reference, policy).sum(axis=1)
     return -(of_references + advantage * of_samples).mean()
 

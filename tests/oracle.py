@@ -25,9 +25,11 @@ def logits_after(model, source, tokens):
     return np.array(_all_logits(model, Source(ids, lengths), padded))[len(tokens) - 1]
 
 
-def scores_after(model, source, output, rules, prefix_length=0):
+def scores_after(model, source, output, rules, prefix_length=0, normalize=False, end_if_stuck=True):
     tokens = [rules.start_token, *output]
     scores = logits_after(model, source, tokens)
+    if normalize:
+        scores -= np.logaddexp.reduce(scores)
     for token in set(tokens) if rules.repetition_penalty else ():
         penalty = np.float32(rules.repetition_penalty)
         scores[token] = scores[token] * penalty if scores[token] < 0 else scores[token] / penalty
@@ -55,6 +57,12 @@ def scores_after(model, source, output, rules, prefix_length=0):
     scores[list(rules.suppressed or ())] = -np.inf
     if len(output) == (prefix_length or bool(rules.forced_first)):
         scores[list(rules.suppressed_first or ())] = -np.inf
+    if rules.processor is not None:
+        so_far = jnp.array([*output, *[0] * (rules.max_new_tokens - len(output))])
+        for function in rules.processor.functions:
+            scores = np.array(function(jnp.array(scores), so_far, jnp.int32(len(output))))
+        if end_if_stuck and scores.max() == -np.inf:
+            scores[list(rules.end_tokens)] = 0
     return scores
 
 
@@ -94,3 +102,21 @@ def speculative(model, source, rules, script, k, beta=1, tau=0.0):
             if not passes or finished(output, rules):
                 break
     return output, steps
+
+
+def beams(model, source, rules, size):
+    """The finished outputs of a search with no length penalty, best first."""
+    running, done = [(0.0, [])], []
+    while running:
+        candidates = []
+        for total, output in running:
+            scores = scores_after(model, source, output, rules, normalize=True, end_if_stuck=False)
+            allowed = np.flatnonzero(scores > -np.inf).tolist()
+            candidates += [(total + scores[token], [*output, token]) for token in allowed]
+        candidates.sort(key=lambda each: -each[0])
+        done += [each for each in candidates[:size] if finished(each[1], rules)]
+        done = sorted(done, key=lambda each: -each[0])[:size]
+        running = [each for each in candidates if not finished(each[1], rules)][:size]
+        if len(done) == size and running and running[0][0] <= done[-1][0]:
+            break
+    return [output for _, output in done]

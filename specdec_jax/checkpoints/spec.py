@@ -126,7 +126,7 @@ class ModelSpec:
     def policy(self, options: DecodeOptions, acceptance: AcceptanceRule | None = None) -> Policy:
         config, positions = self.generation_for(options), self.config.max_positions
         require_supported(self.name, config.unsupported, options)
-        policy = policy_of(config, options, positions, acceptance)
+        policy = policy_of(config, options, positions, acceptance, options.given_processor)
         if not options.bad_words:
             return policy
         banned = self.tokenizer.banned(options.bad_words)

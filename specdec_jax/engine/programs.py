@@ -81,8 +81,10 @@ class Programs:
         shard runs the function on its own part. With `donate`, the result may overwrite the first
         of `batched`. Given shapes in the place of arrays, it only compiles, and returns shapes.
         """
+        shared = jax.tree.map(self._on_every_chip, shared)
         leaves, structure = jax.tree.flatten((batched, shared))
-        key = function, self._signature, structure, tuple(map(np.shape, leaves)), *static.items()
+        arrays = tuple((np.shape(leaf), getattr(leaf, "dtype", None)) for leaf in leaves)
+        key = function, self._signature, structure, arrays, *static.items()
         arguments = self.weights, batched[0], batched[1:], shared
         with _KEEPING:
             program = _kept.get(key)
@@ -100,6 +102,12 @@ class Programs:
             return abstract_like(program.out_info, program.output_shardings)
         with _DISPATCHING:
             return program(*arguments)
+
+    def _on_every_chip(self, leaf: Any) -> Any:
+        """A user's array may lie on any device. JAX itself places those of NumPy."""
+        if isinstance(leaf, jax.Array):
+            return jax.device_put(leaf, self._signature.layout.sharding())
+        return leaf
 
 
 def _keep(key: Hashable, program: Any) -> None:

@@ -197,7 +197,7 @@ class Tuner:
         """Returns all that a step's cost depends on. Other weights of one shape cost the same."""
         engine = self._engine
         arrays = [(array.shape, str(array.dtype)) for array in engine.programs.weights]
-        return {
+        setup = {
             "version": __version__,
             "jax": jax.__version__,
             "device": device_name(engine.layout),
@@ -209,6 +209,9 @@ class Tuner:
             "batch_size": self._batch_size * engine.layout.data,
             "source_slots": self._source_slots,
         }
+        if (processor := self._policy.rules.processor) is not None:
+            setup["logits_processor"] = str(processor)
+        return setup
 
     def _path(self) -> Path:
         name = hashlib.sha256(json.dumps(self._setup()).encode()).hexdigest()[:32]

@@ -18,10 +18,11 @@ from jax import Array
 from specdec_jax.drafters.protocol import Progress
 from specdec_jax.functional.block import gather_along
 from specdec_jax.functional.policies import Beam, Policy
-from specdec_jax.functional.rules import Prefixes, among, top_allowed
+from specdec_jax.functional.rules import Prefixes, among, apply_rules, top_allowed
 from specdec_jax.functional.state import Output, zero_past
 from specdec_jax.kernels.limits import Limits
 from specdec_jax.kernels.protocol import Normalization, Span
+from specdec_jax.kernels.ranking import top_k
 from specdec_jax.models.protocol import DecoderOutput, Source, Verifier
 from specdec_jax.models.verifiers import (
     log_probabilities,
@@ -224,10 +225,34 @@ def _candidates(
 
     caps = rules.caps(state.source_lengths)
     prefixes = Prefixes(running.tokens, running.lengths[:, :, None], caps, state.prefix_lengths)
-    scores, tokens = top_allowed(rules, top_under, prefixes, beam.renormalize)
+    if rules.processor is None:
+        scores, tokens = top_allowed(rules, top_under, prefixes, beam.renormalize)
+    else:
+        scores, tokens = top_k(_processed(state, output, prefixes, policy), for_each_beam)
     scores = (running.scores[:, :, None] + scores).reshape(len(scores), -1)
     scores, chosen = jax.lax.top_k(scores, min(count, scores.shape[1]))
     return scores, chosen // for_each_beam, gather_along(tokens.reshape(len(tokens), -1), chosen)
+
+
+def _processed(
+    state: BeamState, output: DecoderOutput, prefixes: Prefixes, policy: Policy
+) -> Array:
+    """Returns the scores `[B, n, V]` under rules with a processor, which gets log-probabilities.
+
+    A beam for which it bans every token is dropped. Only if that would leave a search with no
+    output at all do the beams end where they stand.
+    """
+    assert policy.beam is not None
+    logprobs = jax.nn.log_softmax(output.logits)
+    scores = apply_rules(policy.rules, logprobs, prefixes, end_if_stuck=False)
+    goes_on = (state.running.scores[:, :, None] + scores > -jnp.inf).any(axis=(1, 2))
+    has_output = goes_on | jnp.isfinite(state.finished.scores[:, 0])
+    scores = jnp.where(
+        has_output[:, None, None], scores, apply_rules(policy.rules, logprobs, prefixes)
+    )
+    if policy.beam.renormalize:
+        scores = jnp.where(jnp.isneginf(scores), scores, jax.nn.log_softmax(scores))
+    return scores
 
 
 def _extended(

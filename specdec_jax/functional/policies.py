@@ -19,6 +19,7 @@ from specdec_jax.drafters.protocol import (
 )
 from specdec_jax.errors import require
 from specdec_jax.functional.acceptance import AcceptanceRule, Relaxation
+from specdec_jax.functional.logits_processor import LogitsProcessor
 from specdec_jax.functional.rules import NoRepeats, Rules
 from specdec_jax.functional.sampling import Sampling
 from specdec_jax.functional.token_lists import BadWords, TokenSet
@@ -143,6 +144,7 @@ def policy(
     end_tokens: int | Sequence[int],
     max_new_tokens: int,
     acceptance: AcceptanceRule | None = None,
+    logits_processor: Any = None,
     **options: Any,
 ) -> Policy:
     """Makes a policy with no checkpoint. `SpecDec.policy` makes one from a checkpoint's rules.
@@ -152,13 +154,16 @@ def policy(
         end_tokens: The token or tokens that end an output. It may be empty.
         max_new_tokens: The cap on an output's tokens, and the width of the output arrays.
         acceptance: Your own rule for which drafts pass, in the place of exact mode's.
+        logits_processor: `fn(scores[V], tokens[N], length)`, which returns new scores for the
+            token after `tokens[:length]`. It may be a pytree, or a list of such functions.
         **options: Those of `SpecDec.generate` that need no tokenizer, such as `block_size`,
             `tree_size`, `beta`, `temperature`, `num_beams` and `logprobs`.
     """
-    require_known(options, option_types(DecodeOptions).keys() - _HOST_OPTIONS)
+    known = option_types(DecodeOptions).keys() - _HOST_OPTIONS
+    require_known(options, known | {"logits_processor"})
     config = GenerationConfig.of(start_token, end_tokens, None)
     return for_caller(
-        lambda given: policy_of(config, DecodeOptions(**given), None, acceptance),
+        lambda given: policy_of(config, DecodeOptions(**given), None, acceptance, logits_processor),
         options | {"max_new_tokens": max_new_tokens},
     )
 
@@ -197,6 +202,7 @@ def policy_of(
     options: DecodeOptions,
     max_positions: int | None,
     acceptance: AcceptanceRule | None = None,
+    logits_processor: Any = None,
 ) -> Policy:
     """Applies the user's options to a generation config.
 
@@ -205,7 +211,7 @@ def policy_of(
     config = config.overridden(vars(options))
     rules = _rules_of(config, options, max_positions or MAX_NEW_TOKENS)
     policy = Policy(
-        rules,
+        dataclasses.replace(rules, processor=LogitsProcessor.of(logits_processor)),
         drafts=requested_drafts(options),
         logprobs=options.logprobs,
         slots=rules.max_new_tokens,

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from specdec_jax.functional.logits_processor import LogitsProcessor
 from specdec_jax.functional.token_lists import BadWords, TokenSet
 from specdec_jax.kernels.limits import NONE, Limits, is_listed
 
@@ -51,6 +52,8 @@ class Rules:
     bad_words: BadWords | None = None
     no_repeats: NoRepeats | None = None
     repetition_penalty: float | None = None
+    # It needs every token's score, so `best_allowed` and `top_allowed` cannot be used with one.
+    processor: LogitsProcessor | None = None
 
     def cap(self, source_length: int) -> int:
         """Returns the most output tokens for a source of this length."""
@@ -78,14 +81,27 @@ def among(tokens: Array, ids: tuple[int, ...]) -> Array:
     return functools.reduce(jnp.logical_or, (tokens == each for each in ids), nowhere)
 
 
-def apply_rules(rules: Rules, logits: Array, prefixes: Prefixes) -> Array:
-    """Turns `logits[B, T, V]` into the scores that decoding ranks, in transformers' order."""
+def apply_rules(
+    rules: Rules, logits: Array, prefixes: Prefixes, end_if_stuck: bool = True
+) -> Array:
+    """Turns `logits[B, T, V]` into the scores that decoding ranks, in transformers' order.
+
+    Where the processor bans every token, `end_if_stuck` forces an end token. If there is none, the
+    processor is left out at that position.
+    """
     scores = limits_of(rules, prefixes).applied(logits)
     for when, allowed in _forced(rules, prefixes):
         scores = jnp.where(
             when, jnp.where(is_listed((allowed,), scores.shape), 0, -jnp.inf), scores
         )
-    return scores
+    if rules.processor is None:
+        return scores
+    processed = rules.processor.applied(scores, prefixes.tokens[:, :, 1:], prefixes.lengths)
+    if not end_if_stuck:
+        return processed
+    is_end = among(jnp.arange(scores.shape[2]), rules.end_tokens)
+    way_out = jnp.where(is_end.any(), jnp.where(is_end, 0, -jnp.inf), scores)
+    return jnp.where(jnp.isneginf(processed).all(axis=2, keepdims=True), way_out, processed)
 
 
 def best_allowed(rules: Rules, best_under: Callable[[Limits], Array], prefixes: Prefixes) -> Array:

@@ -91,7 +91,9 @@ def sample_tokens(
         return kernels.argmax(scores + gumbel_noise(keys, positions, jnp.arange(logits.shape[2])))
 
     count = sampling.candidates
-    if not (ranks_in_kernel(verifier) and 0 < count < verifier.vocab_size):
+    if not (
+        ranks_in_kernel(verifier) and 0 < count < verifier.vocab_size and rules.processor is None
+    ):
         return from_all_tokens(output.logits)
 
     def top_under(limits: Limits) -> tuple[Array, Array]:
@@ -129,6 +131,22 @@ def filtered(sampling: Sampling, scores: Array) -> Array:
         weights = jnp.round(weights * unit).astype(jnp.int32)
         scores = _keep_best(scores, weights, sampling.top_p * weights.sum(axis=-1, keepdims=True))
     return scores
+
+
+def sampled_log_probabilities(sampling: Sampling, scores: Array, tokens: Array) -> Array:
+    """Returns the log-probability `[B, T]` that `tokens[B, T]` are drawn from `scores[B, T, V]`.
+
+    A token that cannot be drawn gets -inf and a gradient of 0.
+    """
+    is_kept = filtered(*jax.lax.stop_gradient((sampling, scores))) > -jnp.inf
+    # The arithmetic leaves out -inf, since its gradient would be NaN.
+    best = jax.lax.stop_gradient(scores.max(axis=2, keepdims=True))
+    # A quotient's gradient holds the square of the temperature, which underflows near 0.
+    scaled = jnp.where(is_kept, scores - best, 0) * jnp.exp(-jnp.log(sampling.temperature))
+    total = jnp.where(is_kept, jnp.exp(scaled), 0).sum(axis=2)
+    is_drawn = is_kept & (jnp.arange(scores.shape[2]) == tokens[:, :, None])
+    values = jnp.where(is_drawn, scaled, 0).sum(axis=2) - jnp.log(jnp.where(total > 0, total, 1))
+    return jnp.where(is_drawn.any(axis=2), values, -jnp.inf)
 
 
 def gumbel_noise(keys: Array, positions: Array, tokens: Array) -> Array:

@@ -9,11 +9,14 @@ from typing import Any
 import flax.struct
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from specdec_jax.errors import require
 from specdec_jax.functional.checks import check_batch, out_of_range, refusing_what_does_not_fit
 from specdec_jax.functional.policies import Policy
+from specdec_jax.functional.rules import Prefixes, among, apply_rules
+from specdec_jax.functional.sampling import sampled_log_probabilities
 from specdec_jax.functional.state import HiddenStates, Output, zero_past
 from specdec_jax.functional.transforms import refusing_gradients, sharded_like_the_batch
 from specdec_jax.kernels.protocol import Span
@@ -36,6 +39,8 @@ def score(
     target: Source,
     policy: Policy,
     *,
+    as_sampled: bool = False,
+    target_prefix: Source | None = None,
     dropout_key: Array | None = None,
     remat: bool = False,
 ) -> Array:
@@ -45,12 +50,18 @@ def score(
     `target.ids` leave out the start token and include the end token, as `generate` gives them.
     `jax.grad` works on a model that was loaded with `kernels="xla"`.
 
+    With `as_sampled` they are those with which `generate` draws each token under this policy: after
+    its rules, logits processor, temperature, top-k and top-p. A token that it cannot draw gets
+    -inf. If `generate` had a `target_prefix`, pass it here too: its tokens are given, and get 0.
+
     With a `dropout_key`, dropout applies at the checkpoint's own rate. With `remat`, the backward
     pass computes each layer again, which takes a third more work and much less memory.
     """
+    require(as_sampled or target_prefix is None, "score takes a target_prefix only with as_sampled")
 
     def scores(verifier: Verifier, source: Source) -> Array:
-        return _force(verifier, source, target, policy, dropout_key, remat).logprobs
+        forced = _force(verifier, source, target, policy, dropout_key, remat)
+        return _as_sampled(forced, policy, target_prefix) if as_sampled else forced.logprobs
 
     return _differentiable_in_xla(scores, verifier, source)
 
@@ -98,6 +109,7 @@ def scored_output(verifier: Verifier, source: Source, target: Source, policy: Po
 class _Forced:
     """The result of teacher forcing. The compiler leaves out any part that nothing reads."""
 
+    source: Source
     target: Source
     memory: Any
     decoded: DecoderOutput
@@ -141,7 +153,38 @@ def _force(
     decoded, logprobs = decode(memory)
     is_unreadable = out_of_range(verifier, source, target)
     logprobs = zero_past(jnp.where(is_unreadable[:, None], jnp.nan, logprobs), target.lengths)
-    return _Forced(target, memory, decoded, logprobs, is_unreadable)
+    return _Forced(source, target, memory, decoded, logprobs, is_unreadable)
+
+
+def _as_sampled(forced: _Forced, policy: Policy, target_prefix: Source | None) -> Array:
+    """Returns the log-probability `[B, T]` with which the policy draws each token of the target."""
+    require(
+        policy.sampling is not None,
+        "as_sampled needs a policy that samples; give it a temperature above 0, top_k or top_p",
+    )
+    assert policy.sampling is not None
+    rules, lengths = policy.rules, forced.target.lengths
+    ids, given = zero_past(forced.target.ids, lengths), jnp.zeros_like(lengths)
+    if target_prefix is not None and np.size(target_prefix.ids):
+        given = check_batch(target_prefix, "target_prefix", len(ids)).lengths
+    # A logits processor gets as many slots as in `generate`, whatever the target's padding.
+    slots = policy.output_slots(forced.source)
+    tokens = jnp.pad(ids[:, :slots], ((0, 0), (1, max(slots - ids.shape[1], 0))))
+    positions = jnp.broadcast_to(jnp.arange(ids.shape[1], dtype=jnp.int32), ids.shape)
+    prefixes = Prefixes(
+        tokens=tokens.at[:, 0].set(rules.start_token)[:, None],
+        lengths=positions[:, :, None],
+        caps=rules.caps(forced.source.lengths),
+        prefix_lengths=given,
+    )
+    scores = apply_rules(rules, zero_padding(forced.decoded.logits, lengths), prefixes)
+    values = sampled_log_probabilities(policy.sampling, scores, ids)
+
+    is_given = positions < given[:, None]
+    is_end = among(ids, rules.end_tokens) & ~is_given
+    is_too_late = (jnp.cumsum(is_end, axis=1) > is_end) | (positions >= prefixes.caps[:, None])
+    values = jnp.where(is_given, 0, jnp.where(is_too_late, -jnp.inf, values))
+    return zero_past(jnp.where(jnp.isnan(forced.logprobs), jnp.nan, values), lengths)
 
 
 def _differentiable_in_xla(

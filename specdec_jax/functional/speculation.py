@@ -108,6 +108,8 @@ def verify(
         tokens = sample_tokens(verifier, output, span.live, rules, prefixes, sampling, keys)
     elif rule is not None and block.depth:
         tokens, judgement = _judged(verifier, block, output, span.live, scores, prefixes, policy)
+    elif rules.processor is not None:
+        tokens = kernels_of(verifier).argmax(scores)
     else:  # Exact mode reads no scores, so the CPU kernels can skip most of the output head.
         tokens = best_allowed(rules, best_under, prefixes)
     return Verified(tokens, scores, output, judgement), dataclasses.replace(state, cache=cache)
@@ -126,7 +128,7 @@ def _judged(
     rule, kernels = policy.acceptance, kernels_of(verifier)
     assert rule is not None
     needs_few = isinstance(rule, Relaxation) and 0 < rule.candidates < scores.shape[2]
-    if not (needs_few and ranks_in_kernel(verifier)):
+    if not (needs_few and ranks_in_kernel(verifier) and policy.rules.processor is None):
         best = kernels.argmax(scores)
         return best, Judgement.of_scores(block, scores, best, rule)
 

@@ -49,7 +49,7 @@ OUR_NAMES = {theirs: ours for ours, names in _PEER_NAMES.items() for theirs in n
 # Other libraries have these options, and none of ours stands for them.
 _PEER_ONLY = re.compile(
     r"(output|return)_\w+|\w+_cache|cache_\w+|\w+_(token_id|ids|embeds|mask|outputs|cutoff|fn)"
-    r"|stop\w+|streamer|constraints|logits_processor|sequence_bias|\w*suppress_tokens|\w+_groups"
+    r"|stop\w+|streamer|constraints|sequence_bias|\w*suppress_tokens|\w+_groups"
     r"|(min|typical)_p|(diversity|encoder_\w+|\w+_length|coverage)_penalty|penalty_alpha|max_time"
     r"|encoder_no_repeat_ngram_size|guidance_scale|renormalize_logits|past_key_values|patience"
 )

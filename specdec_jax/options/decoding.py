@@ -274,6 +274,11 @@ class DecodeOptions(RuleOptions, ScoreOptions):
         return any((self.temperature, self.top_k, self.top_p))
 
     @property
+    def given_processor(self) -> Any:
+        """The user's logits processor, which only a Python call can give."""
+        return None
+
+    @property
     def tolerance(self) -> float:
         """Relaxed mode's tau, with its default filled in."""
         return _DEFAULT_TAU if self.tau is None else self.tau
@@ -301,6 +306,20 @@ class GenerateOptions(DecodeOptions):
 
     generation_config: Any = None
     """Settings in transformers' names: a dictionary, or an object with `to_dict()`."""
+    logits_processor: Any = None
+    """A pure JAX function `(scores[V], tokens[N], length) -> scores[V]`, or a list of them."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        given = self.logits_processor
+        is_absent = given is None or (isinstance(given, list | tuple) and not given)
+        # The processor's rule is about a whole output, and sentences decoded apart would break it.
+        if self.split is None and not is_absent:
+            object.__setattr__(self, "split", "none")
+
+    @property
+    def given_processor(self) -> Any:
+        return self.logits_processor
 
     @property
     def generation_settings(self) -> Mapping[str, Any]:
