@@ -12,7 +12,7 @@ from jax import Array
 from specdec_jax import SpecDec
 from specdec_jax import functional as F
 
-ALLOWED = ["Der Zug hat Verspätung.", "Der Zug fällt aus.", "Der Laden hat zu.", "Danke sehr."]
+ALLOWED = ["Der Zug hat Verspätung.", "Der Zug fällt aus.", "Der Laden ist zu.", "Danke sehr."]
 TEXTS = ["The train is late.", "The shop is closed.", "Thank you so much."]
 
 
