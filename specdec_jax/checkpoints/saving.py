@@ -39,6 +39,8 @@ def save_model(model: LoadedModel, name: str | os.PathLike[str]) -> Path:
         _require_no_loss(model, original, folder)
         generation = export.generation_config_of(original, {})
         config = export.model_config_of(original)
+        if model.stored_identity is None:  # That loss was measured with the earlier weights.
+            config.pop("held_out_loss", None)
         if prefix := model.generation.default_prefix:
             config["prefix"] = prefix
         prepare_for_writing(folder)

@@ -12,7 +12,7 @@ import tiny
 
 from specdec_jax import SpecDec, SpecDecError
 from specdec_jax.models.config import RelativePositions
-from specdec_jax.models.transformer import distance_buckets
+from specdec_jax.models.stack import distance_buckets
 from specdec_jax.training.data.shards import Shard
 
 pytestmark = pytest.mark.reference

@@ -16,6 +16,7 @@ from specdec_jax.checkpoints.importers.families import family_of
 from specdec_jax.checkpoints.spec import ModelSpec
 from specdec_jax.checkpoints.weights import plain_weights
 from specdec_jax.engine import hosts
+from specdec_jax.errors import require
 from specdec_jax.files.encoding import read_json
 from specdec_jax.kernels.protocol import Span
 from specdec_jax.models.batch import NO_TOKEN, Batch
@@ -133,7 +134,12 @@ class BestVerifier:
             spec.tokenizer.language_settings(config),
         )
         saved = self._folder / "config.json"
-        self.best: float = read_json(saved)["held_out_loss"] if saved.exists() else math.inf
+        self.best: float = read_json(saved).get("held_out_loss") if saved.exists() else math.inf
+        require(
+            self.best is not None,
+            f"another model has been saved over this run's in {self._folder}, and going on would "
+            "replace it; move that model's files, or choose another --output",
+        )
 
     def consider(self, model: EncoderDecoder) -> Fit:
         batches = in_order(self._corpus.held_out, _ROWS, 0, self._corpus.start_token)
