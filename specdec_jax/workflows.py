@@ -1,16 +1,24 @@
 """The Python forms of the commands `train` and `eval`."""
 
-from collections.abc import Iterable
+import pathlib
+import sys
+import time
+from collections.abc import Collection, Iterable
 from typing import Any
 
-from specdec_jax.api import UNCHANGED, SpecDec
-from specdec_jax.errors import require
+from specdec_jax.api import UNCHANGED, SpecDec, model_from_code
+from specdec_jax.checkpoints.model import LoadedModel
+from specdec_jax.errors import flag, for_the_user, require
 from specdec_jax.evaluation.study.options import StudyOptions
+from specdec_jax.files.paths import is_remote
 from specdec_jax.files.python_inputs import examples_of
 from specdec_jax.job.loading import DrafterChoice
+from specdec_jax.job.user_code import names_code
+from specdec_jax.kernels.cpu import limit_threads
 from specdec_jax.options.checks import option_types, require_known, takes_options
 from specdec_jax.options.decoding import DecodeOptions
-from specdec_jax.training.keywords import TRAIN_OPTIONS, train_from_keywords
+from specdec_jax.options.training import JobConfig
+from specdec_jax.training.keywords import TRAIN_OPTIONS, config_from_keywords
 
 _STUDY_OPTIONS = option_types(StudyOptions)
 
@@ -19,9 +27,40 @@ _STUDY_OPTIONS = option_types(StudyOptions)
 def train(**flags: Any) -> Any:
     """Does what `specdec train` does, and returns the output folder's path.
 
-    `input` may also be a list of texts, and so may a verifier's `target`.
+    For a drafter, `model` may also be a loaded `SpecDec`, and `input` whatever `generate` takes,
+    though one text is a file's path. A verifier's `input` and `target` may be lists of texts.
     """
-    return train_from_keywords(flags)
+    started = time.monotonic()
+    loaded = flags.pop("model")._model if isinstance(flags.get("model"), SpecDec) else None
+    config, given = config_from_keywords(flags, loaded)
+    print(config.opening_line, file=sys.stderr, flush=True)
+
+    from specdec_jax.training.start import run
+
+    summary = run(config, given, started, users_model(config, given, loaded))
+    print(for_the_user(summary), file=sys.stderr)
+    return config.output if is_remote(config.output) else pathlib.Path(config.output)
+
+
+def users_model(
+    config: JobConfig, given: Collection[str], loaded: LoadedModel | None = None
+) -> LoadedModel | None:
+    """Returns the model that the user loaded or named a function for, or None for a checkpoint.
+
+    `given` names the settings that the user chose. A name from anywhere else is never imported.
+    """
+    name = str(vars(config).get("model"))
+    if loaded is None and not ("model" in given and names_code(name.partition("@")[0])):
+        return None
+    for setting in ("revision", "distill_dtype"):
+        require(
+            setting not in given or vars(config).get(setting) is None,
+            f"{flag(setting)} has no effect on a model that your own code loads; set it there",
+        )
+    limit_threads(config.threads)
+    if loaded is None:
+        return model_from_code(name, config.mesh)._model
+    return loaded if config.mesh is None else loaded.on_mesh(config.mesh)
 
 
 @takes_options(_STUDY_OPTIONS)

@@ -1,9 +1,11 @@
 """Training and evaluating from Python, with the user's own drafter or acceptance rule."""
 
+import contextlib
 import dataclasses
 import inspect
 import re
 import time
+import types
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -39,9 +41,9 @@ def test_the_keywords_are_the_flags(function, options):
 
 def test_a_timed_run_takes_a_fair_sample_and_resumes(t5_folder, tmp_path, monkeypatch, capsys):
     """By the sampler's clock, a pilot of 8 lines takes one second and 60 are left."""
-    clock = iter([0, 1, time.monotonic() - 59.8])
-    monkeypatch.setattr(sample, "time", type("Clock", (), {"monotonic": lambda: next(clock)}))
-    monkeypatch.setattr(sample.Teacher, "compile_seconds", 0)
+    now, second = time.monotonic() - 59.8, types.SimpleNamespace(seconds=1)
+    monkeypatch.setattr(sample, "time", types.SimpleNamespace(monotonic=lambda: now))
+    monkeypatch.setattr(sample, "Timer", lambda: contextlib.nullcontext(second))
     texts = [f"{first} {text}" for first in ("w3", "w4") for text in tiny.sentences(1000)]
     shape = {
         "width": 32,

@@ -19,17 +19,19 @@ def main(argv: list[str], **given: Any) -> None:
     description = f"{__doc__} {settings.CONFIG_HELP}"
     config = parse(DistillConfig, "distill", description, flags, **(values | given))
     config_of(config.kind)  # This refuses an unknown kind.
-    rows = config.rows
+    _ = config.rows  # This refuses input that the job cannot take.
     announce(config)
     is_first_host = join_hosts(config)
-    for unused in config.unused({*values, *given, *flag_names(flags)}):
+    chosen = {*values, *given, *flag_names(flags)}
+    for unused in config.unused(chosen):
         warn(unused, stacklevel=1)
 
     from specdec_jax.checkpoints.model import LoadedModel
     from specdec_jax.training.data.distill import distill
+    from specdec_jax.workflows import users_model
 
-    model = LoadedModel.load(config.model, config.loading, bulk=True)
-    manifest = distill(config, model, rows, config.output)
+    model = users_model(config, chosen) or LoadedModel.load(config.model, config.loading, bulk=True)
+    manifest = distill(config, model, config.output)
     if is_first_host:
         next_step = f"train with --distilled {config.output}"
         print(f"{manifest.lines} lines are distilled; {next_step}", file=sys.stderr)

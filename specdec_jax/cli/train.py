@@ -33,10 +33,11 @@ def main(argv: list[str], **values: Any) -> None:
 
     from specdec_jax.training.checkpoints import CheckpointWriteError
     from specdec_jax.training.start import run
+    from specdec_jax.workflows import users_model
 
     restore_logging, save_failed = silence_orbax(), False
     try:
-        summary = run(config, given, started)
+        summary = run(config, given, started, users_model(config, given))
     except CheckpointWriteError:
         save_failed = True
         raise

@@ -9,7 +9,8 @@ from specdec_jax.files.paths import Path, matching
 from specdec_jax.files.stored import as_dataclass, check_types, read_record, write_record
 from specdec_jax.options.checks import option_types
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
+_WITHOUT_SOURCE = 3  # A card with no `source` is written in this version, which more releases read.
 _OLDEST_VERSION = 2
 BUNDLED = Path(__file__).parent.parent / "bundled"
 CARD, WEIGHTS = "drafter.json", "weights.safetensors"
@@ -30,6 +31,11 @@ class Card:
     """The tokens per step that it reached on its training run's held-out lines."""
     design: str | None = None
     """A digest of the model's sizes and vocabulary, which fine-tuning keeps. Version 2 lacks it."""
+    source: dict[str, Any] | None = None
+    """The `shape` and `dtype` of a padded source, by which to trace what a verifier offers.
+
+    A drafter that reads tokens and the usual states of a checkpoint has none.
+    """
 
     @classmethod
     def read(cls, folder: Path) -> "Card":
@@ -44,12 +50,27 @@ class Card:
             card.kind in KINDS, f"{path} is of the unknown kind {card.kind!r}; upgrade specdec_jax"
         )
         check_network(card.network, card.kind, path)
+        if card.source is not None:
+            _check_source(card.source, path)
         if version == 2 and card.kind == "attached":  # That version had no head for trees.
             card.network.setdefault("tree_depth", 0)
         return card
 
     def write(self, folder: Path) -> None:
-        write_record(folder / CARD, FORMAT_VERSION, dataclasses.asdict(self))
+        record, version = dataclasses.asdict(self), FORMAT_VERSION
+        if self.source is None:
+            del record["source"]
+            version = _WITHOUT_SOURCE
+        write_record(folder / CARD, version, record)
+
+
+def _check_source(source: dict[str, Any], path: Path) -> None:
+    check_types(source, {"shape": list, "dtype": str}, path)
+    has_both = source.get("shape") and "dtype" in source
+    require(
+        has_both and all(type(size) is int and size > 0 for size in source["shape"]),
+        f"{path} is damaged: 'source' must have a shape of whole numbers and a dtype",
+    )
 
 
 def check_network(network: dict[str, Any], kind: str, path: Path) -> None:

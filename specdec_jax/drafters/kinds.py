@@ -3,10 +3,13 @@
 Reading the table imports no JAX. A kind's folder has these four files:
 
     config.py    a subclass of `DrafterConfig`, whose fields become the flags of `specdec train`
-    network.py   `build(builder, shape, model)`, which gives a module with a `config` dataclass
+    network.py   `build(builder, shape, model)`, which gives a module with a `config` dataclass,
+                 and `needs(shape)`, which gives what it reads of a verifier as `Offers`
     drafter.py   `as_drafter(network, verifier)`, which gives a `Drafter`
     training.py  `check_model(model)`, `shape_of(config, model, shortlist)`,
                  `new_network(config, verifier, text)` and `loss`
+
+`model` is a checkpoint's `ModelConfig`, or None for a verifier that has none.
 """
 
 import importlib
@@ -32,8 +35,3 @@ def config_of(kind: str) -> type[DrafterConfig]:
 def module_of(kind: str, name: Literal["network", "drafter", "training"]) -> ModuleType:
     """Imports one of the files in a kind's folder."""
     return importlib.import_module(f"..{name}", config_of(kind).__module__)
-
-
-def recorded_width(kind: str, model_width: int) -> int:
-    """Returns the width of the verifier's states in this kind's data, or 0 if it reads none."""
-    return model_width if config_of(kind).READS_STATES else 0

@@ -22,7 +22,9 @@ class TextStatistics:
     written: np.ndarray  # [V]: how often each token is in an output
     copied: np.ndarray  # [V]: how often it is in that output's source too
     memory: np.ndarray  # [n, width]: samples of the encoder's output
-    states: np.ndarray  # [n, 2 * width]: samples of the decoder's states
+    states: np.ndarray  # [n, width]: samples of the decoder's states
+    features: np.ndarray | None = None  # [n, F]: samples of the sources, if they are not tokens
+    source_vocab_size: int = 0  # One more than the highest source token.
 
     def shortlist(self, most: int, copying: bool) -> np.ndarray:
         """Returns up to `most` token ids for the drafter to choose from, most frequent first.

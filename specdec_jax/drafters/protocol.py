@@ -55,11 +55,11 @@ class Drafter(Protocol):
     def max_block_size(self) -> int | None:
         """The largest k that it can draft, if there is one."""
 
-    def start(self, verifier: Any, source: Source, memory: Array, slots: int) -> Any:
+    def start(self, verifier: Any, source: Source, memory: Any, slots: int) -> Any:
         """Returns the state before the first step.
 
-        `memory[B, S, width]` is the output of the verifier's encoder, and `slots` is the number of
-        columns in `Progress.tokens`.
+        `memory` is the output of the verifier's encoder, which for a checkpoint is `[B, S, width]`.
+        `slots` is the number of columns in `Progress.tokens`.
         """
 
     def draft(self, verifier: Any, state: Any, progress: Progress, k: int) -> Any:
@@ -71,7 +71,8 @@ class Drafter(Protocol):
     def observe(self, state: Any, states: Array, before: Progress, after: Progress) -> Any:
         """Returns the state after a step that took the output from `before` to `after`.
 
-        `states[B, k + 1, 2 * width]` are the verifier's hidden states from the old cursor on.
+        `states[B, k + 1, n]` are the verifier's hidden states from the old cursor on. For a
+        checkpoint n is twice its width, and for a verifier that gives only logits it is 0.
         """
 
 

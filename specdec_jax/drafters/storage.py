@@ -11,7 +11,8 @@ from specdec_jax.drafters.protocol import Drafter
 from specdec_jax.errors import explained
 from specdec_jax.files.paths import Path, local_copy, write_whole
 from specdec_jax.models.builder import Builder, given_weights, named_weights
-from specdec_jax.models.transformer import EncoderDecoder
+from specdec_jax.models.protocol import Verifier
+from specdec_jax.models.verifiers import config_of_verifier, kernels_of
 from specdec_jax.sharding import to_host
 
 Weights = dict[str, np.ndarray]
@@ -37,13 +38,15 @@ def read_weights(folder: Path) -> Weights:
         return safetensors.numpy.load_file(local_copy(folder / WEIGHTS))
 
 
-def build_drafter(card: Card, weights: Weights, verifier: EncoderDecoder) -> Drafter:
+def build_drafter(card: Card, weights: Weights, verifier: Verifier) -> Drafter:
     dtype = next(array.dtype for array in weights.values() if array.ndim == 2)
-    build = Builder(given_weights(weights), verifier.kernels, dtype)
-    network = module_of(card.kind, "network").build(build, card.network, verifier.config)
+    build = Builder(given_weights(weights), kernels_of(verifier), dtype)
+    network = module_of(card.kind, "network").build(
+        build, card.network, config_of_verifier(verifier)
+    )
     return module_of(card.kind, "drafter").as_drafter(network, verifier)
 
 
-def load_drafter(folder: Path, card: Card, verifier: EncoderDecoder) -> Drafter:
+def load_drafter(folder: Path, card: Card, verifier: Verifier) -> Drafter:
     with explained(f"the weights in {folder} do not fit its card"):
         return build_drafter(card, read_weights(folder), verifier)

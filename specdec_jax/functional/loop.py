@@ -175,7 +175,7 @@ def prefill(
             drafter_state = drafter.observe(drafter_state, prefix_states, empty, progress)
     hidden_states = None
     if policy.hidden_states:
-        hidden_states = recorded_states(memory, prefix_output, output_slots)
+        hidden_states = recorded_states(verifier, source, memory, prefix_output, output_slots)
     history = History(
         counts=jnp.zeros_like(tokens).at[:, 0].set(progress.cursor),
         drafts=jnp.full((*tokens.shape, drafts.size), NO_GUESS, jnp.int32),

@@ -18,6 +18,7 @@ from specdec_jax.functional.state import HiddenStates, Output, zero_past
 from specdec_jax.functional.transforms import refusing_gradients, sharded_like_the_batch
 from specdec_jax.kernels.protocol import Span
 from specdec_jax.kernels.xla import unit_rms
+from specdec_jax.models.offers import memory_vectors, states_width
 from specdec_jax.models.protocol import DecoderOutput, Source, Verifier
 from specdec_jax.models.sublayers import zero_padding
 from specdec_jax.models.verifiers import kernels_of, log_probabilities, resizes_caches, run_decoder
@@ -84,7 +85,7 @@ def scored_output(verifier: Verifier, source: Source, target: Source, policy: Po
     forced = _force(verifier, source, target, policy)
     ids, lengths, states = forced.target.ids, forced.target.lengths, None
     if policy.hidden_states:
-        states = recorded_states(forced.memory, forced.decoded, ids.shape[1])
+        states = recorded_states(verifier, source, forced.memory, forced.decoded, ids.shape[1])
     return Output(
         ids=ids,
         lengths=lengths,
@@ -169,10 +170,15 @@ def teacher_force(
     return output, logprobs[:, :, 0], cache
 
 
-def recorded_states(memory: Array, given: DecoderOutput | None, slots: int) -> HiddenStates:
+def recorded_states(
+    verifier: Verifier, source: Source, memory: Any, given: DecoderOutput | None, slots: int
+) -> HiddenStates:
     """Returns buffers for `slots` hidden states, which start with those of any `given` tokens."""
-    decoder = jnp.zeros((len(memory), slots, 2 * memory.shape[2]), jnp.float16)
-    if given is not None:
-        count = given.hidden_states.shape[1]
-        decoder = decoder.at[:, :count].set(given.hidden_states.astype(jnp.float16))
-    return HiddenStates(unit_rms(memory).astype(jnp.float16), decoder)
+    vectors, width = memory_vectors(memory, source), states_width(verifier, memory, source.lengths)
+    recorded = HiddenStates(
+        memory=unit_rms(vectors).astype(jnp.float16) if vectors.shape[2] else None,
+        decoder=jnp.zeros((len(vectors), slots, width), jnp.float16) if width else None,
+    )
+    if given is None:
+        return recorded
+    return recorded.with_decoder_states(given.hidden_states, jnp.zeros_like(source.lengths))

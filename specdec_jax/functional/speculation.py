@@ -23,7 +23,7 @@ from specdec_jax.functional.forks import next_runner_up, with_chosen_root, with_
 from specdec_jax.functional.policies import Drafts, Policy
 from specdec_jax.functional.rules import Prefixes, apply_rules, best_allowed, top_allowed
 from specdec_jax.functional.sampling import sample_tokens
-from specdec_jax.functional.state import HiddenStates, History, State
+from specdec_jax.functional.state import History, State
 from specdec_jax.functional.transforms import sharded_like_the_batch
 from specdec_jax.kernels.limits import Limits
 from specdec_jax.models.protocol import DecoderOutput, Verifier
@@ -187,7 +187,8 @@ def accept(
         own_logprobs = log_probabilities(verifier, output, tokens[:, :, None], count)[:, :, 0]
         changes["logprobs"] = write_at(state.logprobs, own_logprobs, before.cursor)
     if state.hidden_states is not None:
-        changes["hidden_states"] = _with_states(state.hidden_states, output, before.cursor)
+        recorded = state.hidden_states.with_decoder_states(output.hidden_states, before.cursor)
+        changes["hidden_states"] = recorded
     if drafter is not None and block.tokens.shape[1] > 1:
         changes["drafter"] = drafter.observe(state.drafter, output.hidden_states, before, after)
     return dataclasses.replace(state, **changes)
@@ -221,11 +222,3 @@ def _with_step(history: History, cursor: Array, count: Array, drafts: Array) -> 
         counts=jnp.where(here, count[:, None].astype(jnp.int32), history.counts),
         drafts=jnp.where(here[:, :, None], drafts[:, None], history.drafts),
     )
-
-
-def _with_states(recorded: HiddenStates, output: DecoderOutput, cursor: Array) -> HiddenStates:
-    """Records the hidden states of a block that began at `cursor[B]`."""
-    rows, offsets = jnp.indices(output.hidden_states.shape[:2])
-    positions = recorded.decoder.at[rows, cursor[:, None] + offsets]
-    decoder = positions.set(output.hidden_states.astype(jnp.float16), mode="drop")
-    return HiddenStates(recorded.memory, decoder)

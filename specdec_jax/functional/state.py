@@ -23,10 +23,20 @@ class History:
 
 @flax.struct.dataclass
 class HiddenStates:
-    """What an attached drafter learns from. Both are scaled to unit RMS, so float16 holds them."""
+    """What an attached drafter learns from, in float16. What the verifier lacks is None."""
 
-    memory: Array  # [B, S, width]: the encoder's output
-    decoder: Array  # [B, N, 2 * width]: the decoder's hidden states as it chose each token
+    memory: Array | None  # [B, S, width]: the encoder's output, scaled to unit RMS
+    decoder: Array | None  # [B, N, width]: the decoder's hidden states as it chose each token
+
+    def with_decoder_states(self, states: Array, start: Array) -> "HiddenStates":
+        """Records the `states[B, T, width]` of a block that began at `start[B]`."""
+        if self.decoder is None:
+            return self
+        largest = float(jnp.finfo(jnp.float16).max)
+        states = states.astype(jnp.float32).clip(-largest, largest).astype(jnp.float16)
+        rows, offsets = jnp.indices(states.shape[:2])
+        decoder = self.decoder.at[rows, start[:, None] + offsets].set(states, mode="drop")
+        return HiddenStates(self.memory, decoder)
 
 
 @flax.struct.dataclass

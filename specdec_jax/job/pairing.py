@@ -18,15 +18,23 @@ from specdec_jax.checkpoints.shapes import ConfigOnly
 from specdec_jax.drafters.assistant import Assistant, as_drafter
 from specdec_jax.drafters.card import BUNDLED, WEIGHTS, Card, bundled_cards, holds_drafter
 from specdec_jax.drafters.copy import CopyDrafter
+from specdec_jax.drafters.kinds import module_of
 from specdec_jax.drafters.protocol import Drafter, checked_block_size
 from specdec_jax.drafters.storage import load_drafter
 from specdec_jax.engine.engine import Engine
-from specdec_jax.errors import SpecDecError, require, warn
+from specdec_jax.errors import SpecDecError, explained, require, warn
 from specdec_jax.files.paths import Path, absolute, open_bytes
 from specdec_jax.job.user_code import call_named, names_code
 from specdec_jax.models.builder import Builder
 from specdec_jax.models.config import ModelConfig
-from specdec_jax.models.verifiers import REQUIRED_METHODS, is_verifier, kernels_of
+from specdec_jax.models.offers import Offers
+from specdec_jax.models.protocol import Source
+from specdec_jax.models.verifiers import (
+    REQUIRED_METHODS,
+    config_of_verifier,
+    is_verifier,
+    kernels_of,
+)
 from specdec_jax.options.decoding import DecodeOptions, HubOptions
 from specdec_jax.text.tokenizer import Tokenizer
 
@@ -104,9 +112,7 @@ class Drafters:
         """The bundled drafters that "auto" may pick: those for this model or for its fine-tunes."""
         model = self._model
         config, stored = model.config, model.stored_identity
-        # Other weights may have replaced the checkpoint's, but not another kind of verifier.
-        is_of_its_shape = model.checkpoint and getattr(model.verifier, "config", None) == config
-        if not (self.automatic and is_of_its_shape):
+        if not (self.automatic and has_its_checkpoints_shape(model)):
             return []
         return [
             (folder, card)
@@ -115,7 +121,7 @@ class Drafters:
             if str(card.design).startswith(_sizes_of(config))
             and (
                 (stored and card.fingerprint == stored.fingerprint)
-                or card.design == design_of(config, model.tokenizer)
+                or card.design == design_of(model)
             )
         ]
 
@@ -190,10 +196,13 @@ def _own(name: str, given: Any, model: LoadedModel) -> Drafters:
 
 def _trained(name: str, folder: Path, card: Card, model: LoadedModel) -> Drafters:
     if not check_model(folder, card, model):
+        adapting = f"specdec train --start-from {name} --model {model.name}"
+        if not (model.stored_identity or names_code(model.name)):
+            adapting = f"specdec_jax.train(model=model, start_from={name!r}, ...)"
         warn(
             f"the drafter {name} was trained for {card.model}, whose weights are not those of "
             f"{model.name}. The output stays exact, but fewer drafts may pass; "
-            f"`specdec train --start-from {name} --model {model.name}` adapts it",
+            f"`{adapting}` adapts it",
             stacklevel=2,
         )
     drafter = load_drafter(folder, card, model.verifier)
@@ -207,8 +216,21 @@ def _origin_of(folder: Path) -> str:
         return f"{place}, weights {hashlib.sha256(file.read()).hexdigest()[:16]}"
 
 
-def design_of(config: ModelConfig, tokenizer: Tokenizer) -> str:
+def has_its_checkpoints_shape(model: LoadedModel) -> bool:
+    """Other weights may have replaced a checkpoint's, and so may another kind of verifier."""
+    return config_of_verifier(model.verifier) == model.config
+
+
+def design_of(model: LoadedModel) -> str:
     """Returns a description of a model's sizes and vocabulary, which fine-tuning keeps."""
+    if config := config_of_verifier(model.verifier):
+        return _design(config, model.tokenizer)
+    shapes = repr([array.shape for array in jax.tree.leaves(model.verifier)])
+    digest = hashlib.sha256(shapes.encode()).hexdigest()[:16]
+    return f"{model.verifier.vocab_size}-{digest} {model.tokenizer.digest}"
+
+
+def _design(config: ModelConfig, tokenizer: Tokenizer) -> str:
     return f"{_sizes_of(config)} {tokenizer.digest}"
 
 
@@ -219,17 +241,36 @@ def _sizes_of(config: ModelConfig) -> str:
 def check_model(folder: Path, card: Card, model: LoadedModel) -> bool:
     """Returns whether a drafter was trained for these very weights.
 
-    It refuses a model of another shape or vocabulary.
+    It refuses a model of another shape or vocabulary, and one that lacks what the drafter reads.
     """
-    if card.fingerprint == model.identity.fingerprint:
-        return True
-    require(
-        (card.design or _design_by_name(card.model)) == design_of(model.config, model.tokenizer),
-        f"the drafter in {folder} was trained for {card.model} (weights {card.fingerprint}), and "
-        f"{model.name} (weights {model.identity.fingerprint}) is not known to have that shape "
-        "and vocabulary",
-    )
-    return False
+    has_same_weights = card.fingerprint == model.identity.fingerprint
+    # Only a checkpoint's weights imply its vocabulary. A user's verifier may even have no weights.
+    if not (has_same_weights and config_of_verifier(model.verifier)):
+        require(
+            (card.design or _design_by_name(card.model)) == design_of(model),
+            f"the drafter in {folder} was trained for {card.model} (weights {card.fingerprint}), "
+            f"and {model.name} (weights {model.identity.fingerprint}) is not known to have that "
+            "shape and vocabulary",
+        )
+    if card.source is not None:
+        _check_offers(folder, card, card.source, model)
+    return has_same_weights
+
+
+def _check_offers(folder: Path, card: Card, source: dict[str, Any], model: LoadedModel) -> None:
+    """Two verifiers with the same weights may still offer a drafter different things."""
+    with explained(f"the drafter in {folder} is for sources that {model.name} cannot read"):
+        ids: Any = jax.ShapeDtypeStruct((1, *source["shape"]), jnp.dtype(source["dtype"]))
+        offers = Offers.of(model.verifier, Source(ids, jnp.ones(1, jnp.int32)))
+    with explained(f"the card in {folder} is damaged: no network has the shape in it"):
+        needs = module_of(card.kind, "network").needs(card.network)
+    for name, needed, offered in zip(Offers._fields, needs, offers, strict=True):
+        require(
+            needed in (0, offered),
+            f"the drafter in {folder} reads a verifier's {name} of width {needed}, and "
+            f"{model.name} offers {f'a width of {offered}' if offered else 'none'}; "
+            "train a new drafter for it",
+        )
 
 
 def _design_by_name(name: str) -> str | None:
@@ -238,7 +279,7 @@ def _design_by_name(name: str) -> str | None:
         return None
     try:
         checkpoint = ConfigOnly(name)
-        return design_of(import_model(checkpoint)[0], load_tokenizer(checkpoint))
+        return _design(import_model(checkpoint)[0], load_tokenizer(checkpoint))
     except SpecDecError:
         return None
 

@@ -20,8 +20,10 @@ class BatchShape:
     sentences: int
     source_slots: int
     output_slots: int
-    width: int  # The verifier's width if the batch holds its hidden states, or else 0.
     start_token: int
+    # These are 0 unless the batch holds the verifier's memory and hidden states.
+    memory_width: int = 0
+    states_width: int = 0
 
 
 @flax.struct.dataclass
@@ -29,16 +31,16 @@ class Batch:
     """B sources with their outputs. A drafter learns from A blocks in each output."""
 
     source: Source
-    memory: Any  # [B, S, width]: the verifier's encoder output
-    output: Any  # [B, N], padded with NOTHING
+    memory: Any  # [B, S, memory_width]: the verifier's encoder output
+    output: Any  # [B, N], padded with NO_TOKEN
     cursor: Any  # [B, A]: the number of output tokens before each block
-    states: Any  # [B, A, 2 * width]: the verifier's states as it chose the last of those
+    states: Any  # [B, A, states_width]: the verifier's states as it chose the last of those
     shape: BatchShape = flax.struct.field(pytree_node=False)
 
     def around(self, before: int, after: int) -> Array:
         """Returns the tokens `[B, A, before + after]` around each cursor.
 
-        Positions before the output hold the start token, and those past its end hold NOTHING.
+        Positions before the output hold the start token, and those past its end hold NO_TOKEN.
         """
         positions = self.cursor[:, :, None] + jnp.arange(-before, after)
         tokens = jnp.take_along_axis(

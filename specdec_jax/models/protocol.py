@@ -34,7 +34,7 @@ class DecoderOutput:
     """The result of one decoder pass. The compiler leaves out any part that nothing reads."""
 
     logits: Array  # [B, T, V]
-    hidden_states: Array  # [B, T, 2 * width]: the middle and last layers' output, for drafters
+    hidden_states: Array  # [B, T, any width], for drafters; ours join the middle and last layers'
     head_input: Array | None = None  # [B, T, width]: what the output head reads
 
 
@@ -55,6 +55,17 @@ class Verifier(Protocol):
     model, or a source token that it lacks. A job then pads no source past `max_positions`.
 
     `for_training(dropout_key, remat)` returns the verifier with its dropout on.
+
+    A trained attached drafter needs none of the following, and reads each one that is there:
+
+    A memory that is, or holds, a float array `[B, S, width]` with a vector for each source
+    position. Of several it takes the first leaf. With none, the drafter reads the source itself.
+
+    `DecoderOutput.hidden_states` of any width, within the range of float16. They tell the drafter
+    what the decoder knew as it chose the last token. Without them, it knows the last few tokens.
+
+    `embedding` and `output_matrix`, each an array `[vocab_size, width]`: the decoder's input
+    embeddings, and the rows of its output head. Without them, the drafter learns its own tables.
 
     These only make it faster, and `EncoderDecoder` shows them all:
 

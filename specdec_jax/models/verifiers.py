@@ -15,6 +15,7 @@ from specdec_jax.kernels import ranking
 from specdec_jax.kernels.limits import Limits
 from specdec_jax.kernels.protocol import Kernels, Normalization, Span
 from specdec_jax.kernels.xla import XlaKernels
+from specdec_jax.models.config import ModelConfig
 from specdec_jax.models.protocol import DecoderOutput, Source, Verifier
 
 REQUIRED_METHODS = "encode", "new_cache", "decode"
@@ -28,6 +29,12 @@ def kernels_of(verifier: Verifier) -> Kernels:
     """A user's module may have another member of this name, so ours is known by `is_native`."""
     kernels: Any = getattr(verifier, "kernels", None)
     return kernels if hasattr(kernels, "is_native") else XlaKernels()
+
+
+def config_of_verifier(verifier: Verifier) -> ModelConfig | None:
+    """Returns the config from which our layer stack built the verifier, if it did."""
+    config = getattr(verifier, "config", None)
+    return config if isinstance(config, ModelConfig) else None
 
 
 def verifies_trees(verifier: Verifier) -> bool:
@@ -78,8 +85,11 @@ def run_decoder(
 ) -> tuple[DecoderOutput, Any]:
     """Runs one decoder pass. A verifier that gives only logits gets hidden states of width 0."""
     output, cache = verifier.decode(cache, tokens, span)
+    no_states = jnp.zeros((*tokens.shape, 0), jnp.float32)
     if not isinstance(output, DecoderOutput):
-        output = DecoderOutput(output, jnp.zeros((*tokens.shape, 0), jnp.float32))
+        output = DecoderOutput(output, no_states)
+    if output.hidden_states is None:
+        output = dataclasses.replace(output, hidden_states=no_states)
     expected = (*tokens.shape, verifier.vocab_size)
     require(
         output.logits.shape == expected,

@@ -2,12 +2,14 @@
 
 import dataclasses
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Annotated, Any, ClassVar, Literal
 
 from specdec_jax.errors import flag, option, require
+from specdec_jax.files.examples import Example
 from specdec_jax.files.paths import Path, at_revision
 from specdec_jax.files.rows import Rows
+from specdec_jax.files.token_ids import SpecialTokens
 from specdec_jax.options.checks import Range
 from specdec_jax.options.decoding import (
     BATCH_SIZES,
@@ -23,6 +25,7 @@ from specdec_jax.options.decoding import (
     SetupOptions,
     check_dtype,
 )
+from specdec_jax.options.source_list import SourceList
 from specdec_jax.options.text_list import TextList, rows_of
 
 DEFAULT_MINUTES = 20.0
@@ -85,10 +88,15 @@ class JobConfig(LengthOptions, SetupOptions, HostOptions):
 
     @property
     def rows(self) -> Rows | TextList:
-        """The source texts. From Python, `input` may hold a `TextList` in the place of a path."""
+        """The sources. From Python, `input` may hold a `SourceList` in the place of a path."""
         rows = rows_of(self.input, self.field, "field")
         require(rows.repeatable or not self.distributed, "--distributed needs an --input file")
         return rows
+
+    def sources(self, special: SpecialTokens) -> Iterable[Example]:
+        """Returns the rows as a model with these special tokens reads them."""
+        rows = self.rows
+        return rows.for_model(special) if isinstance(rows, SourceList) else rows
 
     @property
     def loading(self) -> LoadOptions:
@@ -103,7 +111,7 @@ class JobConfig(LengthOptions, SetupOptions, HostOptions):
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class DistillConfig(JobConfig, RuleOptions):
     model: str
-    """The verifier: a Hugging Face hub id or a checkpoint folder."""
+    """A hub id, a checkpoint folder, or pkg.module:name, a function that returns a SpecDec."""
     kind: str = "attached"
     """The drafter: attached or independent. Only data for the first may hold states."""
     num_beams: Annotated[int, BEAM_SIZES] = 1
@@ -227,7 +235,7 @@ class DrafterConfig(TrainConfig, DistillConfig):
     DERIVED_SIZES: ClassVar[dict[str, type]] = {}
 
     model: str = ""
-    """The verifier. By default that of --distilled, of --start-from, or of the run to resume."""
+    """The verifier, or pkg.module:name. By default that of --distilled, --start-from or the run."""
     kind: str = "attached"
     """What to train: attached, independent (the paper's Spec-Drafter) or verifier."""
     start_from: str | None = None

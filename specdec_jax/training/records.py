@@ -17,7 +17,7 @@ from specdec_jax.files.stored import (
     write_record,
 )
 from specdec_jax.options.checks import option_types
-from specdec_jax.training.migrations import DEFAULT_RULES, upgraded_run
+from specdec_jax.training.migrations import DEFAULT_RULES, upgraded
 from specdec_jax.training.run_kinds import CONFIGS
 
 
@@ -36,14 +36,23 @@ class Record(NamedTuple):
 _PACING = "minutes", "steps", "learning_rate", "evaluations", "checkpoint_seconds"
 _DISTILLING = "distill_batch_size", "distill_dtype"
 _CUTTING = "truncate", "max_source_tokens"  # The input's digest shows any change from these.
-RUN = Record("run.json", 4, "another run", ("model", *_DISTILLING, *_PACING, *_CUTTING))
+RUN = Record("run.json", 5, "another run", ("model", *_DISTILLING, *_PACING, *_CUTTING))
 DATA = Record(
-    "distilled.json", 4, "other distilled data", ("model", "lines", "shards", "states", *_CUTTING)
+    "distilled.json", 5, "other distilled data", ("model", "lines", "shards", "states", *_CUTTING)
 )
 OWN_DATA = "distilled"  # A run keeps the data that it distils itself in this subfolder.
 _OLDEST_VERSION = 2
+# Version 5 added these. A record that needs neither is written as version 4, for earlier releases.
+_NEWEST_FIELDS, _WITHOUT_NEWEST_FIELDS = ("checksum", "source"), 4
 # Beside its settings, a run's record holds these fields.
-_RUN_FIELDS = {"input": str, "fingerprint": str, "digest": str, "network": dict, "one_shape": bool}
+_RUN_FIELDS: dict[str, Any] = {
+    "input": str,
+    "fingerprint": str,
+    "digest": str,
+    "network": dict,
+    "one_shape": bool,
+}
+_RUN_FIELDS |= {"checksum": str | None, "source": dict}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,6 +91,7 @@ class Manifest:
     repetition_penalty: float | None = None
     early_stopping: str | None = None
     bad_words: tuple[str, ...] = ()
+    checksum: str | None = None  # This is of every weight, for a model that is no checkpoint.
 
     @classmethod
     def read(cls, folder: Path) -> "Manifest":
@@ -124,13 +134,10 @@ def recorded(folder: Path, record: Record) -> dict[str, Any]:
         kind in (CONFIGS if record is RUN else KINDS),
         f"{path} is of the unknown kind {shown(kind)}; upgrade specdec_jax",
     )
-    values = DEFAULT_RULES | values  # Earlier releases could not change these rules.
-    if isinstance(values["bad_words"], list):
-        values["bad_words"] = tuple(values["bad_words"])
+    values = upgraded(values, version, record is RUN)
     if record is DATA:
         as_dataclass(Manifest, values, path)
         return values
-    values = upgraded_run(values, version)
     check_types(values, option_types(CONFIGS[kind]) | _RUN_FIELDS, path)
     if kind in KINDS:
         require("network" in values, f"{path} is damaged: it lacks the field 'network'")
@@ -168,10 +175,21 @@ def _is_ours(folder: Path, record: Record) -> bool:
 
 def check(folder: Path, record: Record, values: dict[str, Any]) -> None:
     """Refuses a folder whose record differs from `values`, in a setting that may not change."""
-    changes = differences(recorded(folder, record), values, record.free)
+    earlier = recorded(folder, record)
+    if earlier and "checksum" in values:
+        require(
+            earlier["checksum"] == values["checksum"],
+            f"{folder} holds {record.what}: it was made with {earlier.get('model')}, and this "
+            "model has other weights, or other start and end tokens or another cap; "
+            f"give --output a new folder{_start_from_hint(folder)}",
+        )
+    changes = differences(earlier, values, record.free)
     require(not changes, f"{folder} holds {record.what} ({changes}); give --output a new folder")
 
 
 def write(folder: Path, record: Record, values: dict[str, Any]) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    write_record(folder / record.file, record.version, values)
+    unset = [name for name in _NEWEST_FIELDS if values.get(name) is None]
+    version = _WITHOUT_NEWEST_FIELDS if len(unset) == len(_NEWEST_FIELDS) else record.version
+    kept = {name: value for name, value in values.items() if name not in unset}
+    write_record(folder / record.file, version, kept)

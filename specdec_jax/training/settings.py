@@ -2,17 +2,22 @@
 
 import argparse
 import dataclasses
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from specdec_jax.checkpoints.locate import locate
 from specdec_jax.drafters.card import Card
-from specdec_jax.errors import flag_names, option, require
+from specdec_jax.errors import flag_names, option, require, shown
 from specdec_jax.files.paths import path_of
+from specdec_jax.job.user_code import names_code
 from specdec_jax.options.text_list import TextList
 from specdec_jax.options.training import FROM_SCRATCH, TrainConfig
 from specdec_jax.training.config_file import checked, read_yaml, typed
+from specdec_jax.training.given_model import name_of, names_a_checkpoint
 from specdec_jax.training.records import RUN, Manifest, recorded
 from specdec_jax.training.run_kinds import CONFIGS
+
+if TYPE_CHECKING:
+    from specdec_jax.checkpoints.model import LoadedModel
 
 CONFIG_HELP = "`--config FILE` reads settings from YAML, and flags override them."
 # Only one of each pair may be set, so giving one drops the other from a config or a record.
@@ -59,28 +64,58 @@ def inherited(stored: dict[str, Any], flags: list[str]) -> tuple[str, dict[str, 
     values = without_displaced(values | run, [*stored, *flag_names(flags)])
     kind = given.get("kind", values.get("kind", "attached"))
     require(kind in CONFIGS, f"--kind must be one of {', '.join(CONFIGS)}, not {kind!r}")
+    if "model" not in given and values.get("model"):
+        require(
+            names_a_checkpoint(str(values["model"])),
+            f"give --model: the stored record names {shown(values['model'])}, which is no "
+            "checkpoint, and only your own command or config may name code to import",
+        )
+    require(
+        kind != "verifier" or not names_code(given.get("model")),
+        f"{option('kind', 'verifier')} fine-tunes a checkpoint, and --model names a function; "
+        "train a model of your own with specdec_jax.functional",
+    )
     known = names(CONFIGS[kind])
     for name in stored:
         require(name in known, f"the config sets {name}, which {option('kind', kind)} lacks")
     return kind, {name: values[name] for name in known if values.get(name) is not None} | stored
 
 
-def from_keywords(keywords: dict[str, Any]) -> tuple[TrainConfig, set[str]]:
+def from_keywords(
+    keywords: dict[str, Any], model: "LoadedModel | None" = None
+) -> tuple[TrainConfig, set[str]]:
     """Returns the run that Python's keywords describe, and the names of the settings given.
 
-    The keyword `config` names a YAML file, which the others override.
+    The keyword `config` names a YAML file, which the others override. A `model` that the caller
+    has loaded stands in the place of the keyword of that name.
     """
     given = {name: value for name, value in keywords.items() if name != "config"}
     if "config" in keywords:
         from_file, _ = split_config(["--config", str(keywords["config"])])
         given = without_displaced(from_file, list(given)) | given
+    if model:
+        given["model"] = name_of(model)
     kind, values = inherited(given, [])
+    require(
+        not (model and kind == "verifier"),
+        f"{option('kind', 'verifier')} loads the weights that it fine-tunes, so model must be a "
+        "hub id or a folder; save a loaded checkpoint with save_pretrained, or train it with "
+        "specdec_jax.functional",
+    )
     require("output" in values, "give `output`, the folder for the run")
     require(values.keys() & {"input", "distilled"}, "give `input`: a file, or a list of texts")
     if "task" in values:
-        from specdec_jax.checkpoints.implied_options import with_task_options
+        from specdec_jax.checkpoints.implied_options import with_implied_options, with_task_options
 
-        values = with_task_options(CONFIGS[kind], values)
+        require(
+            not names_code(values.get("model")),
+            "--task is read from a checkpoint, and --model names a function; give --prefix",
+        )
+        settings: Any = CONFIGS[kind]
+        if model:
+            values = with_implied_options(settings, values, model.generation)
+        else:
+            values = with_task_options(settings, values)
     lists: dict[str, Any] = {
         name: value for name, value in values.items() if isinstance(value, TextList)
     }

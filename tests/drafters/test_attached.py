@@ -80,10 +80,8 @@ def test_replay_counts_the_steps_that_decoding_takes(t5_folder, trained, source_
     lines = list(dict.fromkeys(source_file.read_text().splitlines()))[:21]
     shard = Shard(trained / "distilled/00000.safetensors")
     sentences = [shard[row] for row in range(len(lines))]
-    replayed = replay(model.drafter, model.verifier, sentences, 0, 16)
+    replayed = replay(model.drafter, model.verifier, sentences, 0)
     assert replayed.tokens_per_step == speed(model.generate(lines, block_size=4, max_new_tokens=16))
-    replayed = replay(model.drafter, model.verifier, sentences, 0, 16, 24)
-    assert replayed.tokens_per_step == speed(model.generate(lines, tree_size=24, max_new_tokens=16))
 
 
 def test_it_learns_to_copy_tokens_that_are_not_on_its_shortlist(

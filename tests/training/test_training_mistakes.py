@@ -72,7 +72,9 @@ def test_a_wrong_argument_is_named_as_the_caller_knows_it(t5_folder, tmp_path, k
         specdec_jax.train(**{"input": ["w3", "w4"]} | keywords, model=t5_folder, output=tmp_path)
 
 
-def test_a_loaded_model_is_refused_by_name(t5_folder, tmp_path):
+def test_a_loaded_model_is_not_fine_tuned(t5_folder, tmp_path):
     model = specdec_jax.SpecDec.from_pretrained(t5_folder)
-    with pytest.raises(SpecDecError, match="model must be a hub id or a folder, not SpecDec"):
-        specdec_jax.train(model=model, input=["w3", "w4"], output=tmp_path)
+    with pytest.raises(SpecDecError, match="model must be a hub id or a folder"):
+        specdec_jax.train(
+            model=model, kind="verifier", input=["w3"], target=["w4"], output=tmp_path
+        )

@@ -18,7 +18,15 @@ from specdec_jax.options.training import (
 class AttachedConfig(DrafterConfig):
     SLOTS_FOR_A_BLOCK = 8
     READS_STATES = True
-    DERIVED_SIZES: ClassVar = {"verifier_width": int}
+    DERIVED_SIZES: ClassVar = {
+        "verifier_width": int,
+        "states_width": int,
+        "embedding_width": int,
+        "output_width": int,
+        "token_rows": int,
+        "source_rows": int,
+        "source_features": int,
+    }
 
     width: Annotated[int, WIDTHS] = 192
     """The width of its layers."""

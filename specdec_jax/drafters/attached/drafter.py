@@ -21,15 +21,15 @@ from specdec_jax.drafters.attached.tree import draft_tree
 from specdec_jax.drafters.parts import relative_cost
 from specdec_jax.drafters.protocol import NO_GUESS, Progress, Tree
 from specdec_jax.kernels.protocol import Dense, Span
-from specdec_jax.models.protocol import Source
-from specdec_jax.models.transformer import EncoderDecoder
+from specdec_jax.models.offers import of_width
+from specdec_jax.models.protocol import Source, Verifier
 
 
 @flax.struct.dataclass
 class AttachedState:
     encoded: EncodedSource
-    # [B, 1, 2 * verifier width]: the verifier's hidden states as it chose the last accepted token.
-    states: Array
+    # [B, 1, n]: the verifier's hidden states as it chose the last accepted token, if it reads any.
+    states: Array | None
 
 
 class _Chain(NamedTuple):
@@ -57,27 +57,24 @@ class AttachedDrafter:
     def max_block_size(self) -> int:
         return self.block_size
 
-    def start(
-        self, verifier: EncoderDecoder, source: Source, memory: Array, slots: int
-    ) -> AttachedState:
-        states = jnp.zeros((len(memory), 1, 2 * memory.shape[2]), jnp.float32)
+    def start(self, verifier: Verifier, source: Source, memory: Any, slots: int) -> AttachedState:
+        width = self.network.config.needs.hidden_states
+        states = jnp.zeros((len(source.lengths), 1, width), jnp.float32) if width else None
         return AttachedState(self.network.read(verifier, source, memory), states)
 
-    def costs(self, verifier: EncoderDecoder) -> tuple[float, float]:
+    def costs(self, verifier: Verifier) -> tuple[float, float]:
         """Returns its arithmetic for a block and for each draft, over a verifier position's."""
         network = self.network
         block = relative_cost(network.layers, verifier) * self.block_size
         for_each_draft = [network.head_layers, network.head_mlp, self.output_layer]
         return block, relative_cost(for_each_draft, verifier)
 
-    def draft(
-        self, verifier: EncoderDecoder, state: AttachedState, progress: Progress, k: int
-    ) -> Array:
+    def draft(self, verifier: Verifier, state: AttachedState, progress: Progress, k: int) -> Array:
         return self.draft_likely(verifier, state, progress, k, min_probability=0)
 
     def draft_likely(
         self,
-        verifier: EncoderDecoder,
+        verifier: Verifier,
         state: AttachedState,
         progress: Progress,
         k: int,
@@ -131,14 +128,14 @@ class AttachedDrafter:
         return self._draft_tree if self.network.tree and self.block_size > 2 else None
 
     def _draft_tree(
-        self, verifier: EncoderDecoder, state: AttachedState, progress: Progress, size: int
+        self, verifier: Verifier, state: AttachedState, progress: Progress, size: int
     ) -> Tree:
         recent, _, hidden = self._run_masks(verifier, state, progress, self.block_size)
         scorer = Scorer(self.network, self.output_layer, state.encoded)
         return draft_tree(scorer, verifier, recent, hidden, size)
 
     def _run_masks(
-        self, verifier: EncoderDecoder, state: AttachedState, progress: Progress, k: int
+        self, verifier: Verifier, state: AttachedState, progress: Progress, k: int
     ) -> tuple[Array, Array, Array]:
         """Runs the network's one pass over the k mask positions.
 
@@ -156,19 +153,22 @@ class AttachedDrafter:
     def observe(
         self, state: AttachedState, states: Array, before: Progress, after: Progress
     ) -> AttachedState:
+        if state.states is None:
+            return state
+        states = of_width(states, state.states.shape[2])
         last = (after.cursor - before.cursor - 1).clip(0)[:, None, None]
         return AttachedState(state.encoded, jnp.take_along_axis(states, last, axis=1))
 
 
-def as_drafter(network: AttachedNetwork, verifier: EncoderDecoder) -> AttachedDrafter:
+def as_drafter(network: AttachedNetwork, verifier: Verifier) -> AttachedDrafter:
     return AttachedDrafter(network, _whole_output_layer(network, verifier))
 
 
 @jax.jit
-def _whole_output_layer(network: AttachedNetwork, verifier: EncoderDecoder) -> Dense:
+def _whole_output_layer(network: AttachedNetwork, verifier: Verifier) -> Dense:
     """Returns the layer that scores the whole shortlist.
 
     It is most of the weights that a draft reads, so with the CPU kernels it is kept in int8.
     """
-    dtype = jnp.int8 if network.kernels.is_native else network.output.linear.weight.dtype
+    dtype = jnp.int8 if network.kernels.is_native else network.head_input.weight.dtype
     return network.output_layer(verifier, jnp.arange(network.config.shortlist), dtype)

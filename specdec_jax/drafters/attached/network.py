@@ -11,6 +11,9 @@ It has no encoder of its own, and drafts in two stages:
 tree.py describes how it drafts a tree. Its embeddings and output rows are the verifier's own,
 frozen, behind learned projections.
 
+It does without whatever a verifier does not offer. It then learns its own tables, starts from the
+last token alone, or reads the source in the place of the encoder's output.
+
 Shapes: B sequences, S source positions, A blocks in each sequence (1 when decoding), k positions in
 a block.
 """
@@ -28,15 +31,17 @@ from jax.typing import DTypeLike
 from specdec_jax.drafters.attached.tree_head import TreeHead
 from specdec_jax.drafters.copy import match_lengths, source_as_drafts
 from specdec_jax.drafters.parts import position_embeddings
+from specdec_jax.drafters.protocol import NO_GUESS
+from specdec_jax.errors import require
 from specdec_jax.kernels.products import multiply
 from specdec_jax.kernels.protocol import Dense, Span
 from specdec_jax.kernels.xla import unit_rms
 from specdec_jax.models.builder import Builder, dense_of
 from specdec_jax.models.config import LayerConfig, ModelConfig
 from specdec_jax.models.layers import DecoderLayer, run_decoder
-from specdec_jax.models.protocol import Source
-from specdec_jax.models.sublayers import Context, Linear, Mlp, Norm, View, all_live
-from specdec_jax.models.transformer import EncoderDecoder
+from specdec_jax.models.offers import Offers, memory_vectors, of_width, table_rows, table_width
+from specdec_jax.models.protocol import Source, Verifier
+from specdec_jax.models.sublayers import Context, Linear, Mlp, Norm, View, all_live, zero_padding
 
 RECENT = 4  # This many tokens before a draft are looked for in the source.
 IMPOSSIBLE = -1e9  # An impossible token gets this score, because -inf would make the gradients NaN.
@@ -47,7 +52,7 @@ _COPY_PRIOR = -5.0  # This is about the log-probability of copying from one give
 class AttachedShape:
     """The sizes of the network, as a drafter's card stores them. config.py explains them."""
 
-    verifier_width: int
+    verifier_width: int  # the width of the verifier's memory, or 0 if it reads none
     block_size: int
     shortlist: int  # the number of tokens that it can draft without copying
     width: int
@@ -57,6 +62,21 @@ class AttachedShape:
     mlp_dim: int
     copying: str  # "enabled" or "disabled"
     tree_depth: int = 0  # the layers of its tree head; with none, it drafts only chains
+    # The rest are None, and are not stored, if it reads just what a checkpoint usually offers.
+    states_width: int | None = None  # These three are 0 for what it does without.
+    embedding_width: int | None = None
+    output_width: int | None = None
+    token_rows: int | None = None  # the rows of its own embeddings, in the place of the verifier's
+    source_rows: int | None = None  # the rows of its own embeddings of source tokens
+    source_features: int | None = None  # the values at each position of a source of features
+
+    @property
+    def needs(self) -> Offers:
+        """What it reads of a verifier."""
+        if self.states_width is None:
+            return Offers.usual(self.verifier_width)
+        tables = self.embedding_width or 0, self.output_width or 0
+        return Offers(self.verifier_width, self.states_width, *tables)
 
     @property
     def layer(self) -> LayerConfig:
@@ -67,7 +87,7 @@ class AttachedShape:
 class EncodedSource:
     """What the network computes once from a batch of sources, and uses in every step."""
 
-    tokens: Array  # [B, S], padded with NO_GUESS
+    tokens: Array  # [B, S]: those that it can copy, and NO_GUESS elsewhere
     # [B, S + RECENT, width]: the pointer's key for each source position, and then one for the bonus
     # of each match length. It is None if the network cannot copy.
     keys: Array | None
@@ -100,16 +120,56 @@ class Adapter(nnx.Module):
         return self.linear(x, all_live(x) if live is None else live)
 
 
+class OwnTable(nnx.Module):
+    """A learned table of vectors. Ids past its end share the rows of lower ones."""
+
+    def __init__(self, build: Builder, rows: int, width: int):
+        self.embedding = Linear(build / "embedding", (rows, width), ("vocab", "embed"))
+
+    def __call__(self, ids: Array, live: Array | None = None) -> Array:
+        rows, width = self.embedding.shape
+        return self.embedding.rows(ids % rows, live) * width**0.5
+
+
+class SourceReader(nnx.Module):
+    """Reads a source's features, and for a verifier with no usable memory its tokens and length."""
+
+    def __init__(self, build: Builder, config: AttachedShape):
+        self.width = width = config.width
+        rows, features = config.source_rows, config.source_features
+        self.tokens = OwnTable(build / "tokens", rows, width) if rows else None
+        self.features = Adapter(build / "features", features, width) if features else None
+        self.mlp = Mlp(build / "mlp", config.layer) if features else None
+        self.from_end = Linear(build / "from_end", (width, width), ("embed", None))
+
+    def __call__(self, source: Source) -> Array:
+        """Returns `[B, S, width]`. A kind of source that it did not learn adds only its length."""
+        lengths, (batch, slots) = source.lengths, source.ids.shape[:2]
+        left = position_embeddings(lengths[:, None] - jnp.arange(slots), self.width)
+        x = self.from_end(left, lengths)
+        if self.tokens and source.has_tokens:
+            x += self.tokens(source.ids, lengths)
+        if self.features and self.mlp and not source.has_tokens:
+            features = of_width(source.ids.reshape(batch, slots, -1), len(self.features.mean[...]))
+            projected = self.features(zero_padding(features, lengths), lengths)
+            x += self.mlp(projected, lengths, onto=projected)
+        return x
+
+
 class AttachedNetwork(nnx.Module):
     def __init__(self, build: Builder, config: AttachedShape):
         self.config = config
         self.kernels = build.kernels
-        verifier_width, width, layer = config.verifier_width, config.width, config.layer
+        needs, width, layer = config.needs, config.width, config.layer
+
+        def adapter(name: str, size: int) -> Adapter | None:
+            return Adapter(build / name, size, width) if size else None
+
         self.shortlist = build.frozen("shortlist", (config.shortlist,), "zeros", jnp.int32)
-        self.memory = Adapter(build / "memory", verifier_width, width)
-        self.states = Adapter(build / "states", 2 * verifier_width, width)
-        self.embedding = Adapter(build / "embedding", verifier_width, width)
-        self.output = Adapter(build / "output", verifier_width, width)
+        self.memory = adapter("memory", needs.memory)
+        self.states = adapter("states", needs.hidden_states)
+        self.embedding = adapter("embedding", needs.embedding)
+        self.output = adapter("output", needs.output_matrix)
         self.output_bias = build.param("output_bias", (config.shortlist,), ("vocab",), "zeros")
         self.masks = build.param("masks", (config.block_size, width), (None, "embed"), "normal")
         self.layers = nnx.List(
@@ -131,15 +191,26 @@ class AttachedNetwork(nnx.Module):
         self.tree = (
             TreeHead(build / "tree", layer, config.tree_depth) if config.tree_depth else None
         )
+        if not needs.embedding:
+            self.own_embedding = OwnTable(build / "own_embedding", config.token_rows or 1, width)
+        if not needs.output_matrix:
+            self.own_output = OwnTable(build / "own_output", config.shortlist, width)
+        reads_source = config.source_rows or config.source_features
+        self.reader = SourceReader(build / "reader", config) if reads_source else None
 
-    def read(self, verifier: EncoderDecoder, source: Source, memory: Array) -> EncodedSource:
-        """Prepares a batch of sources, given the verifier's encoder output `memory[B, S, :]`."""
-        tokens = source_as_drafts(verifier, source)
-        x = self.memory(unit_rms(memory), source.lengths)
-        x += position_embeddings(jnp.arange(memory.shape[1]), self.config.width)
-        if self.pointer:
-            embedded = verifier.embedding.rows(tokens.clip(0), source.lengths)
-            x += self.embedding(embedded, source.lengths)
+    def read(self, verifier: Verifier, source: Source, memory: Any) -> EncodedSource:
+        """Prepares a batch of sources, given what the verifier's encoder made of them."""
+        config, lengths = self.config, source.lengths
+        x = position_embeddings(jnp.arange(source.ids.shape[1]), config.width)
+        if self.memory:
+            vectors = of_width(memory_vectors(memory, source), config.verifier_width)
+            x += self.memory(unit_rms(vectors), lengths)
+        if self.reader:
+            x += self.reader(source)
+        tokens = jnp.full(source.ids.shape[:2], NO_GUESS, jnp.int32)
+        if self.pointer and source.has_tokens:
+            tokens = source_as_drafts(verifier, source)
+            x += self.embed(verifier, tokens.clip(0), lengths)
         return EncodedSource(
             tokens=tokens,
             keys=self._keys(x),
@@ -160,18 +231,29 @@ class AttachedNetwork(nnx.Module):
         keys = jnp.concatenate([source @ matrix[:width] * width**-0.5, bonuses], axis=1)
         return keys.astype(self.kernels.kv_dtype(self.pointer.weight.dtype))
 
-    def embed(self, verifier: EncoderDecoder, tokens: Array) -> Array:
-        return self.embedding(verifier.embedding.rows(tokens))
+    def embed(self, verifier: Verifier, tokens: Array, live: Array | None = None) -> Array:
+        if self.embedding is None:
+            return self.own_embedding(tokens, live)
+        require(
+            table_width(verifier, "embedding") == self.config.needs.embedding,
+            f"this drafter reads an `embedding` of width {self.config.needs.embedding}, which the "
+            "verifier lacks; use `copy`, or train a drafter for this verifier",
+        )
+        return self.embedding(table_rows(verifier, "embedding", tokens, live), live)
 
-    def output_layer(self, verifier: EncoderDecoder, places: Array, dtype: DTypeLike) -> Dense:
+    def output_layer(self, verifier: Verifier, places: Array, dtype: DTypeLike) -> Dense:
         """Returns the layer that scores the shortlist's tokens at the indices `places`."""
-        rows = self.output(verifier.output_matrix.rows(self.shortlist[places])[None])[0]
+        if self.output is None:
+            rows = self.own_output(places)
+        else:
+            rows = table_rows(verifier, "output_matrix", self.shortlist[places])
+            rows = self.output(rows[None])[0]
         return dense_of(
             self.kernels, rows * self.config.width**-0.5, dtype, self.output_bias[places]
         )
 
     def fill(
-        self, encoded: EncodedSource, states: Array, last: Array, cursor: Array, k: int
+        self, encoded: EncodedSource, states: Array | None, last: Array, cursor: Array, k: int
     ) -> Array:
         """Runs the layers over the masks, and returns their hidden states `[B, A, k, width]`.
 
@@ -179,14 +261,15 @@ class AttachedNetwork(nnx.Module):
 
         Args:
             encoded: The encoded sources.
-            states: `[B, A, 2 * verifier width]`, the verifier's hidden states as it chose the last
-                accepted token.
+            states: `[B, A, n]`, the verifier's hidden states as it chose the last accepted token,
+                if the network reads any.
             last: `[B, A, width]`, that token's embedding.
             cursor: `[B, A]`, its position in the output.
             k: The number of masks.
         """
-        width = self.config.width
-        anchor = jnp.where(cursor[:, :, None] > 0, self.states(states), 0) + last
+        width, anchor = self.config.width, last
+        if self.states and states is not None:
+            anchor += jnp.where(cursor[:, :, None] > 0, self.states(states), 0)
         x = (anchor + 0.5 * position_embeddings(cursor, width))[:, :, None] + self.masks[
             :k
         ] * width**0.5
@@ -265,5 +348,9 @@ def _run_layers(
     return outputs[-1].reshape(x.shape), caches
 
 
-def build(builder: Builder, shape: dict[str, Any], model: ModelConfig) -> AttachedNetwork:
+def build(builder: Builder, shape: dict[str, Any], model: ModelConfig | None) -> AttachedNetwork:
     return AttachedNetwork(builder, AttachedShape(**shape))
+
+
+def needs(shape: dict[str, Any]) -> Offers:
+    return AttachedShape(**shape).needs

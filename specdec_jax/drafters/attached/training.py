@@ -1,5 +1,7 @@
 """The attached drafter's initial weights and its loss."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -14,13 +16,13 @@ from specdec_jax.drafters.attached.network import (
     copy_match_lengths,
 )
 from specdec_jax.drafters.parts import TextStatistics, shortlist_indices
-from specdec_jax.errors import require
 from specdec_jax.kernels.xla import XlaKernels
 from specdec_jax.models.batch import Batch
 from specdec_jax.models.builder import Builder, random_weights
 from specdec_jax.models.config import ModelConfig
+from specdec_jax.models.offers import Offers, table_rows
+from specdec_jax.models.protocol import Verifier
 from specdec_jax.models.sublayers import all_live
-from specdec_jax.models.transformer import EncoderDecoder
 from specdec_jax.sharding import to_host
 
 # A draft counts only if all earlier ones passed, so each position's loss has this fraction of the
@@ -31,39 +33,64 @@ _MOST_TARGETS = 4096
 _FEWEST_CANDIDATES = 1024  # A smaller batch scores a sample of the shortlist, at least this large.
 _SAMPLES = 256  # This many tokens from the whole vocabulary help to calibrate the adapters.
 _BLOCKS_FOR_A_TREE = 4  # The tree head learns from one block in this many.
+_MOST_ROWS = 32_768  # Each update passes over the whole of its own tables, so they stay this small.
 
 
-def check_model(model: ModelConfig) -> None:
-    """Refuses a model that this kind of drafter cannot be built for."""
-    require(
-        model.encoder.layer.width == model.width,
-        "an attached drafter needs an encoder and a decoder of the same width; "
-        "use `copy` or a smaller model",
-    )
+def check_model(model: ModelConfig | None) -> None:
+    """Refuses nothing, since this kind of drafter can be built for any verifier."""
 
 
 def shape_of(config: AttachedConfig, model: ModelConfig, shortlist: int) -> AttachedShape:
+    return _shape_for(config, Offers.of_config(model), shortlist)
+
+
+def _shape_for(
+    config: AttachedConfig, offers: Offers, shortlist: int, **own_sizes: int
+) -> AttachedShape:
+    """Returns the shape that reads all that is offered, and has parts of its own of these sizes."""
     sizes = "block_size", "width", "depth", "head_depth", "tree_depth", "heads", "mlp_dim"
     settings = {name: getattr(config, name) for name in (*sizes, "copying")}
-    return AttachedShape(verifier_width=model.width, shortlist=shortlist, **settings)
+    shape = AttachedShape(offers.memory, shortlist=shortlist, **settings, **own_sizes)
+    if shape.needs == offers:
+        return shape
+    return dataclasses.replace(
+        shape,
+        states_width=offers.hidden_states,
+        embedding_width=offers.embedding,
+        output_width=offers.output_matrix,
+    )
 
 
 def new_network(
-    config: AttachedConfig, verifier: EncoderDecoder, statistics: TextStatistics
+    config: AttachedConfig, verifier: Verifier, statistics: TextStatistics
 ) -> AttachedNetwork:
     """Returns a random network with the shortlist and the input statistics of this text."""
     shortlist = statistics.shortlist(config.shortlist, config.copies)
-    shape = shape_of(config, verifier.config, len(shortlist))
+    offers = Offers.with_tables(verifier, statistics.memory.shape[1], statistics.states.shape[1])
+    own_sizes = {}
+    if not offers.embedding:
+        own_sizes["token_rows"] = min(verifier.vocab_size, _MOST_ROWS)
+    if statistics.features is not None:
+        own_sizes["source_features"] = statistics.features.shape[1]
+    elif not offers.memory:
+        own_sizes["source_rows"] = min(statistics.source_vocab_size, _MOST_ROWS)
+    shape = _shape_for(config, offers, len(shortlist), **own_sizes)
     # Only the XLA kernels have gradients.
     network = AttachedNetwork(Builder(random_weights(config.seed, gain=0.5), XlaKernels()), shape)
     network.shortlist[...] = jnp.asarray(shortlist, jnp.int32)
     network.output_bias[...] = jnp.log(statistics.frequencies[shortlist])
-    network.memory.calibrate(statistics.memory)
-    network.states.calibrate(statistics.states)
+    if network.memory:
+        network.memory.calibrate(statistics.memory)
+    if network.states:
+        network.states.calibrate(statistics.states)
+    if network.reader and network.reader.features and statistics.features is not None:
+        network.reader.features.calibrate(statistics.features)
     # It embeds any token, so the sample also covers the vocabulary beyond the shortlist.
     tokens = jnp.append(shortlist, np.linspace(0, verifier.vocab_size - 1, _SAMPLES, dtype=int))
-    network.embedding.calibrate(to_host(verifier.embedding.rows(tokens)))
-    network.output.calibrate(to_host(verifier.output_matrix.rows(tokens)))
+    if network.embedding:
+        network.embedding.calibrate(to_host(table_rows(verifier, "embedding", tokens)))
+    if network.output:
+        network.output.calibrate(to_host(table_rows(verifier, "output_matrix", tokens)))
     return network
 
 
@@ -71,7 +98,7 @@ def loss(
     config: AttachedConfig,
     frequencies: np.ndarray,
     network: AttachedNetwork,
-    verifier: EncoderDecoder,
+    verifier: Verifier,
     batch: Batch,
     key: Array,
     spent: float,
@@ -82,7 +109,7 @@ def loss(
         config: The run's settings.
         frequencies: `[V]`, each token's frequency in the training outputs.
         network: The network that is trained.
-        verifier: The frozen model, which lends its embeddings and output rows.
+        verifier: The frozen model, which may lend its embeddings and output rows.
         batch: B outputs, with A blocks of k targets in each.
         key: The random key of this update.
         spent: The fraction of the run that has passed, which this kind of drafter does not use.

@@ -16,8 +16,8 @@ from specdec_jax.drafters.attached.network import RECENT, copy_match_lengths
 from specdec_jax.drafters.attached.scorer import Scorer
 from specdec_jax.drafters.protocol import NO_GUESS, Tree
 from specdec_jax.kernels.protocol import Span
+from specdec_jax.models.protocol import Verifier
 from specdec_jax.models.sublayers import all_live
-from specdec_jax.models.transformer import EncoderDecoder
 
 _PROPOSALS_FOR_A_DRAFT = 4  # The tree head proposes this many paths for each draft of the tree.
 _SUCCESSORS = 8  # The chain's head offers this many next tokens after each proposed path.
@@ -28,9 +28,7 @@ _GROUPS = 4
 _PAST_THE_BLOCK = 2
 
 
-def draft_tree(
-    scorer: Scorer, verifier: EncoderDecoder, recent: Array, hidden: Array, size: int
-) -> Tree:
+def draft_tree(scorer: Scorer, verifier: Verifier, recent: Array, hidden: Array, size: int) -> Tree:
     """Returns a tree of `size` drafts.
 
     `recent[B, 1, RECENT]` are the latest tokens, and `hidden[B, 1, k, width]` the masks' states.
@@ -54,7 +52,7 @@ def _group_size(tree_size: int) -> int:
 
 def _proposals(
     scorer: Scorer,
-    verifier: EncoderDecoder,
+    verifier: Verifier,
     recent: Array,
     hidden: Array,
     size: int,
@@ -91,7 +89,7 @@ def _candidates(scores: Array, group_size: int) -> Array:
 
 
 def _successors(
-    scorer: Scorer, verifier: EncoderDecoder, recent: Array, hidden: Array, paths: Array
+    scorer: Scorer, verifier: Verifier, recent: Array, hidden: Array, paths: Array
 ) -> tuple[Array, Array]:
     """Returns the likeliest tokens `[B, N, R]` after each path, and their log-probabilities."""
     network, encoded = scorer.network, scorer.encoded

@@ -22,6 +22,7 @@ from specdec_jax.kernels.xla import unit_rms
 from specdec_jax.models.builder import Builder, dense_of
 from specdec_jax.models.config import LayerConfig, ModelConfig, StackConfig
 from specdec_jax.models.layers import DecoderLayer, EncoderLayer, run_decoder
+from specdec_jax.models.offers import Offers
 from specdec_jax.models.protocol import Source
 from specdec_jax.models.regularization import Dropout, no_dropout
 from specdec_jax.models.stack import Stack
@@ -149,3 +150,8 @@ class SpecDrafterNetwork(nnx.Module):
 
 def build(builder: Builder, shape: dict[str, Any], model: ModelConfig) -> SpecDrafterNetwork:
     return SpecDrafterNetwork(builder, SpecDrafterShape(**shape), model)
+
+
+def needs(shape: dict[str, Any]) -> Offers:
+    """It reads nothing of the verifier."""
+    return Offers()

@@ -16,7 +16,7 @@ from specdec_jax.drafters.spec_drafter.network import (
     SpecDrafterShape,
     copied_layer,
 )
-from specdec_jax.errors import option, require
+from specdec_jax.errors import SpecDecError, option, require
 from specdec_jax.kernels.protocol import Span
 from specdec_jax.kernels.xla import XlaKernels
 from specdec_jax.models.batch import NO_TOKEN, Batch
@@ -28,9 +28,14 @@ from specdec_jax.models.transformer import EncoderDecoder
 from specdec_jax.sharding import to_host
 
 
-def check_model(model: ModelConfig) -> None:
+def check_model(model: ModelConfig | None) -> None:
     """Refuses a model that this kind of drafter cannot be built for."""
     advice = f"use {option('kind', 'attached')}"
+    if model is None:
+        raise SpecDecError(
+            "an independent drafter starts as a copy of a checkpoint's encoder, so it cannot be "
+            f"trained for a verifier of your own; {advice}"
+        )
     require(
         model.source_vocab_size is None,
         f"an independent drafter needs one vocabulary for both languages; {advice}",

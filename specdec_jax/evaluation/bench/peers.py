@@ -30,9 +30,9 @@ from specdec_jax.text.vocabulary import Frame
 if TYPE_CHECKING:
     from specdec_jax.checkpoints.model import LoadedModel
 
-Batch = list[list[int]]
+TokenLists = list[list[int]]
 # It takes batches of source ids and, to score them, of target ids. It returns all the output ids.
-Decode = Callable[[list[Batch], list[Batch] | None], Batch]
+Decode = Callable[[list[TokenLists], list[TokenLists] | None], TokenLists]
 Threads = tuple[int, int]  # These are CTranslate2's `inter_threads` and `intra_threads`.
 
 
@@ -52,7 +52,7 @@ class PeerJob:
     target_frame: Frame
     search: dict[str, Any]  # The settings of beam search or sampling, in transformers' names.
 
-    def cap(self, sources: Batch) -> int:
+    def cap(self, sources: TokenLists) -> int:
         return self.caps[max(map(len, sources))]
 
     @classmethod
@@ -164,7 +164,7 @@ def _run(examples: list[Example]) -> Run:
     job, decode = _loaded
     began, tokenizer, size = time.perf_counter(), job.tokenizer, job.batch_size
 
-    def batched(rows: Batch) -> list[Batch]:
+    def batched(rows: TokenLists) -> list[TokenLists]:
         return [rows[first : first + size] for first in range(0, len(rows), size)]
 
     texts = [f"{job.prefix_for(example.source)}{example.source}" for example in examples]
@@ -234,7 +234,7 @@ def _ctranslate2(job: PeerJob, folder: str, dtype: str, threads: Threads) -> Dec
     words = [*((token,) for token in rules["suppressed"]), *rules["bad_words"]]
     banned = [[pieces[token] for token in word] for word in words if max(word) < len(pieces)]
 
-    def submit(sources: Batch) -> list[Any]:
+    def submit(sources: TokenLists) -> list[Any]:
         cap = job.cap(sources) - len(last)
         return translator.translate_batch(
             [[pieces[token] for token in source] for source in sources],
@@ -254,13 +254,13 @@ def _ctranslate2(job: PeerJob, folder: str, dtype: str, threads: Threads) -> Dec
             asynchronous=True,
         )
 
-    def score(sources: Batch, targets: Batch) -> list[Any]:
+    def score(sources: TokenLists, targets: TokenLists) -> list[Any]:
         # It adds the end token to each target itself.
         spelt = [[[pieces[token] for token in row] for row in side] for side in (sources, targets)]
         unended = [row[: len(row) - len(job.target_frame[1])] for row in spelt[1]]
         return translator.score_batch(spelt[0], unended, max_input_length=0, asynchronous=True)
 
-    def decode(batches: list[Batch], targets: list[Batch] | None) -> Batch:
+    def decode(batches: list[TokenLists], targets: list[TokenLists] | None) -> TokenLists:
         if targets:
             scored = [row for pair in zip(batches, targets, strict=True) for row in score(*pair)]
             return [[ids[piece] for piece in row.result().tokens] for row in scored]
@@ -281,24 +281,24 @@ def _transformers(job: PeerJob) -> Decode:
     settings["decoder_start_token_id"] = job.rules["start_token"]
     settings["forced_bos_token_id"] = next(iter(job.rules["forced_first"]), None)
 
-    def padded(rows: Batch) -> Any:
+    def padded(rows: TokenLists) -> Any:
         tensors = [torch.tensor(row, device=device) for row in rows]
         return torch.nn.utils.rnn.pad_sequence(tensors, True, padding_value=-100)
 
     @torch.inference_mode()
-    def generate(sources: Batch) -> Batch:
+    def generate(sources: TokenLists) -> TokenLists:
         ids = padded(sources)
         mask, cap = (ids >= 0).long(), job.cap(sources)
         outputs = model.generate(ids.clamp(0), attention_mask=mask, max_new_tokens=cap, **settings)
         return outputs[:, 1:].tolist()
 
     @torch.inference_mode()
-    def score(sources: Batch, targets: Batch) -> Batch:
+    def score(sources: TokenLists, targets: TokenLists) -> TokenLists:
         ids = padded(sources)
         model(ids.clamp(0), attention_mask=(ids >= 0).long(), labels=padded(targets)).loss.item()
         return targets
 
-    def decode(batches: list[Batch], targets: list[Batch] | None) -> Batch:
+    def decode(batches: list[TokenLists], targets: list[TokenLists] | None) -> TokenLists:
         outputs = map(score, batches, targets) if targets else map(generate, batches)
         return [row for batch in outputs for row in batch]
 

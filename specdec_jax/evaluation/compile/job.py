@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from specdec_jax.checkpoints.spec import source_limit
 from specdec_jax.drafters.card import Card, bundled_cards
 from specdec_jax.drafters.copy import CopyDrafter
-from specdec_jax.drafters.kinds import module_of, recorded_width
+from specdec_jax.drafters.kinds import config_of, module_of
 from specdec_jax.engine.batching import Buckets, Request
 from specdec_jax.engine.engine import Engine
 from specdec_jax.evaluation.compile import programs
@@ -80,7 +80,7 @@ class PodJob:
         engine = self._engine(run.loading, None)
         options = dataclasses.replace(run.decoding, max_source_tokens=max(tokens, 3))
         policy = self._weightless.spec_for(options).policy(options)
-        keeps_states = run.states == "stored" and recorded_width(run.kind, self._model.width) > 0
+        keeps_states = run.states == "stored" and config_of(run.kind).READS_STATES
         planner = distilling_planner(engine, policy, keeps_states, run.distill_batch_size, None)
         longest = Request(None, [0] * source_limit(self._model, options))
         return self._decoding(engine, planner, policy, longest, run.loading)

@@ -11,7 +11,6 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from specdec_jax.drafters.kinds import recorded_width
 from specdec_jax.engine.batching import Buckets
 from specdec_jax.engine.engine import SENTENCE_SLOTS, Engine
 from specdec_jax.engine.scheduler import Plan, Scheduler
@@ -22,6 +21,7 @@ from specdec_jax.kernels.xla import XlaKernels
 from specdec_jax.models.batch import BatchShape
 from specdec_jax.models.builder import Builder, no_weights
 from specdec_jax.models.config import ModelConfig
+from specdec_jax.models.offers import Offers
 from specdec_jax.models.transformer import EncoderDecoder
 from specdec_jax.sharding import Layout, abstract_like, bytes_on_a_chip
 from specdec_jax.training.data.batches import batch_of
@@ -109,7 +109,7 @@ def training(
     layout: Layout, model: ModelConfig, config: Any, tokens: tuple[int, int], start_token: int
 ) -> Programs:
     """Compiles one update, from a batch whose sources and outputs have this many `tokens`."""
-    split, width = Layout(layout.mesh, over_data=config.shard_weights), 0
+    split, stored_widths = Layout(layout.mesh, over_data=config.shard_weights), (0, 0)
     loss: Any
     if isinstance(config, VerifierConfig):
         network = unloaded(
@@ -125,14 +125,15 @@ def training(
         network = nnx.eval_shape(lambda: untrained_network(build, config, model))
         fixed = unloaded(layout, model, XlaKernels(), "float32", layout.model)
         frequencies = np.full(model.vocab_size, 1 / model.vocab_size, np.float32)
+        widths = Offers.of_config(model).state_widths if config.READS_STATES else (0, 0)
         if config.states == "stored":
-            width = recorded_width(config.kind, model.width)
-        loss = loss_of(config, frequencies)
+            stored_widths = widths
+        loss = loss_of(config, frequencies, widths)
     updater = Updater(config, split, network, loss, fixed)
     _, trained, frozen = nnx.split(network, nnx.Param, ...)  # type: ignore[misc]
     state = trained, frozen, jax.eval_shape(updater.optimizer.init, trained)
     trained, frozen, moments = state = abstract_like(state, split.shardings(state))
-    frame = BatchShape(config.rows_for(max(tokens)), *tokens, width, start_token)
+    frame = BatchShape(config.rows_for(max(tokens)), *tokens, start_token, *stored_widths)
     cursor = np.zeros((math.ceil(frame.sentences / layout.data), config.blocks_for(tokens[1])))
     batch = layout.global_shapes(batch_of([], cursor, frame))
     inputs = fixed, batch, np.zeros(2, np.uint32), (0, 0), 0.0

@@ -4,33 +4,41 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from specdec_jax.engine.batching import pad_sources
+from specdec_jax.engine.batching import Features, pad_sources
 from specdec_jax.models.batch import NO_TOKEN, Batch, BatchShape
 from specdec_jax.training.data.shards import Sentence
 
 
-def batch_of(sentences: Sequence[Sentence], cursor: np.ndarray, shape: BatchShape) -> Batch:
-    """Returns a batch with a block at each of `cursor[B, A]`. Past the sentences, it is empty."""
+def batch_of(
+    sentences: Sequence[Sentence],
+    cursor: np.ndarray,
+    shape: BatchShape,
+    features: Features | None = None,
+) -> Batch:
+    """Returns a batch with a block at each of `cursor[B, A]`. Past the sentences, it is empty.
+
+    A batch with no sentences needs `features`, unless its sources are tokens.
+    """
     rows, blocks = cursor.shape
-    memory = np.zeros((rows, shape.source_slots, shape.width), np.float16)
+    memory = np.zeros((rows, shape.source_slots, shape.memory_width), np.float16)
     output = np.full((rows, shape.output_slots), NO_TOKEN, np.int32)
-    states = np.zeros((rows, blocks, 2 * shape.width), np.float16)
+    states = np.zeros((rows, blocks, shape.states_width), np.float16)
     for row, sentence in enumerate(sentences):
-        memory[row, : len(sentence.source)] = sentence.memory[:, : shape.width]
+        memory[row, : len(sentence.source)] = sentence.memory[:, : shape.memory_width]
         output[row, : len(sentence.output)] = sentence.output
-        states[row] = sentence.states[:, : 2 * shape.width].take(cursor[row] - 1, 0, mode="clip")
-    source = pad_sources([s.source.tolist() for s in sentences], rows, shape.source_slots)
+        states[row] = sentence.states[:, : shape.states_width].take(cursor[row] - 1, 0, mode="clip")
+    source = pad_sources([s.source for s in sentences], rows, shape.source_slots, features)
     return Batch(source, memory, output, cursor.astype(np.int32), states, shape)
 
 
-def in_order(sentences: Sequence[Sentence], rows: int, width: int, start: int) -> Iterator[Batch]:
+def in_order(sentences: Sequence[Sentence], rows: int, start: int) -> Iterator[Batch]:
     """Returns batches of `rows` sentences for measuring, with a block at every output token.
 
-    `width` is that of the stored states, and `start` is the decoder's start token.
+    They hold any states that the sentences do. `start` is the decoder's start token.
     """
     sentences = sorted(sentences, key=lambda sentence: len(sentence.output))
     slots = max(len(s.source) for s in sentences), len(sentences[-1].output)
     cursor = np.tile(np.arange(slots[1]) + 1, (rows, 1))
-    shape = BatchShape(rows, *slots, width, start)
+    shape = BatchShape(rows, *slots, start, *sentences[0].widths)
     starts = range(0, len(sentences), rows)
     return (batch_of(sentences[first : first + rows], cursor, shape) for first in starts)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from specdec_jax.drafters.parts import TextStatistics
+from specdec_jax.engine.batching import Features
 from specdec_jax.errors import require
 from specdec_jax.files.paths import Path, local_copy
 from specdec_jax.models.batch import Batch
@@ -50,6 +51,8 @@ class Corpus:
         """
         self._paths, self.start_token = [Path(local_copy(path)) for path in paths], start_token
         self.held_out = self._hold_out(np.random.default_rng(seed))
+        self.features = Features.of(self.held_out[0].source)
+        self._has_tokens, self._source_vocab_size = self.held_out[0].has_tokens, 0
         self._only: np.ndarray | None = None  # The source and output slots of the one bucket.
         if one_shape:
             sampled = self._paths[:_SAMPLED_SHARDS]
@@ -70,8 +73,10 @@ class Corpus:
             self._longest = np.maximum(self._longest, shard.lengths.max(axis=0))
             for source, output in itertools.compress(zip(sources, outputs, strict=True), kept):
                 np.add.at(self._written, output, 1)
-                copies = source if output_ids is None else output_ids[source]
-                np.add.at(self._copied, output, (output[:, None] == copies).any(axis=1))
+                if self._has_tokens:
+                    copies = source if output_ids is None else output_ids[source]
+                    np.add.at(self._copied, output, (output[:, None] == copies).any(axis=1))
+                    self._source_vocab_size = max(self._source_vocab_size, int(source.max()) + 1)
         self._before = counts.cumsum(axis=0)  # This counts each bucket's lines before each shard.
         self.sizes = {bucket: int(size) for bucket, size in enumerate(self._before[-1]) if size}
         self.lines = sum(self.sizes.values())
@@ -111,13 +116,22 @@ class Corpus:
         """Returns the text's statistics. `with_states` adds hidden states to a batch."""
         shard, memory, states = Shard(self._paths[0]), [], []
         samples = [shard[row] for row in range(min(_SAMPLES, len(shard.lengths)))]
-        for batch in in_order(samples, _ROWS, samples[0].memory.shape[1], self.start_token):
+        for batch in in_order(samples, _ROWS, self.start_token):
             filled = with_states(batch)
             positions = np.arange(min(_SAMPLED_TOKENS, batch.shape.source_slots))
             in_source = np.asarray(positions < batch.source.lengths[:, None])
             in_output = batch.output[:, :_SAMPLED_TOKENS] >= 0
             memory.append(to_host(filled.memory)[:, :_SAMPLED_TOKENS][in_source])
             states.append(to_host(filled.states)[:, :_SAMPLED_TOKENS][in_output])
+        features = None
+        if not self._has_tokens:
+            features = np.concatenate([each.source[:_SAMPLED_TOKENS] for each in samples])
+            features = features.reshape(len(features), -1)
         return TextStatistics(
-            self._written, self._copied, np.concatenate(memory), np.concatenate(states)
+            self._written,
+            self._copied,
+            np.concatenate(memory),
+            np.concatenate(states),
+            features,
+            self._source_vocab_size,
         )

@@ -6,29 +6,37 @@ import hashlib
 import itertools
 import json
 import math
+import pickle
 import shutil
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from typing import IO, Any, NamedTuple
+
+import numpy as np
 
 from specdec_jax.checkpoints.model import LoadedModel
 from specdec_jax.checkpoints.spec import source_limit
-from specdec_jax.drafters.kinds import recorded_width
+from specdec_jax.drafters.kinds import config_of
 from specdec_jax.engine import hosts
-from specdec_jax.errors import option, require
+from specdec_jax.engine.batching import Features, SourceValues
+from specdec_jax.errors import SpecDecError, option, require
 from specdec_jax.files.examples import Example
-from specdec_jax.files.paths import Path, is_remote
+from specdec_jax.files.paths import Path, is_remote, local_copy
 from specdec_jax.functional.rules import Rules
 from specdec_jax.inputs.sources import SourceEncoder
 from specdec_jax.job.progress import progress_bar, say
+from specdec_jax.models.offers import Offers
+from specdec_jax.models.verifiers import config_of_verifier
 from specdec_jax.options.decoding import DecodeOptions
 from specdec_jax.options.training import DistillConfig
 from specdec_jax.sharding import HostPart
 from specdec_jax.training import records
 from specdec_jax.training.claim import claimed
-from specdec_jax.training.data.sample import Spool, affordable
+from specdec_jax.training.data.sample import Spool, affordable, unpickled
 from specdec_jax.training.data.shards import Shard, write_shard
+from specdec_jax.training.data.states import as_decoded
 from specdec_jax.training.data.teacher import Teacher
+from specdec_jax.training.given_model import recorded_identity
 from specdec_jax.training.migrations import recorded_source_limit, stripped
 from specdec_jax.training.prefix import source_encoder, with_prefix
 from specdec_jax.training.records import DATA, RUN, Manifest, shard_path
@@ -37,6 +45,8 @@ from specdec_jax.training.records import DATA, RUN, Manifest, shard_path
 # Resuming finds shards by number, so a change here needs a new format version.
 _SHARD_TOKENS = 65_536
 _BYTES_PER_VALUE = 2  # States are stored in float16.
+_NO_STATES = 0, 0
+_CHECKED_SOURCES = 16  # This many are decoded again, to check data from a user's own verifier.
 
 
 class _Window(NamedTuple):
@@ -44,17 +54,23 @@ class _Window(NamedTuple):
 
     number: int
     missing: bool  # Whether the shard has yet to be written.
-    sources: list[list[int]]
+    sources: list[SourceValues]
+
+
+def _as_bytes(source: SourceValues) -> bytes:
+    if isinstance(source, np.ndarray):
+        return f"{source.dtype}{source.shape}".encode() + source.tobytes()
+    return json.dumps(source).encode()
 
 
 class _Digest:
-    """A digest of the sources' ids, by which a record knows its input."""
+    """A digest of the sources, by which a record knows its input."""
 
     def __init__(self) -> None:
         self._hash = hashlib.sha256()
 
-    def add(self, source: Sequence[int]) -> None:
-        self._hash.update(json.dumps(source).encode())
+    def add(self, source: SourceValues) -> None:
+        self._hash.update(_as_bytes(source))
 
     def __str__(self) -> str:
         return self._hash.hexdigest()[:16]
@@ -68,13 +84,13 @@ class _Survey:
     lines: int = 0
     shards: int = 0
     missing: int = 0  # The lines that are not distilled yet.
-    missing_vectors: int = 0  # The hidden states that those would store, each of the model's width.
+    missing_positions: int = 0  # The positions of their sources.
+    missing_tokens: int = 0  # The tokens that their outputs may have.
 
 
 def distill(
     config: DistillConfig,
     model: LoadedModel,
-    examples: Iterable[Example],
     folder: Path,
     deadline: float | None = None,
 ) -> Manifest:
@@ -87,36 +103,39 @@ def distill(
     encoder = source_encoder(model, options)
     say("reading and checking the input")
     # The whole input is checked before hours go into it, and standard input can be read only once.
-    with claimed(folder, DATA), tempfile.TemporaryFile("w+") as file:
-        spool = Spool((each for each in examples if str(each.source).strip()), file)
+    with claimed(folder, DATA), tempfile.TemporaryFile() as file:
+        examples = config.sources(model.special_tokens(options))
+        spool = Spool(filter(_has_content, examples), file)
         earlier = records.recorded(folder, DATA)
         if not earlier:
             encoder.require_target_language()
         spool.strips = _began_stripped(
             earlier or records.recorded(config.output, RUN), spool, encoder
         )
-        for example in spool.sample(None):
-            encoder.check_length(example)
-        width = _stored_width(config, model, folder)
+        first = _checked_first_source(spool, encoder)
+        records.check(folder, DATA, recorded_identity(model))
+        widths = _stored_widths(config, model, folder, first)
 
-        def teacher_for(width: int) -> Teacher:
-            return Teacher(model, options, width, config.distill_batch_size, spool.count)
+        def teacher_for(widths: tuple[int, int]) -> Teacher:
+            return Teacher(model, options, widths, config.distill_batch_size, spool.count)
 
         size = earlier.get("sample")
         if deadline and not earlier:
             size = affordable(
-                teacher_for(width), spool, lambda example: encoder.encode(example).ids, deadline
+                teacher_for(widths), spool, lambda example: encoder.encode(example).ids, deadline
             )
-        with tempfile.TemporaryFile("w+") as windows:
-            sources = (tuple(source.ids) for source in encoder.encode_all(spool.sample(size)))
+        with tempfile.TemporaryFile() as windows:
+            sources = (source.ids for source in encoder.encode_all(spool.sample(size)))
             survey = _survey(sources, folder, model.policy(options).rules, windows)
-            needed = survey.missing_vectors * width * _BYTES_PER_VALUE
-            may_recompute = width and not earlier and config.states == "auto"
+            values = survey.missing_positions * widths[0] + survey.missing_tokens * widths[1]
+            needed = values * _BYTES_PER_VALUE
+            may_recompute = any(widths) and not earlier and config.states == "auto"
             if may_recompute and hosts.maximum(2 * needed > _free_bytes(folder)):
-                width = needed = 0
-            manifest = _manifest(config, options, model, survey, bool(width), size)
+                widths, needed = _NO_STATES, 0
+            manifest = _manifest(config, options, model, survey, any(widths), size)
             records.check(config.output, RUN, {"input": survey.digest})
             records.check(folder, DATA, vars(manifest))
+            require_same_outputs(model, options, folder)
             require(
                 needed <= _free_bytes(folder),
                 f"distilling needs about {needed / 1e9:.1f} GB in {folder}, and "
@@ -126,22 +145,70 @@ def distill(
             hosts.once(lambda: records.write(folder, DATA, vars(manifest)))
             if size:
                 say(f"the time allows a random {size} of the {spool.count} lines")
-            windows.seek(0)
             done = survey.lines - survey.missing
             with progress_bar("distilling", survey.lines, initial=done, unit="line") as bar:
-                listed = (_Window(*json.loads(line)) for line in windows)
                 _write_shards(
-                    teacher_for(width), listed, model.layout.host_part, folder, bar.update
+                    teacher_for(widths),
+                    unpickled(windows),
+                    model.layout.host_part,
+                    folder,
+                    bar.update,
                 )
         hosts.wait()
     return manifest
 
 
-def _stored_width(config: DistillConfig, model: LoadedModel, folder: Path) -> int:
-    """Returns the width of the states to store, or 0 if the data holds token ids alone."""
-    width = recorded_width(config.kind, model.config.width)
-    if not width or width != model.config.encoder.layer.width:  # No drafter could read those.
-        return 0
+def require_same_outputs(model: LoadedModel, options: DecodeOptions, folder: Path) -> None:
+    """Refuses data that a user's verifier would no longer write, whatever its checksums say.
+
+    Its code may have changed, or weights that it keeps outside its pytree.
+    """
+    path = shard_path(folder, 0)
+    if config_of_verifier(model.verifier) or not path.exists():
+        return
+    shard = Shard(Path(local_copy(path)))
+    sources, outputs = shard.sources()[:_CHECKED_SOURCES], shard.outputs()
+    decoded = Teacher(model, options, _NO_STATES, None, len(sources)).decode(sources)
+    changed = sum(not np.array_equal(each.output, outputs[index]) for index, each in decoded)
+    require(
+        changed <= len(sources) // _CHECKED_SOURCES,  # Another device may round one differently.
+        f"{model.name} no longer writes the outputs in {folder}: {changed} of {len(sources)} "
+        "differ; distil again in a new folder, and name any earlier drafter in --start-from",
+    )
+
+
+def _has_content(example: Example) -> bool:
+    source = example.source
+    return bool(source.strip() if isinstance(source, str) else len(source))
+
+
+def _checked_first_source(spool: Spool, encoder: SourceEncoder) -> SourceValues:
+    """Refuses any source that is too long or of another kind than the first, and returns that."""
+    first = next(spool.sample(None), None)
+    if first is None:
+        raise SpecDecError("training needs at least 2 different lines, and got 0")
+    source = encoder.encode(first).ids
+    for example in spool.sample(None):
+        encoder.check_length(example)
+        is_text = isinstance(example.source, str)
+        features = Features() if is_text else Features.of(encoder.encode(example).ids)
+        require(
+            features == Features.of(source),
+            f"{example.place} is another kind of source than {first.place}; a drafter learns "
+            "from tokens, or from features of one shape and type",
+        )
+    return source
+
+
+def _stored_widths(
+    config: DistillConfig, model: LoadedModel, folder: Path, source: SourceValues
+) -> tuple[int, int]:
+    """Returns the widths of the memory and the states to store. Each is 0 if it is not stored."""
+    if not config_of(config.kind).READS_STATES:
+        return _NO_STATES
+    widths = Offers.of(model.verifier, as_decoded(model.verifier, source)).state_widths
+    if not any(widths):
+        return _NO_STATES
     if records.recorded(folder, DATA):
         states = "stored" if Manifest.read(folder).states else "recomputed"
         require(
@@ -155,12 +222,13 @@ def _stored_width(config: DistillConfig, model: LoadedModel, folder: Path) -> in
         states = "stored" if on_cpu else "recomputed"
     else:
         states = config.states
-    return width if states == "stored" else 0
+    return widths if states == "stored" else _NO_STATES
 
 
 def _began_stripped(record: dict[str, Any], spool: Spool, encoder: SourceEncoder) -> bool:
     """Returns whether the record is of these sources without the white space at their ends."""
-    if not record or all(each.source == str(each.source).strip() for each in spool.sample(None)):
+    texts = (each.source for each in spool.sample(None) if isinstance(each.source, str))
+    if not record or all(text == text.strip() for text in texts):
         return False
     digest = _Digest()
     for example in stripped(spool.sample(record.get("sample"))):
@@ -191,7 +259,7 @@ def _manifest(
         **{name: getattr(config, name) for name in Manifest.SETTINGS},
         model=config.model,
         kind=config.kind,
-        **model.identity.recorded,
+        **recorded_identity(model),
         max_source_tokens=source_limit(model.config, options) if options.cuts_sources else None,
         input=survey.digest,
         lines=lines,
@@ -235,12 +303,12 @@ def _write_shards(
 
 
 def _survey(
-    sources: Iterable[tuple[int, ...]], folder: Path, rules: Rules, spool: IO[str]
+    sources: Iterable[SourceValues], folder: Path, rules: Rules, spool: IO[bytes]
 ) -> _Survey:
     """Counts the input, and writes its windows to `spool`."""
     survey, digest = _Survey(), _Digest()
 
-    def digested() -> Iterator[tuple[int, ...]]:
+    def digested() -> Iterator[SourceValues]:
         for source in sources:
             digest.add(source)
             yield source
@@ -249,29 +317,30 @@ def _survey(
         path = shard_path(folder, survey.shards)
         # A bucket's shard is taken on trust, since looking would download it.
         there = path.exists() and (is_remote(path) or len(Shard(path).lengths) == len(window))
-        print(json.dumps([survey.shards, not there, window]), file=spool)
+        pickle.dump(_Window(survey.shards, not there, window), spool)
         if not there:
             survey.missing += len(window)
+            survey.missing_positions += sum(map(len, window))
             # This guesses that an output is as long as its source, up to the cap.
-            survey.missing_vectors += sum(n + 2 * min(n, rules.cap(n)) for n in map(len, window))
+            survey.missing_tokens += sum(min(n, rules.cap(n)) for n in map(len, window))
         survey.lines += len(window)
         survey.shards += 1
     survey.digest = str(digest)
     return survey
 
 
-def _windows(sources: Iterable[tuple[int, ...]]) -> Iterator[list[tuple[int, ...]]]:
+def _windows(sources: Iterable[SourceValues]) -> Iterator[list[SourceValues]]:
     """Cuts the sources into one list for each shard, in order and without repeats."""
-    window: dict[tuple[int, ...], None] = {}
+    window: dict[bytes, SourceValues] = {}
     tokens = 0
     for source in sources:
         if tokens >= _SHARD_TOKENS:
-            yield list(window)
+            yield list(window.values())
             window, tokens = {}, 0
-        window[source] = None
+        window[_as_bytes(source)] = source
         tokens += len(source)
     if window:
-        yield list(window)
+        yield list(window.values())
 
 
 def _free_bytes(folder: Path) -> float:

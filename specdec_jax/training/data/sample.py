@@ -1,12 +1,15 @@
 """Samples an input that is too large to distil in the time that a run has."""
 
-import json
+import io
+import pickle
 import random
 import time
 from collections.abc import Callable, Container, Iterable, Iterator
-from typing import IO
+from typing import IO, Any
 
 from specdec_jax.engine import hosts
+from specdec_jax.engine.batching import SourceValues
+from specdec_jax.engine.timer import Timer
 from specdec_jax.files.examples import Example
 from specdec_jax.job.progress import say
 from specdec_jax.training.data.teacher import Teacher
@@ -19,12 +22,12 @@ _SMALL_INPUT = 8  # An input of up to this many times that size is distilled who
 class Spool:
     """A copy of the sources in a file, so that those of a pipe can be read again."""
 
-    def __init__(self, examples: Iterable[Example], file: IO[str]):
+    def __init__(self, examples: Iterable[Example], file: IO[bytes]):
         self._file = file
         self.count = 0
         self.strips = False  # This is set for data that an earlier release began.
         for example in examples:
-            print(json.dumps([example.source, example.place]), file=file)
+            pickle.dump(Example(example.source, example.place), file)
             self.count += 1
 
     def sample(self, size: int | None) -> Iterator[Example]:
@@ -32,25 +35,29 @@ class Spool:
         chosen: Container[int] = range(self.count)
         if size is not None:
             chosen = set(random.Random(0).sample(range(self.count), min(size, self.count)))
-        self._file.seek(0)
-        examples = (
-            Example(*json.loads(line)) for number, line in enumerate(self._file) if number in chosen
-        )
+        examples = (each for number, each in enumerate(unpickled(self._file)) if number in chosen)
         return stripped(examples) if self.strips else examples
 
 
+def unpickled(file: IO[bytes]) -> Iterator[Any]:
+    """Yields all the objects that this process has pickled into a temporary file."""
+    end = file.seek(0, io.SEEK_END)
+    file.seek(0)
+    while file.tell() < end:
+        yield pickle.load(file)
+
+
 def affordable(
-    teacher: Teacher, spool: Spool, encode: Callable[[Example], list[int]], deadline: float
+    teacher: Teacher, spool: Spool, encode: Callable[[Example], SourceValues], deadline: float
 ) -> int | None:
     """Times a few lines, and returns how many can be distilled by the deadline, or None if all."""
     size = _TIMED_BATCHES * teacher.batch_size
     if spool.count <= _SMALL_INPUT * size * teacher.host_parts:
         return None
     say("compiling the model, and timing it on a few lines")
-    began, compiled = time.monotonic(), teacher.compile_seconds
-    count = sum(1 for _ in teacher.decode([encode(each) for each in spool.sample(size)]))
-    seconds = time.monotonic() - began - (teacher.compile_seconds - compiled)
-    lines = int(count * teacher.host_parts / seconds * (deadline - time.monotonic()))
+    with Timer() as timer:
+        count = sum(1 for _ in teacher.decode([encode(each) for each in spool.sample(size)]))
+    lines = int(count * teacher.host_parts / timer.seconds * (deadline - time.monotonic()))
     # The slowest host decides. Even with no time left, training needs some lines.
     lines = max(min(hosts.all_gather([lines])), size)
     return lines if lines < spool.count else None

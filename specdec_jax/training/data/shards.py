@@ -11,20 +11,29 @@ from specdec_jax.errors import SpecDecError, explained, first_line
 from specdec_jax.files.paths import Path, write_whole
 from specdec_jax.files.stored import check_version
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+_OF_TOKENS = 1  # A shard of token ids is written in this version, which every release reads.
 
 
 @dataclasses.dataclass(frozen=True)
 class Sentence:
     """A source and its output, with the verifier's hidden states for both.
 
-    Their width is 0 if no states are stored, as for an independent drafter or a verifier.
+    A width is 0 if the verifier offers no such states, or if they are not stored.
     """
 
-    source: np.ndarray  # [S] ids
+    source: np.ndarray  # [S] ids, or [S, ...] features
     memory: np.ndarray  # [S, width]: the encoder's output
     output: np.ndarray  # [N] ids, without the start token
-    states: np.ndarray  # [N, 2 * width]: the decoder's, as it chose each id
+    states: np.ndarray  # [N, width]: the decoder's, as it chose each id
+
+    @property
+    def has_tokens(self) -> bool:
+        return self.source.ndim == 1 and self.source.dtype.kind in "iu"
+
+    @property
+    def widths(self) -> tuple[int, int]:
+        return self.memory.shape[1], self.states.shape[1]
 
     @classmethod
     def of_ids(cls, source: np.ndarray, output: np.ndarray) -> "Sentence":
@@ -38,7 +47,8 @@ def write_shard(path: Path, sentences: Sequence[Sentence]) -> None:
         for field in dataclasses.fields(Sentence)
     }
     tensors["lengths"] = np.array([(len(s.source), len(s.output)) for s in sentences], np.int32)
-    write_whole(path, safetensors.numpy.save(tensors, {"format_version": str(FORMAT_VERSION)}))
+    version = _OF_TOKENS if sentences[0].has_tokens else FORMAT_VERSION
+    write_whole(path, safetensors.numpy.save(tensors, {"format_version": str(version)}))
 
 
 class Shard:

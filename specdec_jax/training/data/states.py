@@ -1,25 +1,52 @@
-"""Computes the verifier's hidden states for a batch that has only ids, in one pass."""
+"""Computes the verifier's hidden states for a batch that has none, in one pass."""
 
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
 
+from specdec_jax.engine.batching import SourceValues, bucket, pad_sources
 from specdec_jax.kernels.protocol import Span
 from specdec_jax.kernels.xla import unit_rms
 from specdec_jax.models.batch import NO_TOKEN, Batch
-from specdec_jax.models.transformer import EncoderDecoder
+from specdec_jax.models.offers import memory_vectors, of_width
+from specdec_jax.models.protocol import Source, Verifier
+from specdec_jax.models.sublayers import zero_padding
+from specdec_jax.models.verifiers import resizes_caches, run_decoder
 
 
-@jax.jit
-def with_states(verifier: EncoderDecoder, batch: Batch) -> Batch:
-    """Returns the batch with the states that distilling would have stored."""
-    memory, start = verifier.encode(batch.source), batch.shape.start_token
+def as_decoded(verifier: Verifier, source: SourceValues) -> Source:
+    """Returns a batch of this one source, padded as decoding pads it."""
+    return pad_sources([source], 1, _decoded_slots(verifier, len(source)))
+
+
+def _decoded_slots(verifier: Verifier, length: int) -> int:
+    return min(bucket(length), getattr(verifier, "max_positions", None) or bucket(length))
+
+
+@functools.partial(jax.jit, static_argnames="widths")
+def with_states(verifier: Verifier, batch: Batch, widths: tuple[int, int]) -> Batch:
+    """Returns the batch with the memory and states, of these `widths`, that distilling stores."""
+    source, start, cache_slots = batch.source, batch.shape.start_token, 0
+    source_slots = batch.shape.source_slots
+    if not resizes_caches(verifier):  # It may work only for the lengths that decoding gives it.
+        padding = [(0, 0)] * source.ids.ndim
+        padding[1] = (0, _decoded_slots(verifier, source_slots) - source_slots)
+        source = Source(jnp.pad(source.ids, padding), source.lengths)
+        cache_slots = batch.shape.output_slots
+    memory = verifier.encode(source)
     tokens = jnp.pad(batch.output[:, :-1].clip(0), ((0, 0), (1, 0)), constant_values=start)
     span = Span.leading((batch.output != NO_TOKEN).sum(axis=1, dtype=jnp.int32))
-    output, _ = verifier.decode(verifier.new_cache(memory, batch.source.lengths, 0), tokens, span)
+    cache = verifier.new_cache(memory, source.lengths, cache_slots)
+    output, _ = run_decoder(verifier, cache, tokens, span)
+
+    # A verifier may leave NaN in the padding, which would reach the gradients.
+    vectors = of_width(memory_vectors(memory, source), widths[0])[:, :source_slots]
+    vectors = unit_rms(zero_padding(vectors, source.lengths))
+    states = zero_padding(of_width(output.hidden_states, widths[1]), span.live)
     # The state at position i chose output token i, and the last token before a block is cursor - 1.
     positions = (batch.cursor - 1).clip(0)[:, :, None]
-    states = jnp.take_along_axis(output.hidden_states, positions, axis=1, mode="clip")
-    shape = dataclasses.replace(batch.shape, width=memory.shape[2])
-    return dataclasses.replace(batch, memory=unit_rms(memory), states=states, shape=shape)
+    states = jnp.take_along_axis(states, positions, axis=1, mode="clip")
+    shape = dataclasses.replace(batch.shape, memory_width=widths[0], states_width=widths[1])
+    return dataclasses.replace(batch, memory=vectors, states=states, shape=shape)

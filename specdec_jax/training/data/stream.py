@@ -28,14 +28,16 @@ class Stream:
     Each length bucket is shuffled anew in each epoch, and is drawn in proportion to its size.
     """
 
-    def __init__(self, corpus: Corpus, config: TrainConfig, layout: Layout, width: int = 0):
-        """`width` is that of the recorded states, if they are to be read."""
+    def __init__(
+        self, corpus: Corpus, config: TrainConfig, layout: Layout, widths: tuple[int, int] = (0, 0)
+    ):
+        """`widths` are those of the stored memory and states, if they are to be read."""
         self._corpus, self._config, self._layout = corpus, config, layout
         self._shapes, self._orders, turns = {}, {}, []
         for bucket, size in corpus.sizes.items():
             slots = corpus.slots(bucket)
             rows = config.rows_for(max(slots))
-            self._shapes[bucket] = BatchShape(rows, slots[0], slots[1], width, corpus.start_token)
+            self._shapes[bucket] = BatchShape(rows, slots[0], slots[1], corpus.start_token, *widths)
             seed = int(np.random.default_rng([config.seed, bucket]).integers(2**32))
             run = math.ceil(rows / _MOST_RUNS)
             self._orders[bucket] = run, _shuffled_epochs(range(0, size, run), seed)
@@ -71,7 +73,7 @@ class Stream:
         cursor = np.zeros((len(rows), blocks), int)
         for place, (row, sentence) in enumerate(zip(real, sentences, strict=True)):
             cursor[place] = (np.arange(blocks) + starts[row]) * len(sentence.output) / blocks
-        return batch_of(sentences, cursor, shape)
+        return batch_of(sentences, cursor, shape, self._corpus.features)
 
 
 def _shuffled_epochs(values: range, seed: int) -> grain.MapDataset[int]:

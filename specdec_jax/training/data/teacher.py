@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from specdec_jax.engine.scheduler import Decoded, Finished, Scheduler
 from specdec_jax.engine.worker import Worker
 from specdec_jax.errors import if_out_of_memory, option
 from specdec_jax.functional.policies import Policy
+from specdec_jax.functional.state import HiddenStates
 from specdec_jax.job.planner import Planner
 from specdec_jax.options.decoding import DecodeOptions
 from specdec_jax.training.data.shards import Sentence
@@ -35,24 +37,17 @@ class Teacher:
         self,
         model: LoadedModel,
         options: DecodeOptions,
-        width: int,
+        widths: tuple[int, int],
         batch_size: int | None,
         count: int,
     ):
-        """Plans for `count` sources. To keep hidden states, pass the model's `width`, or else 0."""
-        self._engine, self._keeps_states = Engine(model.verifier, None, model.layout), width > 0
+        """Plans for `count` sources. It keeps a memory and states of these `widths`, if not 0."""
+        self._engine, self._widths = Engine(model.verifier, None, model.layout), widths
         self._policy, host_part = model.policy(options), model.layout.host_part
-        planner = distilling_planner(self._engine, self._policy, width > 0, batch_size, count)
+        planner = distilling_planner(self._engine, self._policy, any(widths), batch_size, count)
         self._scheduler, self._plan = planner.scheduler(), planner.plan_for(0)
         self.batch_size = self._plan.batch_size * len(host_part.shards)  # This host's batch slots.
-        self.host_parts = (
-            host_part.count
-        )  # The number of parts that the hosts divide the work into.
-
-    @property
-    def compile_seconds(self) -> float:
-        """The seconds spent on compiling so far."""
-        return self._engine.programs.compile_seconds
+        self.host_parts = host_part.count  # The hosts divide the work into this many parts.
 
     def decode(self, sources: Sources) -> Iterator[tuple[int, Sentence]]:
         """Yields the index and the sentence of each of this host's sources, as they finish."""
@@ -60,17 +55,18 @@ class Teacher:
         with if_out_of_memory(advice), Worker[tuple[int, Decoded]]() as device:
             device.start(self._outputs(sources))
             for index, decoded in device.results():
-                source, output = np.array(sources[index], np.int32), np.array(decoded.ids, np.int32)
-                if (kept := decoded.hidden_states) is None:
-                    yield index, Sentence.of_ids(source, output)
-                else:  # The states are copied, since a slice would keep its whole batch in memory.
-                    memory, states = kept.memory[: len(source)], kept.decoder[: len(output)]
-                    yield index, Sentence(source, np.array(memory), output, np.array(states))
+                source, output = sources[index], np.array(decoded.ids, np.int32)
+                if not isinstance(source, np.ndarray):
+                    source = np.array(source, np.int32)
+                kept = decoded.hidden_states or HiddenStates(None, None)
+                memory = _first_rows(kept.memory, len(source), self._widths[0])
+                states = _first_rows(kept.decoder, len(output), self._widths[1])
+                yield index, Sentence(source, memory, output, states)
 
     def _outputs(self, sources: Sources) -> Iterator[Finished]:
         requests = [Request(index, source) for index, source in enumerate(sources)]
         decoded = self._scheduler.decode(requests, self._plan)
-        if not (self._keeps_states and self._policy.beam):
+        if not (any(self._widths) and self._policy.beam):
             yield from decoded
             return
         # One teacher-forced pass over the best beams gives their hidden states.
@@ -80,3 +76,10 @@ class Teacher:
             yield []
         scoring = Policy(self._policy.rules, hidden_states=True)
         yield from Scheduler(self._engine, scoring, fit_memory=True).score(requests, self._plan)
+
+
+def _first_rows(vectors: Any, count: int, width: int) -> np.ndarray:
+    """Returns a copy, since a slice would keep its whole batch in memory. Absent vectors are 0."""
+    if vectors is None or vectors.shape[1] != width:
+        return np.zeros((count, width), np.float16)
+    return np.array(vectors[:count])

@@ -12,12 +12,14 @@ from specdec_jax.drafters.card import Card, bundled_cards
 from specdec_jax.drafters.kinds import module_of
 from specdec_jax.drafters.parts import TextStatistics
 from specdec_jax.drafters.storage import read_weights
-from specdec_jax.errors import explained, flag, require
+from specdec_jax.engine.batching import Features
+from specdec_jax.errors import explained, flag, option, require
 from specdec_jax.files.paths import Path
 from specdec_jax.job.pairing import check_model, design_of
 from specdec_jax.kernels.xla import XlaKernels
 from specdec_jax.models.builder import Builder, given_weights
-from specdec_jax.models.transformer import EncoderDecoder
+from specdec_jax.models.protocol import Verifier
+from specdec_jax.models.verifiers import config_of_verifier
 from specdec_jax.options.training import FROM_SCRATCH, DrafterConfig
 
 
@@ -35,7 +37,7 @@ def choose_start(
         folder = locate(config.start_from)
         _check_start(folder, config, model)
         return config, folder
-    design = design_of(model.config, model.tokenizer)
+    design = design_of(model)
     for folder, card in bundled_cards():
         shape = {name: value for name, value in card.network.items() if hasattr(config, name)}
         agrees = all(getattr(config, name) == shape[name] for name in shape if name in given)
@@ -56,8 +58,19 @@ def _check_start(folder: Path, config: DrafterConfig, model: LoadedModel) -> Non
         require(fits, f"{flag(name)} is {asked}, but the drafter in {folder} has {value}")
 
 
+def require_same_features(folder: Path, features: Features) -> None:
+    """Refuses to start from a drafter that has learnt to read another kind of source."""
+    if source := Card.read(folder).source:
+        theirs = Features(tuple(source["shape"][1:]), source["dtype"])
+        require(
+            theirs.shape == features.shape and (theirs == Features()) == (features == Features()),
+            f"the drafter in {folder} has learnt from another kind of source; "
+            f"give {option('start_from', FROM_SCRATCH)} to train from scratch",
+        )
+
+
 def adapted_network(
-    folder: Path, config: DrafterConfig, verifier: EncoderDecoder, statistics: TextStatistics
+    folder: Path, config: DrafterConfig, verifier: Verifier, statistics: TextStatistics
 ) -> nnx.Module:
     """Returns the drafter in `folder`, with this text's frequent tokens on its shortlist."""
     weights = read_weights(folder)
@@ -74,5 +87,5 @@ def adapted_network(
         weights |= {"shortlist": shortlist, "output_bias": bias}
         build = Builder(given_weights(weights), XlaKernels())
         return module_of(config.kind, "network").build(
-            build, Card.read(folder).network, verifier.config
+            build, Card.read(folder).network, config_of_verifier(verifier)
         )

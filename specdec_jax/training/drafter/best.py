@@ -16,8 +16,6 @@ from specdec_jax.training.data.corpus import Corpus
 from specdec_jax.training.data.teacher import Teacher
 from specdec_jax.training.drafter.replay import ReplayedAcceptance, replay
 
-_AS_A_CHAIN = 0  # This tree size makes `replay` draft chains.
-
 
 class BestDrafter:
     """Keeps the candidate with the most tokens per step as the run's drafter."""
@@ -28,22 +26,22 @@ class BestDrafter:
         card: Card,
         model: LoadedModel,
         corpus: Corpus,
-        width: int,
+        widths: tuple[int, int],
         with_states: Callable[[Batch], Batch],
     ):
         """Prepares the held-out lines.
 
-        `width` is the verifier's width if the data stores its hidden states, or else 0.
+        `widths` are those of the memory and the states that the data stores for the drafter.
         `with_states` computes the states for a batch that needs them and has none.
         """
         self._folder, self._card, self._verifier = config.output, card, model.verifier
-        self._sentences, self._start_token, self._width = corpus.held_out, corpus.start_token, width
+        self._sentences, self._start_token = corpus.held_out, corpus.start_token
         self._with_states = with_states
         # Decoding accepts the greedy output, so the drafter is measured on that and not on beams.
         if config.num_beams > 1:
             greedy = dataclasses.replace(config.decoding, num_beams=1)
-            sources = [sentence.source.tolist() for sentence in corpus.held_out]
-            teacher = Teacher(model, greedy, width, batch_size=None, count=len(sources))
+            sources = [sentence.source for sentence in corpus.held_out]
+            teacher = Teacher(model, greedy, widths, batch_size=None, count=len(sources))
             decoded = teacher.decode(sources)
             self._sentences = [sentence for _, sentence in decoded]
         self.best = self._saved_tokens_per_step()
@@ -68,5 +66,6 @@ class BestDrafter:
         return acceptance
 
     def measure(self, drafter: Drafter) -> ReplayedAcceptance:
-        data = self._sentences, self._start_token, self._width
-        return replay(drafter, self._verifier, *data, _AS_A_CHAIN, self._with_states)
+        return replay(
+            drafter, self._verifier, self._sentences, self._start_token, self._with_states
+        )

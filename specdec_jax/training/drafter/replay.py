@@ -4,7 +4,6 @@ In exact mode a draft passes if it is the verifier's next token, and that is on 
 """
 
 import dataclasses
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,8 +13,6 @@ import numpy as np
 from jax import Array
 
 from specdec_jax.drafters.protocol import Drafter, Progress
-from specdec_jax.functional.acceptance import choose_path
-from specdec_jax.functional.block import Block
 from specdec_jax.models.batch import NO_TOKEN, Batch
 from specdec_jax.models.protocol import Verifier
 from specdec_jax.training.data.batches import in_order
@@ -44,28 +41,22 @@ def replay(
     verifier: Verifier,
     sentences: Sequence[Sentence],
     start_token: int,
-    width: int,
-    tree_size: int = 0,
     with_states: Callable[[Batch], Batch] = lambda batch: batch,
 ) -> ReplayedAcceptance:
     """Returns the acceptance that the drafter would have on these sentences.
 
-    `width` is the verifier's width if the data stores its hidden states, or else 0. `with_states`
-    computes the states for a batch that needs them and has none. A `tree_size` of 0 means a chain.
+    It drafts chains. `with_states` computes the states for a batch that needs them and has none.
     """
-    batches = map(with_states, in_order(sentences, _ROWS, width, start_token))
-    reached = np.sum(
-        [np.asarray(_count(drafter, verifier, batch, tree_size)) for batch in batches], axis=0
-    )
+    batches = map(with_states, in_order(sentences, _ROWS, start_token))
+    reached = np.sum([np.asarray(_count(drafter, verifier, batch)) for batch in batches], axis=0)
     steps, tokens = int(reached[0]), sum(len(sentence.output) for sentence in sentences)
-    deepest = max(drafter.block_size, np.count_nonzero(reached[1:]))
-    return ReplayedAcceptance(tokens / steps, (reached[1:][:deepest] / steps).tolist())
+    return ReplayedAcceptance(tokens / steps, (reached[1:] / steps).tolist())
 
 
-@functools.partial(jax.jit, static_argnames="tree_size")
-def _count(drafter: Any, verifier: Verifier, batch: Batch, tree_size: int) -> Array:
+@jax.jit
+def _count(drafter: Any, verifier: Verifier, batch: Batch) -> Array:
     """Returns `[k + 1]`: the number of steps in which at least 0, 1, ... k drafts passed."""
-    k, output = tree_size or drafter.block_size, jnp.asarray(batch.output)
+    k, output = drafter.block_size, jnp.asarray(batch.output)
     lengths = (output != NO_TOKEN).sum(axis=1, dtype=jnp.int32)
     tokens = jnp.pad(output, ((0, 0), (1, 0)), constant_values=batch.shape.start_token)
 
@@ -76,19 +67,9 @@ def _count(drafter: Any, verifier: Verifier, batch: Batch, tree_size: int) -> Ar
     def step(carry: tuple[Progress, Any, Array]) -> tuple[Progress, Any, Array]:
         before, state, reached = carry
         positions = before.cursor[:, None] + jnp.arange(k + 1)
-        if tree_size:
-            drafts = drafter.draft_tree(verifier, state, before, tree_size)
-            block = Block.tree(tokens[:, :1], drafts, verifier.vocab_size)
-        else:
-            drafts = drafter.draft(verifier, state, before, k)
-            block = Block.chain(tokens[:, :1], drafts, verifier.vocab_size)
-        node_positions = block.span(before.cursor, lengths).positions(block.tokens.shape[1])
-        wanted = jnp.take_along_axis(
-            output, node_positions, axis=1, mode="fill", fill_value=NO_TOKEN
-        )
-        right = (block.tokens[:, 1:] == block.of_parents(wanted)) & (block.tokens[:, 1:] >= 0)
-        if tree_size:
-            _, right = choose_path(block, right, None, lengths, ())
+        drafts = drafter.draft(verifier, state, before, k)
+        wanted = jnp.take_along_axis(output, positions[:, :k], 1, mode="fill", fill_value=NO_TOKEN)
+        right = (drafts == wanted) & (drafts >= 0)
         passed = jnp.cumprod(right, axis=1).sum(axis=1, dtype=jnp.int32)
         after = progress_at(jnp.minimum(before.cursor + passed + 1, lengths))
         states = jnp.take_along_axis(batch.states, positions[:, :, None], axis=1, mode="clip")

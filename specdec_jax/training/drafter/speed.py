@@ -10,7 +10,7 @@ from specdec_jax.checkpoints.model import LoadedModel
 from specdec_jax.drafters.copy import CopyDrafter
 from specdec_jax.drafters.protocol import Drafter
 from specdec_jax.engine import hosts
-from specdec_jax.engine.batching import Request, bucket
+from specdec_jax.engine.batching import Request, SourceValues, bucket
 from specdec_jax.engine.engine import Engine
 from specdec_jax.engine.timer import Timer
 from specdec_jax.job.planner import Planner
@@ -32,7 +32,7 @@ class _Decoder:
         planner = Planner(self._engine, model.policy(options), batch_size=1)
         self._scheduler, self._plan = planner.scheduler(), planner.plan_for(0)
 
-    def seconds_for(self, source: list[int]) -> float:
+    def seconds_for(self, source: SourceValues) -> float:
         """Returns the time from the encoder to the last token, without any compiling."""
         with Timer() as timer:
             collections.deque(self._scheduler.decode([Request(0, source)], self._plan), maxlen=0)
@@ -43,7 +43,7 @@ def speed_over_copy(
     model: LoadedModel,
     drafter: Drafter,
     options: DecodeOptions,
-    sources: Sequence[list[int]],
+    sources: Sequence[SourceValues],
     seconds: float,
 ) -> Speed:
     """Lets the two drafters take turns on the sources, in exact mode, for about that long."""

@@ -134,7 +134,7 @@ class BestVerifier:
         self.best: float = read_json(saved)["held_out_loss"] if saved.exists() else math.inf
 
     def consider(self, model: EncoderDecoder) -> Fit:
-        batches = in_order(self._corpus.held_out, _ROWS, 0, self._corpus.start_token)
+        batches = in_order(self._corpus.held_out, _ROWS, self._corpus.start_token)
         total, tokens = np.sum([jax.device_get(_measure(model, batch)) for batch in batches], 0)
         fit = Fit(float(total / tokens))
         if hosts.maximum(fit.loss <= self.best):

@@ -22,6 +22,7 @@ from specdec_jax.options.text_list import rows_of
 from specdec_jax.text import unknown
 from specdec_jax.text.tokenizer import Tokenizer
 from specdec_jax.training.data.shards import Sentence, Shard, write_shard
+from specdec_jax.training.given_model import names_a_checkpoint
 from specdec_jax.training.migrations import stripped
 from specdec_jax.training.prefix import source_encoder
 from specdec_jax.training.records import Manifest, shard_path
@@ -52,6 +53,7 @@ def _given_pairs(config: VerifierConfig) -> Iterator[Example]:
         "a verifier reads its text more than once, so give --input and --target as files",
     )
     for pair in rows.pairs(sources, targets):
+        require(isinstance(pair.source, str), f"{pair.place} is token ids or an array, not text")
         target = str(pair.target).strip()
         if str(pair.source).strip() and target:
             yield dataclasses.replace(pair, target=target)
@@ -60,6 +62,12 @@ def _given_pairs(config: VerifierConfig) -> Iterator[Example]:
 def distilled_tokenizer(folder: Path) -> tuple[Tokenizer, str]:
     """Returns the tokenizer and the prefix that this data was distilled with."""
     manifest = Manifest.read(folder)
+    require(
+        names_a_checkpoint(manifest.model),
+        f"a verifier reads distilled data as text, with the tokenizer of its checkpoint, and the "
+        f"data in {folder} is from {manifest.model}; decode the sources, and give --input and "
+        "--target",
+    )
     return load_tokenizer(Checkpoint(manifest.model)), manifest.prefix
 
 
@@ -67,6 +75,7 @@ def distilled_ids(folder: Path) -> Iterator[tuple[list[int], list[int]]]:
     """Yields the token ids of each source and its output."""
     for path in Manifest.read(folder).paths(folder):
         shard = Shard(Path(local_copy(path)))
+        require(shard[0].has_tokens, f"the sources in {folder} are features, and not text")
         for source, output in zip(shard.sources(), shard.outputs(), strict=True):
             yield source.tolist(), output.tolist()
 
@@ -82,6 +91,17 @@ def _distilled_pairs(folder: Path) -> Iterator[Example]:
         output = tokenizer.decode(output_ids).strip()
         if source.replace(unknown.MARK, "").strip() and output.replace(unknown.MARK, "").strip():
             yield Example(source, f"{folder}, sentence {number}", output)
+
+
+def digest_without_unknown_tokens(folder: Path) -> str:
+    """Returns the digest that a run of version 2 or 3 has for this distilled data."""
+    (tokenizer, prefix), digest = distilled_tokenizer(folder), hashlib.sha256()
+    for source_ids, output_ids in distilled_ids(folder):
+        source = tokenizer.decode_known(source_ids).removeprefix(prefix).strip()
+        output = tokenizer.decode_known(output_ids).strip()
+        if source and output:
+            digest.update(json.dumps([source, output]).encode())
+    return digest.hexdigest()[:16]
 
 
 def survey(pairs: Iterable[Example]) -> tuple[str, int]:

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from typing import Any
 
 from specdec_jax.checkpoints.checkpoint import Checkpoint
 from specdec_jax.checkpoints.importers.families import build_model
@@ -20,7 +21,6 @@ from specdec_jax.training import records
 from specdec_jax.training.checkpoints import has_checkpoint
 from specdec_jax.training.data.corpus import Corpus
 from specdec_jax.training.data.stream import Stream
-from specdec_jax.training.migrations import is_old_run_on
 from specdec_jax.training.prefix import source_encoder, with_prefix
 from specdec_jax.training.records import RUN, shard_path
 from specdec_jax.training.trainer import fit
@@ -49,7 +49,7 @@ def train_verifier(config: VerifierConfig, started: float) -> str:
     limit_threads(config.threads)
     layout = Layout(make_mesh(config.mesh), over_data=config.shard_weights)
     earlier = records.recorded(folder, RUN)
-    text, digest, shards = _text(config, earlier.get("input"))
+    text, digest, shards = _text(config, earlier)
     records.check(folder, RUN, config.settings)
     keep_compiled_code()
     warn_of_idle_accelerator()
@@ -91,15 +91,18 @@ def train_verifier(config: VerifierConfig, started: float) -> str:
     return "\n".join(lines)
 
 
-def _text(config: VerifierConfig, recorded_digest: str | None) -> tuple[pairs.Pairs, str, int]:
+def _text(config: VerifierConfig, earlier: dict[str, Any]) -> tuple[pairs.Pairs, str, int]:
     """Returns the pairs as the run began to read them, their digest, and their count of shards."""
     text = pairs.Pairs(config)
     digest, shards = pairs.survey(text)
-    if recorded_digest in (None, digest):
+    if earlier.get("input") in (None, digest):
         return text, digest, shards
     text = pairs.Pairs(config, strips_sources=True)
     digest, shards = pairs.survey(text)
-    if not (config.distilled and is_old_run_on(config.output / RUN.file, config.distilled)):
+    as_recorded = digest
+    if config.distilled and earlier.get("digest_skips_unknown_tokens"):
+        as_recorded = pairs.digest_without_unknown_tokens(config.distilled)
+    if as_recorded != earlier["input"]:
         records.check(config.output, RUN, {"input": digest})
     return text, digest, shards
 
