@@ -1,9 +1,11 @@
-"""Uses a plain Flax encoder-decoder, with a KV cache of its own, as the verifier.
+"""Uses a plain Flax encoder-decoder, with a KV cache of its own, and trains a drafter for it.
 
 The model learns a toy translation in a few seconds: each word becomes another word, and every third
 word gets an ending. No output token is in the source, so the `copy` drafter saves next to nothing.
+A trained drafter does far better. It all takes about a minute on a CPU.
 """
 
+import tempfile
 from typing import Any
 
 import flax.linen as nn
@@ -14,6 +16,7 @@ import numpy as np
 import optax
 from jax import Array
 
+import specdec_jax
 from specdec_jax import functional as F
 
 START, END, WORDS, ENDINGS = 0, 1, 20, 4
@@ -159,6 +162,21 @@ F.check_verifier(verifier, source, policy)
 
 greedy = F.generate(verifier, None, source, policy)
 print(f"greedy: {(greedy.ids == target.ids).all(axis=1).sum()} of 16 translations are right")
-output = F.generate(verifier, F.CopyDrafter(), source, policy)
-same, gain = (output.ids == greedy.ids).all(), output.lengths.sum() / output.steps.sum()
-print(f"copy: same as greedy: {same}, {gain:.2f} tokens per step")
+
+# A SpecDec adds batching, files, tuning and training. With no tokenizer, its sources are token ids.
+model = specdec_jax.SpecDec.from_parts(
+    verifier, start_token=START, end_tokens=END, max_new_tokens=MAX_NEW_TOKENS
+)
+with tempfile.TemporaryDirectory() as folder:
+    small = {"width": 32, "heads": 2, "mlp_dim": 64, "block_size": 5, "tree_depth": 0}
+    short = {"steps": 150, "batch_tokens": 512, "learning_rate": 0.02, "evaluations": 1}
+    sources = random_sentences(random, 1000)
+    specdec_jax.train(model=model, input=sources, output=folder, timing_seconds=0, **small, **short)
+    models = {"copy": model, "trained": model.replace(drafter=folder)}
+
+greedy_ids = [ids[:length].tolist() for ids, length in zip(greedy.ids, greedy.lengths, strict=True)]
+for name, drafted in models.items():
+    results = drafted.generate(source, block_size=5)
+    same = [result.ids for result in results] == greedy_ids
+    gain = greedy.lengths.sum() / sum(result.steps for result in results)
+    print(f"{name}: same as greedy: {same}, {gain:.2f} tokens per step")

@@ -88,7 +88,7 @@ def _first_states(verifier: Verifier, memory: Any, source_lengths: Array) -> Arr
 
 def table_width(verifier: Verifier, name: Table) -> int:
     """Returns the width of the verifier's table `[V, width]` of this name, or 0 if it has none."""
-    shape = getattr(getattr(verifier, name, None), "shape", ())
+    shape: tuple[int, ...] = getattr(getattr(verifier, name, None), "shape", ())
     return shape[1] if len(shape) == 2 and shape[0] == verifier.vocab_size else 0
 
 

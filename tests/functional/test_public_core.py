@@ -164,4 +164,6 @@ def test_the_example_of_a_flax_verifier(capsys):
     runpy.run_path(str(Path(__file__).parents[2] / "examples/flax_verifier.py"))
     lines = capsys.readouterr().out.splitlines()
     assert lines[0] == "greedy: 16 of 16 translations are right"
-    assert lines[1:] and all("same as greedy: True" in line for line in lines[1:])
+    assert len(lines) == 3 and all("same as greedy: True" in line for line in lines[1:])
+    copying, trained = (float(line.split(", ")[1].split()[0]) for line in lines[1:])
+    assert trained > 2 * copying

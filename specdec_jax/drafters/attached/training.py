@@ -1,6 +1,7 @@
 """The attached drafter's initial weights and its loss."""
 
 import dataclasses
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -45,7 +46,7 @@ def shape_of(config: AttachedConfig, model: ModelConfig, shortlist: int) -> Atta
 
 
 def _shape_for(
-    config: AttachedConfig, offers: Offers, shortlist: int, **own_sizes: int
+    config: AttachedConfig, offers: Offers, shortlist: int, **own_sizes: Any
 ) -> AttachedShape:
     """Returns the shape that reads all that is offered, and has parts of its own of these sizes."""
     sizes = "block_size", "width", "depth", "head_depth", "tree_depth", "heads", "mlp_dim"
