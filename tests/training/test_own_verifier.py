@@ -192,6 +192,13 @@ def test_a_checkpoints_drafter_drafts_for_a_source_of_embeddings(t5_folder, trai
     assert tokens_per_step(model, embedded, wanted) > 1.3
 
 
+def test_an_encoder_and_a_decoder_may_have_two_widths(tmp_path):
+    model = SpecDec.from_pretrained(tiny.write_t5gemma(tmp_path / "m", depth=1, encoder_width=24))
+    flags = SMALL | {"input": tiny.sentences(40, longest=6), "max_new_tokens": 8, "steps": 1}
+    folder = specdec_jax.train(model=model, output=tmp_path / "run", **flags)
+    assert model.replace(drafter=folder).drafter.network.config.needs == Offers(24, 32, 16, 16)
+
+
 def test_the_commands_take_a_function(cli, tmp_path):
     (tmp_path / "in").write_text("\n".join(map(Letters().decode, SOURCES)))
     (tmp_path / "run.yaml").write_text(f"model: {NAME}\n")
