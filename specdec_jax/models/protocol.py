@@ -48,6 +48,8 @@ class Verifier(Protocol):
     `span.depths`, and let it attend only to the ancestors that `span.sees` marks. After a pass over
     a tree, `keep_path` moves the cache's slot `start + path[:, i]` to slot `start + i`, where
     `start` is `[B]` and `path` is `[B, depth + 1]`. Without it, a chain replaces any tree.
+    Beam search then also sets `span.first_node`: the block is written from `span.first_slot` on,
+    and `span.sees` covers all the nodes from `span.start`.
 
     `as_output(ids)` maps source tokens to the output's vocabulary, for a model that has two.
 

@@ -134,12 +134,13 @@ class BestVerifier:
             spec.tokenizer.language_settings(config),
         )
         saved = self._folder / "config.json"
-        self.best: float = read_json(saved).get("held_out_loss") if saved.exists() else math.inf
+        stored = read_json(saved) if saved.exists() else {"held_out_loss": math.inf}
         require(
-            self.best is not None,
+            "held_out_loss" in stored,
             f"another model has been saved over this run's in {self._folder}, and going on would "
             "replace it; move that model's files, or choose another --output",
         )
+        self.best: float = stored["held_out_loss"]
 
     def consider(self, model: EncoderDecoder) -> Fit:
         batches = in_order(self._corpus.held_out, _ROWS, self._corpus.start_token)
