@@ -288,10 +288,11 @@ class SpecDec:
         return self._results(examples, chosen, progress)
 
     @takes_options(_DECODE_OPTIONS)
-    def stream(self, text: str, **options: Any) -> Iterator[str]:
-        """Returns one text's output in pieces, as blocks are accepted. They join to its text."""
-        require(isinstance(text, str), f"stream takes one text, not {type(text).__name__}")
-        (example,), chosen = self._examples_and_options(text, options)
+    def stream(self, text: Any, **options: Any) -> Iterator[str]:
+        """Returns one source's output in pieces, as blocks are accepted. They join to its text."""
+        is_one = isinstance(text, str) or hasattr(text, "ndim")
+        require(is_one, f"stream takes one text, not {type(text).__name__}; or one array")
+        (example,), chosen = self._examples_and_options([text], options)
         require(chosen.num_beams == 1, "beam search cannot stream: its best output is known last")
         require(chosen.num_return_sequences == 1, "stream gives one output; use generate for more")
         example = dataclasses.replace(example, place="the text")

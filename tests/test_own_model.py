@@ -10,6 +10,7 @@ import numpy as np
 import own_model
 import pytest
 import tiny
+from flax import nnx
 from own_model import Letters, Shifter, expected, features_of, model_of
 
 import specdec_jax
@@ -175,3 +176,74 @@ def test_the_other_commands_take_a_function(command, tmp_path, cli):
 def test_a_wrong_function_is_refused(flags, cause, tmp_path, refused):
     (tmp_path / "in").write_text("dad\n")
     assert cause in refused("decode", *flags, "--input", tmp_path / "in")
+
+
+class Module(nnx.Module):
+    """It holds a PRNG key, and can be changed in place."""
+
+    vocab_size = own_model.VOCAB
+    encode, new_cache, decode = Shifter.encode, Shifter.new_cache, Shifter.decode
+
+    def __init__(self):
+        self.value = nnx.Variable(jnp.int32(6))
+        self.dropout = nnx.Dropout(0.1, deterministic=True, rngs=nnx.Rngs(0))
+
+    @property
+    def five(self):
+        return self.value[...]
+
+
+def test_an_nnx_module_keeps_the_weights_that_it_was_given_with():
+    module = Module()
+    model = model_of(module, drafter=Module())
+    module.value[...] = jnp.int32(7)
+    assert ids(pickle.loads(pickle.dumps(model)).generate([[5, 9]])) == [[6, 9, 1]]
+
+
+def test_positions_follow_a_replaced_verifier_and_bind_a_drafter():
+    def apply(table, source, tokens):
+        logits, _ = Shifter(6).decode(
+            Shifter(6).encode(source)["ids"] + table[: source.ids.shape[1]],
+            tokens,
+            F.Span.leading(source.lengths),
+        )
+        return logits
+
+    def limited(positions):
+        return F.from_logits(apply, jnp.zeros(positions, int), own_model.VOCAB, positions)
+
+    model, source = model_of(limited(24)), [3] * 30
+    with pytest.raises(SpecDecError, match="over the limit of 24"):
+        model.generate([source])
+    model = model.replace(verifier=limited(40), drafter=limited(24))
+    assert ids(model.generate([source], block_size=2)) == [expected(source)]
+
+
+def test_a_tokenizers_own_special_tokens_are_no_part_of_a_word_or_the_text():
+    class Framing(Letters):
+        def encode(self, text):
+            return [29, *super().encode(text), 1]
+
+        def decode(self, ids, skip_special_tokens=False):
+            return super().decode([i for i in ids if i != 29 or not skip_special_tokens])
+
+    model = model_of(tokenizer=Framing())
+    assert model.generate("abc")[0].text == "abc"
+    assert "b" not in model.generate("abc", bad_words=["b"])[0].text
+
+
+def test_a_waveform_in_16_bits_streams():
+    @flax.struct.dataclass
+    class Listener(Shifter):
+        def encode(self, source):
+            return super().encode(F.Source(source.ids.astype(jnp.int32), source.lengths))
+
+    assert "".join(model_of(Listener(6)).stream(jnp.array([5, 9], jnp.bfloat16))) == "6 9"
+
+
+def test_targets_in_a_file_must_be_text(tmp_path, refused):
+    for name in ("in", "targets"):
+        (tmp_path / f"{name}.jsonl").write_text('{"x": [5, 9]}\n')
+    files = "--input", tmp_path / "in.jsonl", "--target", tmp_path / "targets.jsonl"
+    flags = "--model", "own_model:model_of", "--field", "x", "--target-field", "x"
+    assert "not text" in refused("score", *files, *flags)

@@ -58,6 +58,14 @@ class _StatedSizes(NamedTuple):
     source_vocab_size: int
     max_positions: int | None
 
+    @classmethod
+    def of(cls, verifier: Verifier) -> "_StatedSizes":
+        return cls(
+            verifier.vocab_size,
+            getattr(verifier, "source_vocab_size", _ANY_TOKEN),
+            getattr(verifier, "max_positions", None),
+        )
+
     @property
     def sizes(self) -> tuple[int, ...]:
         return (self.vocab_size,)
@@ -118,11 +126,7 @@ class LoadedModel(ModelSpec):
         mesh: Mesh | None = None,
     ) -> "LoadedModel":
         """Makes a model from any verifier, and a `tokenizer` with `encode` and `decode` or None."""
-        sizes = _StatedSizes(
-            verifier.vocab_size,
-            getattr(verifier, "source_vocab_size", _ANY_TOKEN),
-            getattr(verifier, "max_positions", None),
-        )
+        sizes = _StatedSizes.of(verifier)
         special = generation.decoder_start_token_id, generation.eos_token_id
         own = OwnTokenizer(tokenizer, sizes.vocab_size, *special)
         layout = _set_up_devices(options, mesh)
@@ -157,7 +161,10 @@ class LoadedModel(ModelSpec):
         verifier = jax.tree.map(_as_array, without_screen(verifier))
         verifier = put_on_mesh(verifier, self.layout.shardings(verifier))
         require_finite(verifier)
-        return dataclasses.replace(self, verifier=with_screen(verifier), stored_identity=None)
+        config = self.config if self.checkpoint else _StatedSizes.of(verifier)
+        return dataclasses.replace(
+            self, config=config, verifier=with_screen(verifier), stored_identity=None
+        )
 
     def on_mesh(self, mesh: str) -> "LoadedModel":
         """Returns this model with its weights on other devices."""

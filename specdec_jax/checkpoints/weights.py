@@ -42,7 +42,9 @@ def identity_of(verifier: Any) -> Identity:
     """Returns the checksums of any verifier. Ours gets those that it would have once saved."""
     if not hasattr(verifier, "without_screen"):
         digest = hashlib.sha256()
-        for array in map(to_host, jax.tree.leaves(verifier)):
+        for leaf in jax.tree.leaves(verifier):
+            is_key = jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+            array = to_host(jax.random.key_data(leaf) if is_key else leaf)
             digest.update(f"{array.dtype}{array.shape}".encode() + array.tobytes())
         return Identity(*[digest.hexdigest()[:16]] * 3)
 

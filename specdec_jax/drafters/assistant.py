@@ -51,10 +51,14 @@ class Assistant:
     def costs(self, verifier: Verifier) -> tuple[float, float]:
         """Returns its arithmetic for a block and for each draft, over a verifier position's."""
         cost = cost_of_weights(weights_in_a_step(self.model), verifier)
-        is_int8 = any(jnp.result_type(leaf) == jnp.int8 for leaf in jax.tree.leaves(self.model))
+        is_int8 = any(
+            getattr(leaf, "dtype", None) == jnp.int8 for leaf in jax.tree.leaves(self.model)
+        )
         return 0, (cost / 2 if is_int8 else cost)
 
     def start(self, verifier: Any, source: Source, memory: Array, slots: int) -> AssistantState:
+        if positions := getattr(self.model, "max_positions", None):  # It drafts from what fits.
+            source = Source(source.ids[:, :positions], source.lengths.clip(max=positions))
         cache = self.model.new_cache(self.model.encode(source), source.lengths, slots)
         return AssistantState(cache, jnp.zeros_like(source.lengths))
 

@@ -108,6 +108,7 @@ def pad_sources(
     ids = np.zeros((size, slots, *features.shape), features.dtype)
     lengths = np.zeros(size, np.int32)
     for index, source in enumerate(sources):
+        require(len(source) <= slots, f"a sequence is over the verifier's {slots} positions")
         if len(source):
             ids[index, : len(source)], lengths[index] = source, len(source)
     return Source(ids, lengths)  # type: ignore[arg-type]

@@ -258,6 +258,9 @@ def pairs(sources: Iterable[Example], targets: Iterable[Example]) -> Iterator[Ex
         if target is not None:
             target_count += 1
         if source_count == target_count:
+            require(
+                isinstance(target.source, str), f"{target.place} is a list of numbers, not text"
+            )
             ends_burst = source.ends_burst or target.ends_burst
             yield dataclasses.replace(source, target=target.source, ends_burst=ends_burst)
     require(

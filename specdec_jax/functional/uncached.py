@@ -21,6 +21,7 @@ class UncachedVerifier:
     params: Any
     apply: Apply = flax.struct.field(pytree_node=False)
     vocab_size: int = flax.struct.field(pytree_node=False)
+    max_positions: int | None = flax.struct.field(pytree_node=False, default=None)
     drops_overflow = True
 
     def encode(self, source: Source) -> Source:
@@ -38,7 +39,9 @@ class UncachedVerifier:
         return gather_along(logits, span.positions(tokens.shape[1])), (source, all_tokens)
 
 
-def from_logits(apply: Apply, params: Any, vocab_size: int) -> UncachedVerifier:
+def from_logits(
+    apply: Apply, params: Any, vocab_size: int, max_positions: int | None = None
+) -> UncachedVerifier:
     """Makes a verifier from a model's forward pass. It has no KV cache, so each step runs it all.
 
     Args:
@@ -46,5 +49,6 @@ def from_logits(apply: Apply, params: Any, vocab_size: int) -> UncachedVerifier:
             the token after each of `tokens`, which begin with the start token. It must be causal.
         params: Any pytree of weights. It stays available as the verifier's `params`.
         vocab_size: The size of the logits' last axis.
+        max_positions: The most tokens that a source or an output may have, if there is a limit.
     """
-    return UncachedVerifier(params, apply, vocab_size)
+    return UncachedVerifier(params, apply, vocab_size, max_positions)

@@ -68,8 +68,8 @@ class SourceEncoder:
         )
         return self.split_sentences(example)
 
-    def split_sentences(self, example: Example) -> Split:
-        sentences, gaps = self.splitter.split(str(example.source))
+    def split_sentences(self, example: Example, language: str | None = None) -> Split:
+        sentences, gaps = self.splitter.split(str(example.source), language)
         place = f"a sentence of {example.place}"
         parts = [Example(text, place, prefix=example.prefix) for text in sentences]
         return Split(parts, gaps, is_by_sentence=True)
@@ -138,7 +138,7 @@ class SourceEncoder:
         source = example.source
         if not isinstance(source, np.ndarray):
             return cast(TokenIds, source)
-        if source.ndim > 1 or source.dtype.kind == "f":
+        if source.ndim > 1 or jax.dtypes.issubdtype(source.dtype, np.floating):
             return None
         return read_ids(source, example.place, "source", self._special)
 

@@ -3,6 +3,7 @@
 Translation models learn from single sentences, and often leave some out when they are given more.
 """
 
+import dataclasses
 import functools
 import re
 
@@ -11,7 +12,8 @@ from specdec_jax.files.examples import Example
 from specdec_jax.inputs.sources import SourceEncoder, Split
 from specdec_jax.options.decoding import DecodeOptions
 from specdec_jax.result import Result
-from specdec_jax.text.sentences import may_hold_several, sentences_of
+from specdec_jax.text.sentences import may_hold_several, sentences_of, unwrapped
+from specdec_jax.text.tasks import languages_in
 
 _ASKS_TO_TRANSLATE = re.compile(r"\s*(?i:translate\b|>>[\w-]+<<|<2[\w-]+>)")
 
@@ -32,7 +34,9 @@ class Translations:
         spans_sentences = given and (not isinstance(given, str) or len(sentences_of(given)[0]) > 1)
         if spans_sentences or self._options.min_new_tokens:
             return None
-        split = self._encoder.split_sentences(example)
+        language, _ = languages_in(self._task_of(example))
+        example = dataclasses.replace(example, source=unwrapped(source))
+        split = self._encoder.split_sentences(example, language)
         return split if len(split.parts) > 1 else None
 
     def to_retry(self, example: Example, result: Result) -> Split | None:
@@ -40,15 +44,19 @@ class Translations:
         is_cut_as_asked = result.finish_reason == "length" and self._options.max_new_tokens
         if result.truncated or is_cut_as_asked or not (split := self.sentences_of(example)):
             return None
-        written, _ = sentences_of(result.text, self._options.target_lang)
+        language = self._options.target_lang or languages_in(self._task_of(example))[1]
+        written, _ = sentences_of(result.text, language)
         return split if len(written) < len(split.parts) else None
+
+    def _task_of(self, example: Example) -> str:
+        """Returns the example's prefix, or else any task that is typed at its start."""
+        encoder = self._encoder
+        return encoder.prefix_of(example) or encoder.splitter.task_of(str(example.source).lstrip())
 
     def _translates(self, example: Example) -> bool:
         if self._always_translates:
             return True
-        task = self._encoder.prefix_of(example) or self._encoder.splitter.task_of(
-            str(example.source).lstrip()
-        )
+        task = self._task_of(example)
         return bool(_ASKS_TO_TRANSLATE.match(task)) or task.strip() in self._translation_prefixes
 
     @functools.cached_property

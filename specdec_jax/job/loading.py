@@ -42,7 +42,7 @@ class Loading:
         model = self._load_model(mesh)
         drafters = load_drafters(model)
         require(
-            self.checksums in (None, _checksums(model, drafters)),
+            self.checksums is None or self.checksums == _checksums(model, drafters),
             f"{model.name} or its drafter has changed since this SpecDec was pickled",
         )
         return model, drafters
@@ -67,6 +67,8 @@ class Loading:
             options=dataclasses.replace(self.options, revision=model.commit, mesh=mesh),
             hub=dataclasses.replace(self.hub, token=None),
             drafter=_from_anywhere(self.drafter),
+            # The caller may since have changed their own module in place.
+            verifier=None if self.verifier is None else model.plain_verifier(),
             checksums=_checksums(model, drafters),
         )
 

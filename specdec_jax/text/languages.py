@@ -35,6 +35,14 @@ _MORE_IN_MBART_50 = (
 M2M100 = {"m2m100": _M2M100.split(), "wmt21": ["en", "ha", "is", "ja", "cs", "ru", "zh", "de"]}
 MBART = tuple(_MBART.split())
 MBART_50 = (*MBART, *_MORE_IN_MBART_50.split())
+# Sentences end by other rules in these languages than in English.
+_NAMES = (
+    "amharic:am arabic:ar armenian:hy bengali:bn bulgarian:bg burmese:my catalan:ca czech:cs "
+    "danish:da dutch:nl finnish:fi french:fr german:de greek:el gujarati:gu hindi:hi italian:it "
+    "japanese:ja kannada:kn kazakh:kk malayalam:ml marathi:mr polish:pl portuguese:pt punjabi:pa "
+    "russian:ru slovak:sk spanish:es tamil:ta telugu:te ukrainian:uk"
+)
+_CODES_BY_NAME = dict(pair.split(":") for pair in _NAMES.split())
 
 
 def iso_code(code: str) -> str | None:
@@ -43,3 +51,8 @@ def iso_code(code: str) -> str | None:
     if not langcodes.tag_is_valid(language):
         return None
     return langcodes.Language.get(language).prefer_macrolanguage().language
+
+
+def code_of(name: str) -> str | None:
+    """Returns the code of a language that a task names, in English or by a code."""
+    return _CODES_BY_NAME.get(name.lower()) or (iso_code(name) if len(name) <= 3 else None)

@@ -3,8 +3,9 @@
 import contextlib
 import functools
 import hashlib
+import inspect
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
 
 from specdec_jax.errors import SpecDecError, explained, require, shown
@@ -30,11 +31,19 @@ class _Numbers:
         return " ".join(map(str, ids))
 
 
+def _parameters_of(function: Callable[..., Any]) -> Container[str]:
+    try:
+        return inspect.signature(function).parameters
+    except ValueError:  # A function from C may have no signature.
+        return ()
+
+
 class _OwnVocabulary(Vocabulary):
-    """It has no unknown token to fill in, and its only special tokens are those that end a text."""
+    """It has no unknown token to fill in. Only its own `decode` knows its special tokens."""
 
     def __init__(self, tokenizer: Any, size: int, end_tokens: tuple[int, ...]):
         self._tokenizer, self._size, self._end_tokens = tokenizer, size, end_tokens
+        self._can_skip = "skip_special_tokens" in _parameters_of(tokenizer.decode)
         self.frame, self.special, self.unknown = ([], []), set(), GAP
 
     @functools.cached_property
@@ -50,8 +59,9 @@ class _OwnVocabulary(Vocabulary):
 
     def decode(self, ids: Sequence[int], gap: str = GAP, keep_special: bool = False) -> str:
         kept = [token for token in ids if keep_special or token not in self._end_tokens]
+        options = {"skip_special_tokens": not keep_special} if self._can_skip else {}
         with explained(f"the tokenizer cannot decode {shown(kept)}"):
-            text = self._tokenizer.decode(kept)
+            text = self._tokenizer.decode(kept, **options)
         require(isinstance(text, str), f"the tokenizer's decode gave {shown(text)}, not text")
         return text
 
@@ -108,11 +118,18 @@ class OwnTokenizer(Tokenizer):
 
     def banned(self, phrases: Sequence[str]) -> BannedWords:
         """Bans each phrase as `encode` spells it, with and without a space before it."""
-        spellings = {tuple(self._words(phrase.strip())) for phrase in phrases}
+        spellings = {self._spelling(phrase.strip()) for phrase in phrases}
         for phrase in phrases:
             with contextlib.suppress(SpecDecError):  # Not every tokenizer has a space.
-                spellings.add(tuple(self._words(f" {phrase.strip()}")))
+                spellings.add(self._spelling(f" {phrase.strip()}"))
         return BannedWords(tuple(sorted(spellings - {()})))
+
+    def _spelling(self, text: str) -> tuple[int, ...]:
+        """Returns a text's ids, without those that `encode` puts around even an empty one."""
+        ids, added = self._target.encode(text), self._target.encode("")
+        while ids and added and ids[0] == added[0]:
+            ids, added = ids[1:], added[1:]
+        return tuple(ids[: len(ids) - len(added)])
 
     def _words(self, text: str) -> list[int]:
         """Returns a text's ids, without any start or end token that `encode` adds."""

@@ -23,6 +23,14 @@ _LAST_LETTER = regex.compile(r"(?r)\w")  # This searches from the end.
 _SENTENCE_END = regex.compile(
     r"[\p{Sentence_Terminal}\N{HORIZONTAL ELLIPSIS}\n-\r\x85\u2028\u2029]"
 )
+# This is a line break with no end of a sentence before it, and no empty line beside it.
+_OPEN_LINE_END = regex.compile(r"(?<=[\w,;])[ \t]*+\r?\n[ \t]*+(?=(\S))")
+
+
+def unwrapped(text: str) -> str:
+    """Joins the lines of a text that was wrapped, as shown by a line that goes on in lower case."""
+    is_wrapped = any(found[1].islower() for found in _OPEN_LINE_END.finditer(text))
+    return _OPEN_LINE_END.sub(" ", text) if is_wrapped else text
 
 
 def may_hold_several(text: str) -> bool:

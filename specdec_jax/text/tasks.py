@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable
 
+from specdec_jax.text.languages import code_of
 from specdec_jax.text.sentences import sentences_of
 
 _USUAL_TASKS = (
@@ -11,6 +12,13 @@ _USUAL_TASKS = (
     r"(?i:translate(?: [\w()-]+){0,4} (?:to|into)(?: [\w()-]+){1,3}) ?:",
     r"(?i:translate|summari[sz]e|paraphrase|simplify|grammar|gec):",
 )
+_LANGUAGES = re.compile(r"(?i)\btranslate(?:.*? (\w+))? (?:to|into) (\w+)")
+
+
+def languages_in(task: str) -> tuple[str | None, str | None]:
+    """Returns the codes of the source's and the target's language, as far as a task names them."""
+    found = _LANGUAGES.search(task)
+    return (code_of(found[1] or ""), code_of(found[2])) if found else (None, None)
 
 
 class SentenceSplitter:
@@ -22,17 +30,19 @@ class SentenceSplitter:
         self._task = re.compile(rf"(?:(?:{'|'.join([*checkpoints, *_USUAL_TASKS])})\s*)+")
         self._language = language
 
-    def split(self, text: str) -> tuple[list[str], list[str]]:
+    def split(self, text: str, language: str | None = None) -> tuple[list[str], list[str]]:
         """Returns n sentences, each led by the task, and the n + 1 stretches of space around them.
 
         "translate English to French: Hi. Go." gives "translate English to French: Hi." and
         "translate English to French: Go.". A sentence with a task of its own changes the task.
+        `language` applies if the splitter has none of its own.
         """
+        language = self._language or language
         body = text.lstrip()
         task = self.task_of(body)
-        sentences, gaps = sentences_of(body.removeprefix(task), self._language)
+        sentences, gaps = sentences_of(body.removeprefix(task), language)
         if not sentences:  # The text is blank, or is nothing but a task.
-            return sentences_of(text, self._language)
+            return sentences_of(text, language)
         leading_space = text[: len(text) - len(body)]
         gaps[0] = leading_space + gaps[0]
         sources = []

@@ -7,7 +7,11 @@ import pytest
 from own_model import TASK
 
 import specdec_jax
+from specdec_jax.files.examples import Example
 from specdec_jax.files.job_record import record_path
+from specdec_jax.inputs.sources import SourceEncoder
+from specdec_jax.inputs.translation import Translations
+from specdec_jax.options.decoding import DecodeOptions
 
 LOSES, WHOLE = "It rains. We stay.\nGo!", "Why? Because.  "
 ROWS = [LOSES, "One.", "", WHOLE] * 40
@@ -84,3 +88,19 @@ def test_a_job_that_an_earlier_release_began_keeps_its_rows_whole(cli, command, 
     out.write_text("It rains.\n")
     assert cli(*command, "--resume")[0] == 0
     assert out.read_text() == whole == "It rains.\nOne.\n" * 2
+
+
+def test_a_sentence_is_not_cut_at_an_ordinal_or_where_it_was_wrapped(model):
+    def sentences(text, prefix=TASK):
+        options = DecodeOptions(prefix=prefix)
+        translations = Translations(model._model, options, SourceEncoder(model._model, options))
+        split = translations.sentences_of(Example(text, "here"))
+        return split and [part.source for part in split.parts]
+
+    assert sentences("Am 3. Oktober kam er.", "translate German to English: ") is None
+    assert sentences("translate from German into French: Am 3. Oktober kam er.", "") is None
+    assert sentences("The cat sat\non the mat with\nJohn. Go.") == [
+        "The cat sat on the mat with John.",
+        "Go.",
+    ]
+    assert sentences("A title\nThe text.") == ["A title", "The text."]
