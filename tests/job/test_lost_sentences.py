@@ -9,8 +9,10 @@ from own_model import TASK
 import specdec_jax
 from specdec_jax.files.examples import Example
 from specdec_jax.files.job_record import record_path
+from specdec_jax.functional.policies import Drafts
 from specdec_jax.inputs.sources import SourceEncoder
 from specdec_jax.inputs.translation import Translations
+from specdec_jax.job.chooser import DraftChooser
 from specdec_jax.options.decoding import DecodeOptions
 
 LOSES, WHOLE = "It rains. We stay.\nGo!", "Why? Because.  "
@@ -30,6 +32,13 @@ def test_only_rows_that_lost_a_sentence_are_decoded_again(model, options):
     assert [result.text for result in results] == [LOSES, "One.", "", WHOLE.strip()] * 40
     assert [result.retranslated for result in results] == [True, False, False, False] * 40
     assert results[0].ids == model.generate(LOSES, prefix=TASK, split="sentences")[0].ids
+
+
+def test_a_further_request_gets_its_own_rows_drafts_when_the_job_switches(model, monkeypatch):
+    monkeypatch.setattr(DraftChooser, "drafts_for", lambda _, row: Drafts(4 * (row % 2)))
+    results = model.generate([LOSES] * 6, prefix=TASK, batch_size=1)
+    assert [result.text for result in results] == [LOSES] * 6
+    assert [result.steps < len(result.ids) for result in results] == [False, True] * 3
 
 
 def test_a_lazy_input_and_a_typed_task_are_covered(model):
