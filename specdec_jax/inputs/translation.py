@@ -27,9 +27,10 @@ class Translations:
     def sentences_of(self, example: Example) -> Split | None:
         """Returns the sentences of a text that is being translated, if it has several."""
         source = example.source
-        if not (isinstance(source, str) and self._translates(example) and may_hold_several(source)):
+        if not (isinstance(source, str) and may_hold_several(source) and self._translates(example)):
             return None
-        # These apply to the first sentence or to each, which the user cannot have meant.
+        # Once split, a target prefix applies to the first sentence and a minimum length to each.
+        # The user gave them for the whole row, so such a row stays whole.
         given = self._options.target_prefix if example.target is None else example.target
         spans_sentences = given and (not isinstance(given, str) or len(sentences_of(given)[0]) > 1)
         if spans_sentences or self._options.min_new_tokens:
